@@ -1,0 +1,91 @@
+"""How every kernel, argument block and native helper is declared."""
+
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any, NamedTuple, TypeAlias
+
+import warp as wp
+
+#: A Warp scalar type, such as ``wp.float32``.
+DType: TypeAlias = type
+#: Annotation of a ``wp.func`` that serves float32 and float64 alike.
+Real: TypeAlias = Any
+
+
+class Kernel(NamedTuple):
+    """A kernel and the type of its only parameter."""
+
+    function: wp.Kernel
+    arguments: Any
+
+
+def struct(name: str, fields: Mapping[str, Any]) -> Any:
+    """Make a ``wp.struct`` from field names and types."""
+    return wp.struct(type(name, (), {"__annotations__": dict(fields)}))
+
+
+def arguments(**fields: Any) -> Any:
+    """Make a kernel's argument block.
+
+    One block of addresses and numbers costs the host far less to fill than a list of Warp
+    arrays. The launcher sets the three leading fields: this launch's ``first`` work item (the
+    CPU splits one grid among threads), the grid's ``items``, and the address of the ``status``.
+    """
+    return struct("Arguments", {"first": wp.int32, "items": wp.int32, "status": wp.uint64} | fields)
+
+
+def kernel(name: str, block: Any, **options: Any) -> Callable[[Callable[..., None]], Kernel]:
+    """Declare a kernel in a module of its own, so that only what runs is ever compiled.
+
+    Contraction is off: with every ``fma`` written out, two kernels that share a formula
+    round it alike.
+    """
+
+    def declare(function: Callable[..., None]) -> Kernel:
+        declared = wp.kernel(
+            function,
+            name=name,
+            module="unique",
+            enable_backward=False,
+            grid_stride=False,
+            module_options={"fuse_fp": False, "enable_backward": False},
+            **options,
+        )
+        return Kernel(declared, block)
+
+    return declare
+
+
+def per_backend(cuda: str, cpu: str) -> str:
+    """Join the two back ends' versions of a native snippet."""
+    return f"\n#if defined(__CUDA_ARCH__)\n{cuda}\n#else\n{cpu}\n#endif\n"
+
+
+class Overloads(NamedTuple):
+    """Declares native functions for both float types, each after its own preamble."""
+
+    single: str = ""
+    double: str = ""
+
+    # Warp reads a stub's return type only under a decorator spelled `something.func_native`.
+    def func_native(self, single: str, double: str | None = None) -> Callable[[Any], Any]:
+        """Implement a stub in C++, where ``T`` names the type that stands for ``Real``."""
+
+        def overload(stub: Any, dtype: DType, snippet: str) -> Any:
+            typed = FunctionType(stub.__code__, stub.__globals__, stub.__name__)
+            typed.__annotations__ = {
+                name: dtype if kind is Real else kind for name, kind in stub.__annotations__.items()
+            }
+            return wp.func_native(f"using T = wp::{dtype.__name__};\n{snippet}\n")(typed)
+
+        def declare(stub: Any) -> Any:
+            function = overload(stub, wp.float32, self.single + single)
+            function.add_overload(overload(stub, wp.float64, self.double + (double or single)))
+            return function
+
+        return declare
+
+
+@wp.func_native(per_backend("return true;", "return false;"))
+def on_cuda() -> bool:
+    """Whether this code is being compiled for CUDA."""

@@ -1,0 +1,37 @@
+"""Loads and stores by address, with 64-bit offsets: Warp's arrays wrap at a 2^31-byte stride."""
+
+from functools import cache
+from typing import Any
+
+import warp as wp
+
+from xraygrad_kernels.build import DType
+
+
+@cache
+def loader(dtype: DType) -> Any:
+    """Make ``load(address, index)``."""
+
+    @wp.func_native(f"return ((const wp::{dtype.__name__}*)address)[index];")
+    def load(address: wp.uint64, index: wp.int64) -> dtype: ...
+
+    return load
+
+
+@cache
+def storer(dtype: DType, real: DType, accumulate: bool) -> Any:
+    """Make ``store(address, index, value)``, which returns whether what it stored is finite.
+
+    The value is a ``real``, and is rounded to ``dtype`` once, after any addition.
+    """
+    stored, wide = f"wp::{dtype.__name__}", f"wp::{real.__name__}"
+
+    @wp.func_native(f"""
+        {stored}& place = (({stored}*)address)[index];
+        place = {stored}({f"{wide}(place) + value" if accumulate else "value"});
+        const {wide} v = {wide}(place);
+        return v > -INFINITY && v < INFINITY;
+    """)
+    def store(address: wp.uint64, index: wp.int64, value: real) -> bool: ...
+
+    return store

@@ -1,0 +1,33 @@
+"""Differentiable X-ray operators for NVIDIA Warp.
+
+``__init__.pyi`` lists the public names. Each loads on first use, so importing the package does
+not import Warp.
+"""
+
+import ast
+import importlib
+from pathlib import Path
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    name.name: statement.module
+    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
+    if isinstance(statement, ast.ImportFrom)
+    for name in statement.names
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'xraygrad' has no attribute {name!r}")
+    if _HOMES[name] == __name__:
+        return importlib.import_module(f"{__name__}.{name}")
+    globals()[name] = value = getattr(importlib.import_module(str(_HOMES[name])), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,32 @@
+from xraygrad import ct as ct
+from xraygrad._errors import ContractError as ContractError
+from xraygrad._errors import GradientRangeError as GradientRangeError
+from xraygrad._errors import NumericalError as NumericalError
+from xraygrad._errors import TransmissionError as TransmissionError
+from xraygrad._errors import XraygradError as XraygradError
+from xraygrad._geometry import ParallelBeam as ParallelBeam
+from xraygrad._minimize import MinimizeResult as MinimizeResult
+from xraygrad._minimize import minimize as minimize
+from xraygrad._plan import Plan as Plan
+from xraygrad._plan import plan as plan
+from xraygrad._projection import backproject as backproject
+from xraygrad._projection import backproject_vjp as backproject_vjp
+from xraygrad._projection import project as project
+from xraygrad._projection import project_vjp as project_vjp
+from xraygrad._recipe import Guarantee as Guarantee
+from xraygrad._total_variation import total_variation as total_variation
+from xraygrad._total_variation import total_variation_vjp as total_variation_vjp
+from xraygrad._transmission import Transmission as Transmission
+from xraygrad._transmission import optical_depth_from_removed as optical_depth_from_removed
+from xraygrad._transmission import optical_depth_from_removed_vjp as optical_depth_from_removed_vjp
+from xraygrad._transmission import transmission_nll as transmission_nll
+from xraygrad._transmission import transmission_nll_vjp as transmission_nll_vjp
+from xraygrad._transmission import transmission_vjp as transmission_vjp
+from xraygrad._transmission import transmit as transmit
+from xraygrad._transmission_spec import TransmissionSpec as TransmissionSpec
+from xraygrad._transmission_spec import TransmissionWorkspace as TransmissionWorkspace
+from xraygrad._transmission_spec import prepare_transmission as prepare_transmission
+from xraygrad._workspace import Workspace as Workspace
+from xraygrad._workspace import default_workspace as default_workspace
+
+__version__: str

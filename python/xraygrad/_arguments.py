@@ -1,0 +1,132 @@
+"""Checks on arguments that need no look at an array's contents."""
+
+import math
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import warp as wp
+
+from xraygrad._errors import ContractError
+from xraygrad_kernels.build import DType
+
+Array: TypeAlias = wp.array
+Shape: TypeAlias = tuple[int, ...]
+
+MAX_SIZE = 2**31 - 1
+REALS = (wp.float32, wp.float64)
+MASKS = (wp.bool, wp.uint8)
+
+
+def listing(names: Collection[object]) -> str:
+    """'a', 'a or b', 'a, b or c'."""
+    *rest, last = map(str, names)
+    return f"{', '.join(rest)} or {last}" if rest else last
+
+
+def require_array(
+    name: str, value: object, dtypes: Sequence[DType] | None = None, shape: Shape | None = None
+) -> Array:
+    """Return ``value`` if it is a contiguous Warp array of one of these types and this shape."""
+    if not isinstance(value, wp.array):
+        kind = type(value)
+        if value is None:
+            raise ContractError(f"{name} is missing: pass a Warp array")
+        raise ContractError(
+            f"{name} must be a Warp array, not a {kind.__module__}.{kind.__qualname__}: "
+            f"convert it with wp.array({name}, dtype=..., device=...)"
+        )
+    if not value.is_contiguous and value.size > 0:
+        raise ContractError(
+            f"{name} is a strided view and must be contiguous: pass {name}.contiguous()"
+        )
+    if value.size > MAX_SIZE:
+        raise ContractError(f"{name} has {value.size} elements, over 2^31 - 1: work in parts")
+    if dtypes is not None and value.dtype not in dtypes:
+        raise ContractError(
+            f"{name} has dtype {wp.types.type_repr(value.dtype)} and must be "
+            f"{listing([d.__name__ for d in dict.fromkeys(dtypes)])}: nothing is cast for you, "
+            "so convert it first"
+        )
+    if shape is not None and value.shape != shape:
+        raise ContractError(f"{name} has shape {value.shape} and must have shape {shape}")
+    return value
+
+
+def require_three_axes(name: str, value: object, axes: str = "", shape: Shape | None = None) -> Array:
+    """Return ``value`` if it is a float32 array with three axes, or of exactly this shape."""
+    array = require_array(name, value, (wp.float32,), shape)
+    if array.ndim != 3:
+        raise ContractError(
+            f"{name} has shape {array.shape} and must have three axes, {axes}: "
+            "reshape it, with 1 for a single slice"
+        )
+    return array
+
+
+def require_number(name: str, value: object, sign: Literal["", "positive", "non-negative"] = "") -> float:
+    """Return ``value`` as a float if it is a finite number of that sign."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ContractError(f"{name} must be a number, not {type(value).__name__}")
+    number = float(value)
+    signed = {"": True, "positive": number > 0, "non-negative": number >= 0}[sign]
+    if not (math.isfinite(number) and signed):
+        raise ContractError(f"{name}={number} must be finite{sign and ' and '}{sign}")
+    return number
+
+
+def require_storable(name: str, number: float, real: DType) -> float:
+    """Return ``number`` if rounding it to ``real`` gives neither infinity nor a false zero."""
+    if real is wp.float32 and number != 0 and not 2.0**-150 < abs(number) < 2.0**128 - 2.0**103:
+        raise ContractError(f"{name}={number} is out of float32's range: rescale it or use float64")
+    return number
+
+
+def require_count(name: str, value: object, minimum: int = 0) -> int:
+    """Return ``value`` if it is a whole number from ``minimum`` to 2^31 - 1."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ContractError(f"{name} must be a whole number, not {value!r}")
+    if not minimum <= int(value) <= MAX_SIZE:
+        raise ContractError(f"{name}={value} must be from {minimum} to 2^31 - 1")
+    return int(value)
+
+
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    """Refuse a value that is not one of the choices."""
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise ContractError(f"{name}={value!r} must be {listing([repr(c) for c in choices])}")
+
+
+def given(**arguments: Any) -> dict[str, Any]:
+    """The arguments that are not None."""
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def require_some(what: str, **arguments: Any) -> dict[str, Any]:
+    """The arguments that are not None, of which there must be at least one."""
+    if some := given(**arguments):
+        return some
+    raise ContractError(f"no {what} was given: pass {listing(arguments)}")
+
+
+def byte_size(array: Array) -> int:
+    """The bytes that a contiguous array spans."""
+    return int(array.size * wp.types.type_size_in_bytes(array.dtype))
+
+
+def span(array: Array) -> tuple[int, int]:
+    """The addresses at which a contiguous array starts and stops."""
+    start = array.ptr or 0
+    return start, start + byte_size(array)
+
+
+def find_overlap(
+    spans: Mapping[str, tuple[int, int]], written: Collection[str]
+) -> tuple[str, str] | None:
+    """The names of a written span and another that shares a byte with it, if there are any."""
+    for name in written:
+        start, stop = spans[name]
+        for other, (low, high) in spans.items():
+            if low < stop and start < high and other != name and start < stop and low < high:
+                return name, other
+    return None

@@ -1,0 +1,120 @@
+"""Laying a pointwise program over a shape: its grid, its scratch and the sums that follow it."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xraygrad._arguments import Shape
+from xraygrad._recipe import Scratch, Step
+from xraygrad_kernels.program import Operand, Program, Role
+from xraygrad_kernels.reduction import MAX_PARTIALS, fold_kernel
+from xraygrad_kernels.shell import pointwise_kernel
+
+#: The first stretch of scratch is left to a mean's count of unmasked elements.
+COUNT = Scratch(0, 8)
+_CPU_CHUNK = 2**14
+# CUDA grids. They do not follow the GPU's size, so neither does the order of a sum.
+TUNE = {"sum": 4224, "plain": 2**20, "columns": 1056}
+
+
+class Grid(NamedTuple):
+    """How the shell walks the elements; the fields are the kernel's."""
+
+    columns: int
+    rows: int
+    packs: int
+    segments: int
+
+
+def summing_items(size: int, cuda: bool) -> int:
+    """The work items of a kernel that sums over this many elements, in blocks of 256 on CUDA."""
+    if cuda:
+        return 256 * max(1, min(-(-size // 256), TUNE["sum"]))
+    return max(1, min(size // _CPU_CHUNK, MAX_PARTIALS))
+
+
+def _grid(program: Program, shape: Shape, periods: Mapping[str, int], block_dim: int) -> Grid:
+    size, width = math.prod(shape), program.width
+    period = max(max(periods.values(), default=1), 1)
+    if size == 0:
+        columns = period
+    elif any(x.role is Role.LEADING for x in program.inputs):
+        columns = size // shape[0]
+    elif program.cuda:
+        columns = math.lcm(period, width)
+    else:
+        columns = period * max(1, width // period)
+    rows, packs = -(-size // columns), -(-columns // width)
+    if not program.cuda:
+        segments = summing_items(size, cuda=False) // packs
+        if program.sums(Role.TRAILING):
+            segments = min(segments, 2**15 // columns)
+    else:
+        if program.sums(Role.LEADING):
+            packs = -(-packs // 32) * 32  # no warp straddles two rows
+        if program.sums(Role.TRAILING):
+            blocks = TUNE["columns"]
+        elif program.sums(Role.DEVICE_SCALAR) or periods:
+            blocks = TUNE["sum"]
+        else:
+            blocks = TUNE["plain"]
+        segments = blocks * block_dim // packs
+    return Grid(columns, rows, packs, max(1, min(segments, rows)))
+
+
+def _fold(output: Operand, partials: Scratch, size: int, terms: int, cuda: bool) -> Step:
+    """Add up the partial sums: [term][element] for a trailing sum, the reverse for a leading."""
+    by_block = cuda and terms > 64
+    strides = (1, size) if output.role is Role.TRAILING else (terms, 1)
+    fields: dict[str, float | str | Scratch] = {
+        "partials": partials,
+        "out": output.name,
+        "size": size,
+        "terms": terms,
+        "out_stride": strides[0],
+        "term_stride": strides[1],
+        "flag": output.flag.value,
+    }
+    kernel = fold_kernel(output.dtype, output.accumulate, by_block)
+    return Step(kernel, size * (256 if by_block else 1), fields, size * terms)
+
+
+def pointwise_steps(
+    program: Program,
+    shape: Shape,
+    fields: Mapping[str, float | str | Scratch] | None = None,
+    periods: Mapping[str, int] | None = None,
+    block_dim: int = 256,
+) -> list[Step]:
+    """The launches that run ``program`` over elements of ``shape``.
+
+    Args:
+        fields: Scalars' values, and any operand that is not the array of the same name.
+        periods: The size of each trailing operand.
+    """
+    operands = program.inputs + program.outputs
+    periods = {x.name: (periods or {})[x.name] for x in operands if x.role is Role.TRAILING}
+    grid = _grid(program, shape, periods, block_dim)
+    size, items = math.prod(shape), grid.packs * grid.segments
+    bound: dict[str, float | str | Scratch] = {x.name: x.name for x in operands}
+    bound |= grid._asdict() | {"size": size, "divisor": 1.0} | dict(fields or {})
+    bound |= {f"period_{x.name}": periods[x.name] for x in program.inputs if x.name in periods}
+
+    folds, scratch = [], COUNT
+    for output in program.outputs:
+        if output.role is Role.ELEMENT:
+            continue
+        if output.role is Role.DEVICE_SCALAR:
+            blocks = -(-items // block_dim) if program.cuda else items
+            scratch = scratch.then(8 * max(blocks, MAX_PARTIALS))
+        else:
+            if output.role is Role.TRAILING:
+                length = periods[output.name]
+                terms = grid.segments * grid.columns // length if size else 0
+            else:
+                length = shape[0]
+                terms = grid.packs // (32 if program.cuda else 1) if size else 0
+            scratch = scratch.then(8 * max(length * terms, grid.columns))
+            folds.append(_fold(output, scratch, length, terms, program.cuda))
+        bound[f"partials_{output.name}"] = scratch
+    return [Step(pointwise_kernel(program), items, bound, size, block_dim), *folds]

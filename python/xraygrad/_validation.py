@@ -1,0 +1,79 @@
+"""Checking the contents of inputs on the device, and naming the first offender."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import warp as wp
+
+from xraygrad._arguments import Array, byte_size
+from xraygrad._errors import ContractError
+from xraygrad._grid import pointwise_steps
+from xraygrad._launch import Launches, compiling
+from xraygrad._recipe import Arrays, Scan
+from xraygrad._workspace import Workspace, raise_for
+from xraygrad_kernels.domains import FINITE
+from xraygrad_kernels.program import Operand, Program, Role
+from xraygrad_kernels.status import decode_offender
+
+
+def finite_scan(name: str, array: Array) -> Scan:
+    """The scan of one float array that has only to be finite."""
+    return Scan(array.shape, array.dtype, (Operand(name, Role.ELEMENT, array.dtype, FINITE),))
+
+
+def _element(array: Array, index: int) -> str:
+    """One element as text, with no more digits than its type has."""
+    itemsize = byte_size(array) // array.size
+    stored = wp.uint16 if array.dtype is wp.bfloat16 else array.dtype
+    one = wp.array(ptr=array.ptr + index * itemsize, dtype=stored, shape=1, device=array.device)
+    value = one.numpy()
+    if array.dtype is wp.bfloat16:
+        value = (value.astype(np.uint32) << 16).view(np.float32)
+    return str(value[0])
+
+
+class Validator:
+    """Runs a recipe's scans, and the recipe itself unless they find an offender."""
+
+    def __init__(self, scans: Sequence[Scan], arrays: Arrays, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._checked: list[tuple[Scan, Operand]] = []
+        steps = []
+        for scan in scans:
+            program = Program(None, scan.real, scan.operands, (), workspace.device.is_cuda)
+            sizes = {x.name: arrays[x.name].size for x in scan.operands}
+            with compiling:
+                first = {"first_operand": len(self._checked)}
+                steps += pointwise_steps(program, scan.shape, first, sizes)
+            self._checked += [(scan, x) for x in scan.operands if x.domain]
+        self._scans = Launches(steps, workspace)
+
+    def run(self, name: str, arrays: Arrays, work: Launches | None) -> None:
+        """Scan, do the work, wait once, and raise for an offender or for the work's flags."""
+        if self._workspace._is_capturing():
+            raise ContractError(
+                "validation waits for the device, which a CUDA graph cannot: pass validate=False"
+            )
+        status = self._workspace._call_status
+        flags = offender = 1
+        try:
+            self._scans(arrays, status)
+            if work is not None:
+                work(arrays, status)
+            flags, offender = status.read()
+        finally:
+            if flags or offender:
+                status.clear()
+        if offender:
+            raise ContractError(self._describe(arrays, *decode_offender(offender)))
+        raise_for(flags, name)
+
+    def _describe(self, arrays: Arrays, which: int, element: int) -> str:
+        scan, operand = self._checked[which]
+        array = arrays[operand.name]
+        leading = operand.role is Role.LEADING
+        index = element // math.prod(scan.shape[1:]) if leading else element % array.size
+        where = ", ".join(str(k) for k in np.unravel_index(index, array.shape))
+        rule = operand.domain and operand.domain.rule
+        return f"{operand.name}[{where}]={_element(array, index)} must be {rule}"

@@ -1,0 +1,72 @@
+"""Clocks, and the table of results and targets."""
+
+import statistics
+import time
+
+import numpy as np
+import warp as wp
+
+
+def race(contenders, batch_seconds=0.03, batches=7):
+    """Warm wall time per call, in seconds: the median over batches, which take turns.
+
+    A contender is a function, or (function, wait) if waiting for Warp's devices is not enough.
+    """
+
+    def batch(contender, calls):
+        run, wait = contender if isinstance(contender, tuple) else (contender, None)
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = run()
+        if wait:
+            wait(result)
+        wp.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    calls = {}
+    for name, contender in contenders.items():
+        batch(contender, 2)
+        calls[name] = max(1, round(batch_seconds / batch(contender, 3)))
+    rounds = [{name: batch(c, calls[name]) for name, c in contenders.items()} for _ in range(batches)]
+    return {name: statistics.median(times[name] for times in rounds) for name in contenders}
+
+
+def copier(nbytes, device):
+    """A device copy that moves this many bytes, counting those read and those written."""
+    source = wp.array(np.random.default_rng(0).random(2**20, np.float32), device=device)
+    size = nbytes // 8
+    a, b = (wp.empty(size, dtype=wp.float32, device=device) for _ in range(2))
+    for start in range(0, size, source.size):
+        wp.copy(a, source, dest_offset=start, count=min(source.size, size - start))
+    return lambda: wp.copy(b, a)
+
+
+def agree(ours, theirs, tolerance, what):
+    """Stop unless two results are the same work, to a relative L2 distance."""
+    ours, theirs = (np.asarray(x, np.float64).ravel() for x in (ours, theirs))
+    distance = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    if not distance <= tolerance:
+        raise SystemExit(f"{what}: results differ by {distance:.3g}, over {tolerance}")
+
+
+class Report:
+    """Rows of (work, our time, a reference's time), each with the least ratio that will do."""
+
+    def __init__(self):
+        self.rows = []
+
+    def add(self, work, ours, reference, theirs, target=None):
+        ratio = theirs / ours
+        verdict = "" if target is None else f"target {target}: {'met' if ratio >= target else 'MISSED'}"
+        self.rows.append({
+            "work": work,
+            "seconds": ours,
+            "reference": reference,
+            "reference_seconds": theirs,
+            "target": target,
+        })
+        print(
+            f"{work:44}{ours * 1e6:10.1f} µs | {reference:22}{theirs * 1e6:10.1f} µs |"
+            f"{ratio:7.3f}× {verdict}",
+            flush=True,
+        )
