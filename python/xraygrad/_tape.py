@@ -1,7 +1,9 @@
 """Recording a call on a Warp tape, and its backward pass."""
 
+import traceback
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import warp as wp
@@ -78,8 +80,10 @@ class Backward:
         outputs = [array for array in self._outputs.values() if array.grad is not None]
         if wp.config.verify_autograd_array_access:
             inputs = [array for key, array in self._arrays.items() if key not in self._outputs]
+            stack = reversed(traceback.extract_stack())
+            caller = next(f for f in stack if Path(f.filename).parent != Path(__file__).parent)
             for array in self._outputs.values():
-                array.mark_write(operation=name)
+                array.mark_write(operation=name, filename=caller.filename, lineno=caller.lineno)
             for array in inputs if self._active else ():
                 array.mark_read()
             # An empty launch is how the tape learns of inputs that have no gradient.

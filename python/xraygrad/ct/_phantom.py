@@ -1,0 +1,64 @@
+"""A simulated scan of ellipsoids, projected in closed form rather than by our own projector."""
+
+import numpy as np
+
+from xraygrad.ct._scan import Floats, Scan, choose_rows
+
+# Attenuation added, centre (x, y), half-axes (x, y) and tilt in degrees; the field spans ±1.
+_ELLIPSES = (
+    (1.6, 0.0, 0.0, 0.82, 0.68, 10),
+    (-0.8, 0.0, 0.0, 0.75, 0.61, 10),
+    (0.5, -0.35, 0.12, 0.2, 0.3, -20),
+    (-0.6, 0.33, 0.2, 0.22, 0.13, 30),
+    (0.2, 0.2, -0.28, 0.16, 0.16, 0),
+    (1.0, -0.2, -0.42, 0.05, 0.05, 0),
+    (1.0, 0.05, 0.45, 0.03, 0.03, 0),
+    (1.0, 0.55, -0.08, 0.02, 0.07, 0),
+)
+_FINER = 4
+
+
+def simulate_scan(
+    size: int = 192, *, views: int = 180, rows: int = 4, photons: float = 5000.0, seed: int = 0
+) -> tuple[Scan, Floats]:
+    """A noisy half-turn scan of a phantom, and its true (rows, size, size) attenuation per pixel.
+
+    The detector is ``size`` pixels wide, the axis is 1.7% of that right of its middle, and each
+    pixel expects ``photons`` from the open beam and 1% of that from the dark.
+    See :doc:`/reconstruction`.
+    """
+    angles = np.linspace(0, np.pi, views, endpoint=False)[:, None]
+    fine = (np.arange(size * _FINER) + 0.5) / (size * _FINER) * 2 - 1
+    u, x, y = fine - 0.034, fine[None, :], -fine[:, None]
+    depth, truth = np.zeros((views, rows, size)), np.zeros((rows, size, size))
+    for row in range(rows):
+        shrink = np.sqrt(1 - ((row - (rows - 1) / 2) / max(rows, size / 4)) ** 2)
+        for mu, x0, y0, long, short, degrees in _ELLIPSES:
+            a, b, tilt = long * shrink, short * shrink, np.radians(degrees)
+            reach = (a * np.cos(angles - tilt)) ** 2 + (b * np.sin(angles - tilt)) ** 2
+            offset = u - x0 * np.cos(angles) - y0 * np.sin(angles)
+            chords = 2 * a * b / reach * np.sqrt(np.maximum(reach - offset**2, 0))
+            depth[:, row] += mu * chords.reshape(views, size, _FINER).mean(axis=-1)
+            along = (x - x0) * np.cos(tilt) + (y - y0) * np.sin(tilt)
+            across = (y - y0) * np.cos(tilt) - (x - x0) * np.sin(tilt)
+            inside = (along / a) ** 2 + (across / b) ** 2 <= 1
+            truth[row] += mu * 2 / size * inside.reshape(size, _FINER, size, _FINER).mean(axis=(1, 3))
+    rng, dark = np.random.default_rng(seed), photons / 100
+    counts = rng.poisson(photons * np.exp(-depth) + dark)
+    flats, darks = (rng.poisson(level, (50, rows, size)) for level in (photons + dark, dark))
+    return Scan(counts, angles[:, 0], flats, darks), truth.astype(np.float32)
+
+
+def select_rows(scan: Scan, truth: Floats, slices: slice | None) -> tuple[Scan, Floats]:
+    """Some rows of a simulated scan, with their truth."""
+    rows = choose_rows(slices, len(truth))
+    return Scan(scan.counts[:, rows], scan.angles, scan.flat[rows], scan.dark[rows]), truth[rows]
+
+
+def phantom_error(volume: Floats, truth: Floats) -> float:
+    """The relative L2 error on the volume's grid, which may be of another size than the truth's."""
+    size, width = volume.shape[-1], truth.shape[-1]
+    offsets = (np.arange(size)[:, None] - (size - 1) / 2) - (np.arange(width) - (width - 1) / 2)
+    overlap = np.maximum(1 - np.abs(offsets), 0)
+    expected = overlap @ truth @ overlap.T
+    return float(np.linalg.norm(volume - expected) / np.linalg.norm(expected))

@@ -1,0 +1,49 @@
+"""The strength of the total-variation prior, from the scan's own noise and contrast."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from xraygrad.ct._scan import Scan
+
+#: Steps below this share of the mean attenuation are smoothed rather than flattened.
+_SMOOTHING = 0.05
+#: Even perfect counts miss a voxel grid's projections by about this share of their depth.
+_MODEL_ERROR = 0.004
+
+
+class Prior(NamedTuple):
+    """The numbers that balance the two losses."""
+
+    #: Variance over mean of the counts: 1 for photons, the gain for a detector's own units.
+    dispersion: float
+    #: The weight of total variation against the likelihood divided by ``dispersion``.
+    weight: float
+    smoothing: float
+
+
+def _dispersion(scan: Scan) -> float:
+    """From second differences between neighbouring views, in which the object nearly cancels."""
+    order = np.argsort(scan.angles, kind="stable")
+    rows = slice(None, None, scan.counts.shape[1] // 16 + 1)
+    # The square root gives every level of count the same noise: ½·√dispersion.
+    root = np.sqrt(np.where(scan.mask[:, rows], scan.counts[:, rows], np.nan))[order]
+    bends = np.abs(np.diff(root, n=2, axis=0))
+    bends = bends[np.isfinite(bends) & (root[1:-1] > 0)]
+    if not bends.size:
+        return 0.0
+    # A mean, since whole counts make a median jump; cut off, since edges move between views.
+    typical = np.mean(np.minimum(bends, 4 * np.quantile(bends, 0.68)), dtype=np.float64)
+    return float(4 * typical**2 * (np.pi / 2) / 6)
+
+
+def choose_prior(scan: Scan) -> Prior:
+    """Make the prior's pull on a voxel as strong as the pull of the noise."""
+    depth = scan.line_integrals()[scan.mask]
+    typical_depth = max(float(np.sqrt(np.mean(depth**2, dtype=np.float64))), 1e-6)
+    level = max(float(np.mean(scan.counts[scan.mask], dtype=np.float64)), 1e-30)
+    dispersion = max(_dispersion(scan), level * (_MODEL_ERROR * typical_depth) ** 2)
+    # Noise in a ray's gradient has variance level / dispersion, and each view adds one ray.
+    pull = np.sqrt(len(scan.angles) * level / dispersion)
+    attenuation = typical_depth / scan.counts.shape[-1]
+    return Prior(dispersion, float(pull), _SMOOTHING * attenuation)

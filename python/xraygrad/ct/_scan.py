@@ -1,0 +1,129 @@
+"""A scan in memory, and which of its measurements can be trusted."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+from numpy.lib.stride_tricks import sliding_window_view
+
+import xraygrad as xg
+
+Floats: TypeAlias = npt.NDArray[np.floating[Any]]
+Bools: TypeAlias = npt.NDArray[np.bool_]
+
+
+class ScanError(xg.ContractError):
+    """A scan cannot be read or reconstructed as it is. See :doc:`/reconstruction`."""
+
+
+def choose_rows(slices: slice | None, rows: int) -> slice:
+    """The rows asked for, which must all exist."""
+    chosen = slice(None) if slices is None else slices
+    if not isinstance(chosen, slice) or chosen.step not in (None, 1):
+        raise ScanError(f"slices must be a slice with no step, such as slice(0, 2), not {chosen!r}")
+    start, stop, _ = chosen.indices(rows)
+    if start >= stop or any(abs(end or 0) > rows for end in (chosen.start, chosen.stop)):
+        ends = ":".join("" if end is None else str(end) for end in (chosen.start, chosen.stop))
+        raise ScanError(f"slices {ends} are empty or outside the scan's rows, 0:{rows}")
+    return slice(start, stop)
+
+
+def _numbers(name: str, values: npt.ArrayLike) -> npt.NDArray[Any]:
+    array = np.asarray(values)
+    if array.dtype.kind not in "uif":
+        raise ScanError(f"{name} must hold real numbers, not {array.dtype}")
+    return array
+
+
+def _mean_frame(name: str, frames: npt.ArrayLike, shape: tuple[int, ...]) -> Floats:
+    """One frame, or the mean of a stack's finite values."""
+    stack = _numbers(name, frames)
+    if stack.ndim not in (2, 3) or stack.shape[-2:] != shape or stack.size == 0:
+        raise ScanError(f"{name} has shape {stack.shape}, but each view has shape {shape}")
+    stack = stack.reshape(-1, *shape)
+    finite = np.isfinite(stack)
+    with np.errstate(invalid="ignore"):
+        mean: Floats = np.sum(stack, axis=0, where=finite, dtype=np.float64) / finite.sum(axis=0)
+    return mean.astype(np.float32)
+
+
+def _stuck(counts: Floats) -> Bools:
+    """Pixels that read the same in every view, while most of their neighbours do not."""
+    constant: Bools = (counts == counts[0]).all(axis=0)
+    windows = sliding_window_view(np.pad(constant, ((0, 0), (7, 7)), "reflect"), 15, axis=1)
+    return constant & (windows.sum(axis=-1) <= 4) & (len(counts) >= 16)
+
+
+class Scan:
+    """Parallel-beam photon counts with their flat and dark fields. See :doc:`/reconstruction`.
+
+    Args:
+        counts: (views, rows, columns), in any detector unit and any integer or float type.
+        angles: Each view's angle in radians.
+        flat: The open beam, dark included: one (rows, columns) frame, or a stack to average.
+        dark: The reading with no beam, likewise; zero by default.
+        notes: What a reader had to assume.
+
+    Attributes:
+        counts: float32, with negative readings raised to 0.
+        angles: float64 radians.
+        flat: The mean flat frame.
+        dark: The mean dark frame.
+        dead: (rows, columns), true for a pixel that sees no beam or is stuck.
+        mask: Like ``counts``, true for a reading that is finite and not from a dead pixel.
+        notes: What was assumed, masked or changed, a sentence each.
+    """
+
+    def __init__(
+        self,
+        counts: npt.ArrayLike,
+        angles: npt.ArrayLike,
+        flat: npt.ArrayLike,
+        dark: npt.ArrayLike | None = None,
+        *,
+        notes: Sequence[str] = (),
+    ) -> None:
+        self.counts: Floats = _numbers("counts", counts).astype(np.float32, order="C")
+        if self.counts.ndim != 3 or self.counts.size == 0:
+            raise ScanError(f"counts has shape {self.counts.shape}, not (views, rows, columns)")
+        views, frame = len(self.counts), self.counts.shape[1:]
+        self.angles: Floats = _numbers("angles", angles).astype(np.float64)
+        if self.angles.shape != (views,):
+            raise ScanError(f"angles has shape {self.angles.shape}, but there are {views} views")
+        if not np.isfinite(self.angles).all():
+            raise ScanError(f"angle {np.argmin(np.isfinite(self.angles))} is not finite")
+        self.flat = _mean_frame("flat", flat, frame)
+        self.dark = _mean_frame("dark", np.zeros(frame) if dark is None else dark, frame)
+
+        finite = np.isfinite(self.counts)
+        self.dead: Bools = ~(self.flat > self.dark) | ~finite.any(axis=0) | _stuck(self.counts)
+        self.mask: Bools = finite & ~self.dead
+        if self.dead.mean() > 0.9:
+            raise ScanError(
+                "the flat field is no brighter than the dark, or the counts are not finite, in "
+                f"{self.dead.sum()} of {self.dead.size} pixels: are flat and dark swapped?"
+            )
+        negative = self.mask & (self.counts < 0)
+        self.counts[negative] = 0
+        self.notes = list(notes)
+        for number, what in (
+            (self.dead.sum(), "dead pixels masked"),
+            ((~finite & ~self.dead).sum(), "non-finite readings masked"),
+            (negative.sum(), "negative readings raised to 0"),
+        ):
+            self.notes += [f"{what}: {number}"] if number else []
+
+    def transmission(self) -> Floats:
+        """(counts - dark) / (flat - dark), and NaN where masked."""
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return np.where(self.mask, (self.counts - self.dark) / (self.flat - self.dark), np.nan)
+
+    def line_integrals(self) -> Floats:
+        """-log of the transmission, and NaN where masked.
+
+        A reading at or below the dark level counts as half the least transmission measured.
+        """
+        fraction = self.transmission()
+        least = np.min(fraction, where=fraction > 0, initial=1.0)
+        return -np.log(np.maximum(fraction, least / 2))

@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import pytest
+import warp as wp
+from hypothesis import HealthCheck, settings
+
+wp.config.log_level = wp.LOG_WARNING
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+DEVICES = os.environ.get("XRAYGRAD_TEST_DEVICES", "").split() or [d.alias for d in wp.get_devices()]
+
+
+@pytest.fixture(params=DEVICES, autouse=True)
+def device(request):
+    """Every test runs with each device in turn as Warp's current one."""
+    with wp.ScopedDevice(request.param) as current:
+        yield current
+
+
+@pytest.fixture
+def cuda(device):
+    if not device.is_cuda:
+        pytest.skip("needs a CUDA device")
+    return device
+
+
+@pytest.fixture
+def cpu(device):
+    if not device.is_cpu:
+        pytest.skip("concerns the CPU alone")
+    return device
+
+
+@pytest.fixture
+def data():
+    """The folder of real measurements."""
+    if not os.environ.get("XRAYGRAD_DATA"):
+        pytest.skip("set XRAYGRAD_DATA to a folder of real measurements, as the book describes")
+    return Path(os.environ["XRAYGRAD_DATA"])

@@ -1,0 +1,197 @@
+"""The shape that every operator has: arrays, outputs, workspaces, status and plans."""
+
+import inspect
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import warp as wp
+from arrays import bits, poisoned, put
+
+import xraygrad as xg
+from xraygrad_kernels.shell import pointwise_kernel
+
+
+def overflow(**options):
+    """A call whose gradient overflows."""
+    xg.transmission_vjp(put([0]), 3e38, seed_counts=put([10]), out_grad_L=put([0]), **options)
+
+
+def test_importing_the_package_imports_nothing_heavy(cpu):
+    heavy = "{'warp', 'numpy', 'h5py', 'matplotlib', 'tifffile', 'tqdm', 'torch'}"
+    program = f"import sys, xraygrad; xraygrad.ContractError; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
+
+
+def test_every_public_name_links_to_its_chapter():
+    for package in (xg, xg.ct):
+        for name in package.__all__:
+            assert ":doc:`/" in getattr(package, name).__doc__, name
+    assert inspect.signature(xg.transmit).return_annotation is xg.Transmission
+
+
+def test_the_errors_form_the_documented_tree():
+    assert xg.TransmissionError.__mro__[1:4] == (xg.ContractError, xg.XraygradError, ValueError)
+    assert xg.GradientRangeError.__mro__[1:4] == (xg.NumericalError, xg.XraygradError, ArithmeticError)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: np.ones(4, "f4"), r"L must be a Warp array, not a numpy.ndarray: convert it with wp.array"),
+        (lambda: [1.0], "L must be a Warp array, not a builtins.list"),
+        (lambda: wp.ones(8)[::2], r"L is a strided view .* L.contiguous\(\)"),
+        (lambda: wp.ones((2, 2)).transpose(), "L is a strided view"),
+        (lambda: wp.ones(4, dtype=wp.int32), "L has dtype int32 and must be float32 or float64"),
+        (lambda: wp.ones(4, dtype=wp.vec3), "L has dtype vec3f"),
+    ],
+)
+def test_a_wrong_kind_of_array_is_named_even_after_a_right_one(make, message):
+    xg.transmit(wp.ones(4)), xg.transmit(wp.ones((2, 2)))
+    with pytest.raises(xg.ContractError, match=message):
+        xg.transmit(make(), validate=False)
+
+
+def test_a_wrong_signature_is_pythons_own_error():
+    L = put([1])
+    for args, keywords in (((), {}), ((L, 1, 2), {}), ((L,), {"L": L}), ((L,), {"out": L})):
+        with pytest.raises(TypeError, match="transmit"):
+            xg.transmit(*args, **keywords)
+    with pytest.raises(TypeError, match="tape"):
+        xg.transmission_vjp(L, seed_T=L, out_grad_L=put([1]), tape=wp.Tape())
+
+
+def test_nothing_is_moved_between_devices(cuda):
+    with pytest.raises(xg.ContractError, match="out_T is on device cpu, but this call runs on cuda"):
+        xg.transmit(put([1]), out_T=wp.zeros(1, device="cpu"))
+
+
+def test_overlaps_are_refused():
+    room, L = wp.ones(8), put([1, 2, 3, 4], grad=True)
+    for inputs, outputs, message in (
+        (room[:4], {"out_T": room[3:7]}, "out_T overlaps L"),
+        (L, {"out_T": room[:4], "out_log_T": room[2:6]}, "out_T overlaps out_log_T"),
+        (L, {"out_T": L.grad}, r"out_T overlaps L\.grad"),
+    ):
+        with pytest.raises(xg.ContractError, match=message):
+            xg.transmit(inputs, **outputs, validate=False)
+    with pytest.raises(xg.ContractError, match="out_grad_L overlaps seed_T"):
+        xg.transmission_vjp(L, seed_T=room[:4], out_grad_L=room[:4])
+    xg.transmit(room[:4], out_log_T=room[4:])
+    xg.transmission_vjp(L, seed_log_T=room[4:], out_grad_L=L.grad)
+    assert L.grad.numpy().tolist() == [1] * 4
+
+
+def test_the_first_offender_is_named_and_nothing_is_written():
+    values = np.ones(300_000)
+    values[[123_457, 200_000, -1]] = -2, np.nan, -3
+    out, grad, total = wp.full(values.size, 7.0), wp.full(values.size, 7.0), put([7])
+    with pytest.raises(xg.ContractError, match=r"L\[123457\]=-2.0"):
+        xg.transmit(put(values), out_T=out)
+    with pytest.raises(xg.ContractError, match=r"L\[200000\]=nan"):
+        xg.transmission_nll(put(values), put(values), 1.0, out=total, out_grad_L=grad)
+    assert all((x.numpy() == 7).all() for x in (out, grad, total))
+    assert xg.transmit(put([0])).T.numpy()[0] == 1
+
+
+def test_flags_stay_until_cleared_and_validated_calls_leave_them_alone():
+    workspace = xg.Workspace()
+    with pytest.raises(xg.GradientRangeError, match="transmission_vjp"):
+        overflow(workspace=workspace)
+    workspace.check_status()
+    xg.transmission_nll(put([1]), put([3]), 0.0, workspace=workspace, validate=False)
+    with pytest.raises(xg.NumericalError, match="reduced value"):
+        workspace.check_status()
+    overflow(workspace=workspace, validate=False)
+    for _ in range(2):
+        xg.transmit(put([1]), workspace=workspace)
+        with pytest.raises(xg.GradientRangeError):
+            workspace.check_status()
+    workspace.clear_status()
+    workspace.check_status()
+
+
+def test_a_summed_gradient_that_overflows_sets_the_flag():
+    for n0 in (put([1]), put([1, 1])):
+        L, seed = wp.zeros((4, 2)), wp.full((4, 2), 3e38)
+        with pytest.raises(xg.GradientRangeError):
+            xg.transmission_vjp(L, n0, seed_counts=seed, out_grad_n0=wp.zeros_like(n0))
+
+
+def test_a_repeated_call_allocates_nothing_and_a_new_scalar_compiles_nothing(device):
+    workspace, geometry = xg.Workspace(), xg.ParallelBeam([0.1, 2], 500)
+    volume, L, y, out = wp.ones((2, 300, 300)), wp.zeros((2, 2, 500)), wp.ones((2, 2, 500)), put([0])
+
+    def calls(n0):
+        xg.project(volume, geometry, out=L, workspace=workspace)
+        xg.transmission_nll(L, y, n0, out=out, workspace=workspace)
+
+    calls(1.0)
+    kernels = pointwise_kernel.cache_info().misses
+    with mock.patch.object(type(device.get_allocator()), "allocate", side_effect=AssertionError):
+        calls(1.0), calls(2.0)
+    assert pointwise_kernel.cache_info().misses == kernels
+
+
+def test_reduction_scratch_does_not_grow_with_the_data():
+    workspace = xg.Workspace()
+    held = workspace.scratch_bytes
+    plans = [
+        xg.plan(xg.transmission_nll, wp.zeros(n), wp.zeros(n), 1.0, workspace=workspace)
+        for n in (2**10, 2**24)
+    ]
+    assert [plan.run().numpy()[0] for plan in plans] == [2**10, 2**24]
+    assert 0 < plans[0].scratch_bytes == plans[1].scratch_bytes <= workspace.scratch_bytes == held
+
+
+def test_a_plan_binds_arrays_by_address_and_checks_once():
+    L, out = put([1, 2]), poisoned(2)
+    plan = xg.plan(xg.transmit, L, 10.0, out_counts=out)
+    assert np.isnan(out.numpy()).all()
+    L.assign(np.array([0, -1], "f4"))
+    xg.transmit(put([5, 5]), 10.0, out_counts=poisoned(2))
+    assert plan.run() is plan.result
+    np.testing.assert_allclose(out.numpy(), [10, 10 * np.e], rtol=1e-6)
+    backend = "cuda" if L.device.is_cuda else "cpu"
+    assert plan.kernel_id == f"transmit/float32/out_counts/n0=scalar/{backend}"
+    assert plan.guarantee == (wp.float64, True, "4 ULP (counts 8; subnormal results 1)")
+    with pytest.raises(xg.TransmissionError, match=r"L\[1\]=-1.0"):
+        xg.plan(xg.transmit, L)
+    with pytest.raises(xg.ContractError, match="op must be an xraygrad operator"):
+        xg.plan(print, L)
+
+
+def test_a_vjp_has_a_plan():
+    grad = poisoned(1)
+    assert xg.plan(xg.transmission_vjp, put([0]), seed_T=put([3]), out_grad_L=grad).run() is None
+    assert grad.numpy()[0] == -3
+
+
+def test_each_thread_has_its_own_default_workspace_and_gets_the_same_bits(device):
+    L = put(np.random.default_rng(0).random(200_000))
+
+    def work(_):
+        sums = [bits(xg.transmission_nll(L, L, 3.0))[0] for _ in range(20)]
+        return xg.default_workspace(device), set(sums)
+
+    with ThreadPoolExecutor(3) as pool:
+        workspaces, sums = zip(*pool.map(work, range(3)), strict=True)
+    own, expected = work(0)
+    assert own is xg.default_workspace()
+    assert own not in workspaces
+    assert len(expected.union(*sums)) == 1
+
+
+def test_asking_for_a_missing_device_says_so():
+    message = "there is no device" if wp.is_cuda_available() else "no CUDA device is available"
+    with pytest.raises(xg.ContractError, match=message):
+        xg.Workspace("cuda:99")
+
+
+def test_a_bad_thread_count_is_named(cpu, monkeypatch):
+    monkeypatch.setenv("XRAYGRAD_NUM_THREADS", "many")
+    with pytest.raises(xg.ContractError, match="XRAYGRAD_NUM_THREADS='many'"):
+        xg.transmit(put([1]))
