@@ -9,9 +9,9 @@ from unittest import mock
 import numpy as np
 import pytest
 import warp as wp
-from arrays import bits, poisoned, put
 
 import xraygrad as xg
+from arrays import bits, poisoned, put
 from xraygrad_kernels.shell import pointwise_kernel
 
 
@@ -35,13 +35,20 @@ def test_every_public_name_links_to_its_chapter():
 
 def test_the_errors_form_the_documented_tree():
     assert xg.TransmissionError.__mro__[1:4] == (xg.ContractError, xg.XraygradError, ValueError)
-    assert xg.GradientRangeError.__mro__[1:4] == (xg.NumericalError, xg.XraygradError, ArithmeticError)
+    assert xg.GradientRangeError.__mro__[1:4] == (
+        xg.NumericalError,
+        xg.XraygradError,
+        ArithmeticError,
+    )
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: np.ones(4, "f4"), r"L must be a Warp array, not a numpy.ndarray: convert it with wp.array"),
+        (
+            lambda: np.ones(4, "f4"),
+            r"L must be a Warp array, not a numpy.ndarray: convert it with wp.array",
+        ),
         (lambda: [1.0], "L must be a Warp array, not a builtins.list"),
         (lambda: wp.ones(8)[::2], r"L is a strided view .* L.contiguous\(\)"),
         (lambda: wp.ones((2, 2)).transpose(), "L is a strided view"),
@@ -65,7 +72,9 @@ def test_a_wrong_signature_is_pythons_own_error():
 
 
 def test_nothing_is_moved_between_devices(cuda):
-    with pytest.raises(xg.ContractError, match="out_T is on device cpu, but this call runs on cuda"):
+    with pytest.raises(
+        xg.ContractError, match="out_T is on device cpu, but this call runs on cuda"
+    ):
         xg.transmit(put([1]), out_T=wp.zeros(1, device="cpu"))
 
 
@@ -123,7 +132,12 @@ def test_a_summed_gradient_that_overflows_sets_the_flag():
 
 def test_a_repeated_call_allocates_nothing_and_a_new_scalar_compiles_nothing(device):
     workspace, geometry = xg.Workspace(), xg.ParallelBeam([0.1, 2], 500)
-    volume, L, y, out = wp.ones((2, 300, 300)), wp.zeros((2, 2, 500)), wp.ones((2, 2, 500)), put([0])
+    volume, L, y, out = (
+        wp.ones((2, 300, 300)),
+        wp.zeros((2, 2, 500)),
+        wp.ones((2, 2, 500)),
+        put([0]),
+    )
 
     def calls(n0):
         xg.project(volume, geometry, out=L, workspace=workspace)

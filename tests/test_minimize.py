@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import scipy.optimize
 import warp as wp
-from arrays import bits, poisoned, put
 
 import xraygrad as xg
+from arrays import bits, poisoned, put
 
 
 @wp.kernel
@@ -19,7 +19,9 @@ def distance(x: wp.array[wp.vec3], loss: wp.array[float]):
     loss[0] = wp.length_sq(x[0] - wp.vec3(1.0, -2.0, 3.0))
 
 
-@wp.func_native("loss.data[0] = x.data[0] * x.data[0];", "adj_x.data[0] -= 2 * x.data[0] * adj_loss.data[0];")
+@wp.func_native(
+    "loss.data[0] = x.data[0] * x.data[0];", "adj_x.data[0] -= 2 * x.data[0] * adj_loss.data[0];"
+)
 def wrong_square(x: wp.array[float], loss: wp.array[float]): ...
 
 
@@ -44,7 +46,9 @@ def test_it_finds_the_minimum_that_scipy_finds(lower, upper):
     objective = objective_of(rosenbrock, x, 5, wp.float64)
     result = xg.minimize(objective, x, lower=lower, upper=upper, max_iterations=300)
     rosen, slope = scipy.optimize.rosen, scipy.optimize.rosen_der
-    theirs = scipy.optimize.minimize(rosen, start, jac=slope, bounds=[(lower, upper)] * 6, tol=1e-14)
+    theirs = scipy.optimize.minimize(
+        rosen, start, jac=slope, bounds=[(lower, upper)] * 6, tol=1e-14
+    )
     assert result.converged, result.message
     np.testing.assert_allclose(x.numpy(), theirs.x, atol=1e-5)
     assert result.losses == sorted(result.losses, reverse=True)
@@ -54,10 +58,18 @@ def test_it_finds_the_minimum_that_scipy_finds(lower, upper):
 
 def test_several_arrays_with_their_own_types_bounds_and_weights():
     L, point = put([0, 0, 0], "f8", grad=True), wp.zeros(1, dtype=wp.vec3, requires_grad=True)
-    first, second, far = put([10, 50, 400], "f8"), put([30, 50, 400], "f8"), objective_of(distance, point)
+    first, second, far = (
+        put([10, 50, 400], "f8"),
+        put([30, 50, 400], "f8"),
+        objective_of(distance, point),
+    )
 
     def objective():
-        return [(3, xg.transmission_nll(L, first, 100.0)), (1, xg.transmission_nll(L, second, 100.0)), (20, far())]
+        return [
+            (3, xg.transmission_nll(L, first, 100.0)),
+            (1, xg.transmission_nll(L, second, 100.0)),
+            (20, far()),
+        ]
 
     bounds = {"lower": [put([0, 1, 0], "f8"), -0.1], "upper": None}
     result = xg.minimize(objective, [L, point], **bounds, max_iterations=100)
@@ -74,7 +86,9 @@ def test_a_step_out_of_the_domain_is_shortened_and_earlier_flags_survive(validat
 
     def objective():
         tried.append(n0.numpy()[0])
-        return xg.transmission_nll(put([0]), put([0.01]), n0, workspace=workspace, validate=validate)
+        return xg.transmission_nll(
+            put([0]), put([0.01]), n0, workspace=workspace, validate=validate
+        )
 
     result = xg.minimize(objective, n0, max_iterations=50)
     assert min(tried) < 0
@@ -113,7 +127,9 @@ def test_however_it_ends_x_is_the_last_accepted_point():
         return evaluate()
 
     with pytest.raises(KeyboardInterrupt):
-        xg.minimize(interrupted, x, max_iterations=9, callback=lambda k, _: seen.append((k, bits(x))))
+        xg.minimize(
+            interrupted, x, max_iterations=9, callback=lambda k, _: seen.append((k, bits(x)))
+        )
     assert seen[-1] == (3, bits(x))
     stopped = xg.minimize(evaluate, x, max_iterations=9, callback=lambda *_: next(iter(())))
     assert (stopped.iterations, stopped.message) == (1, "stopped by the callback")

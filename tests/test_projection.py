@@ -1,12 +1,12 @@
 import numpy as np
-import oracles
 import pytest
 import warp as wp
-from arrays import bits, poisoned, put
 from hypothesis import given
 from hypothesis import strategies as st
 
+import oracles
 import xraygrad as xg
+from arrays import bits, poisoned, put
 
 QUARTERS = np.array([0, 0.5, 1, 2]) * np.pi
 SIZES = st.sampled_from([0.3, 1.0, 1.7])
@@ -15,7 +15,9 @@ SIZES = st.sampled_from([0.3, 1.0, 1.7])
 def check_against_the_matrix(shape, views, columns, shift=0.3, pitch=1.0, dy=1.0, dx=1.0):
     rng = np.random.default_rng(views)
     angles, center = rng.uniform(-7, 7, views), (columns - 1) / 2 + shift
-    geometry = xg.ParallelBeam(angles, columns, center=center, pixel_size=pitch, voxel_size=(9, dy, dx))
+    geometry = xg.ParallelBeam(
+        angles, columns, center=center, pixel_size=pitch, voxel_size=(9, dy, dx)
+    )
     matrix = oracles.joseph_matrix(angles, columns, *shape[1:], center, pitch, dy, dx)
     x, y = rng.normal(size=shape), rng.normal(size=(views, shape[0], columns))
     Ax = (x.reshape(shape[0], -1) @ matrix.T).reshape(-1, views, columns).transpose(1, 0, 2)
@@ -90,7 +92,9 @@ def test_a_blob_circles_the_centre_in_the_documented_direction(center, columns, 
         geometry = xg.ParallelBeam(angles, columns, center=center, pixel_size=pitch)
         views = xg.project(put(blob[None]), geometry).numpy()[:, 0].astype("f8")
         expected = center + (x0 * np.cos(angles) + y0 * np.sin(angles)) / pitch
-        np.testing.assert_allclose(views @ np.arange(columns) / views.sum(axis=1), expected, atol=0.01)
+        np.testing.assert_allclose(
+            views @ np.arange(columns) / views.sum(axis=1), expected, atol=0.01
+        )
 
 
 def test_each_is_the_others_vjp_and_adds_to_a_gradient_on_a_tape():
@@ -127,7 +131,7 @@ def test_a_geometry_copies_host_angles_and_follows_device_ones():
     assert np.isnan(views.numpy()).all()
     assert np.isnan(xg.backproject(views, live, shape=(1, 6, 6), validate=False).numpy()).all()
     angles.requires_grad = True
-    with wp.Tape(), pytest.raises(xg.ContractError, match="angles has a .grad"):
+    with wp.Tape(), pytest.raises(xg.ContractError, match=r"angles has a \.grad"):
         xg.project(volume, live)
 
 
@@ -154,8 +158,14 @@ def test_empty_input_is_valid(shape, views):
         (lambda g: xg.ParallelBeam([0, np.inf], 4), r"angles\[1\]=inf"),
         (lambda g: xg.ParallelBeam([[0]], 4), "one axis"),
         (lambda g: xg.ParallelBeam([0], 2.5), "columns must be a whole number"),
-        (lambda g: xg.ParallelBeam([0], 4, voxel_size=(1, 1)), "voxel_size must be one number or 3"),
-        (lambda g: xg.ParallelBeam([0], 4, pixel_size=0), "pixel_size=0.0 must be finite and positive"),
+        (
+            lambda g: xg.ParallelBeam([0], 4, voxel_size=(1, 1)),
+            "voxel_size must be one number or 3",
+        ),
+        (
+            lambda g: xg.ParallelBeam([0], 4, pixel_size=0),
+            "pixel_size=0.0 must be finite and positive",
+        ),
     ],
 )
 def test_bad_input_is_named(call, message):

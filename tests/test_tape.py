@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import warp as wp
-from arrays import bits, poisoned, put
-from oracles import finite_differences
 
 import xraygrad as xg
+from arrays import bits, poisoned, put
+from oracles import finite_differences
 
 
 @wp.kernel
@@ -104,7 +104,10 @@ def test_what_cannot_be_recorded_is_refused_and_leaves_no_trace():
             (lambda: xg.transmit(active, out_T=out), "out_T has no .grad"),
             (lambda: xg.transmit(constant, out_T=out, tape=tape), "no input is active"),
             (lambda: xg.transmit(active, tape=wp.Tape()), "not the tape that is recording"),
-            (lambda: xg.transmit(constant, workspace=declared), "active_L=True, but L has no .grad"),
+            (
+                lambda: xg.transmit(constant, workspace=declared),
+                "active_L=True, but L has no .grad",
+            ),
             (lambda: xg.transmission_vjp(active, seed_T=constant, out_grad_L=out), "is recording"),
             (one_pass.run, "is recording"),
         ):
@@ -168,7 +171,13 @@ class Model:
         with wp.Tape() as tape:
             xg.project(self.volume, self.geometry, out=self.L, **options)
             xg.transmission_nll(
-                self.L, self.counts, self.n0, mask=self.mask, reduction="mean", out=self.misfit, **options
+                self.L,
+                self.counts,
+                self.n0,
+                mask=self.mask,
+                reduction="mean",
+                out=self.misfit,
+                **options,
             )
             xg.total_variation(self.volume, smoothing=0.01, out=self.prior, **options)
         tape.zero()

@@ -1,12 +1,12 @@
 import numpy as np
-import oracles
 import pytest
 import warp as wp
-from arrays import bits, poisoned, put
 from hypothesis import given
 from hypothesis import strategies as st
 
+import oracles
 import xraygrad as xg
+from arrays import bits, poisoned, put
 
 
 @given(shape=st.tuples(*[st.integers(1, 5)] * 3), smoothing=st.sampled_from([0.0, 0.01, 3.0]))
@@ -32,7 +32,9 @@ def test_value_and_gradient_match_numpy_by_every_route(shape, smoothing):
 def test_nothing_cancels_or_leaves_the_range(step, smoothing, value, slope):
     grad = poisoned((1, 1, 2))
     got = xg.total_variation(put([[[0, step]]]), smoothing=smoothing, out_grad_volume=grad)
-    np.testing.assert_allclose([*got.numpy(), *grad.numpy().flat], [value, -slope, slope], rtol=1e-6)
+    np.testing.assert_allclose(
+        [*got.numpy(), *grad.numpy().flat], [value, -slope, slope], rtol=1e-6
+    )
 
 
 def test_a_large_sum_is_right_and_repeatable(monkeypatch):
@@ -47,7 +49,7 @@ def test_a_large_sum_is_right_and_repeatable(monkeypatch):
 
 def test_an_empty_volume_sums_to_zero_and_bad_input_is_named():
     assert xg.total_variation(wp.zeros((0, 2, 2)), smoothing=1, out=poisoned(1)).numpy()[0] == 0
-    with pytest.raises(xg.ContractError, match="smoothing=-1.0 must be finite and non-negative"):
+    with pytest.raises(xg.ContractError, match=r"smoothing=-1\.0 must be finite and non-negative"):
         xg.total_variation(wp.zeros((1, 2, 2)), smoothing=-1)
     with pytest.raises(xg.NumericalError):
         xg.total_variation(put([[[3e38, 0, 3e38]]]), smoothing=1)

@@ -3,12 +3,12 @@ import itertools
 import mpmath as mp
 import numpy as np
 import pytest
-from arrays import REALS, poisoned, put
 from hypothesis import given
 from hypothesis import strategies as st
-from oracles import assert_conditioned, assert_ulps, exact
 
 import xraygrad as xg
+from arrays import REALS, poisoned, put
+from oracles import assert_conditioned, assert_ulps, exact
 
 OUTPUTS = {
     "T": (lambda L, n0: mp.exp(-L), lambda L, n0: -mp.exp(-L)),
@@ -35,7 +35,11 @@ def depths(rng, dtype):
     info = np.finfo(dtype)
     edge = -np.log(float(info.tiny))
     special = [0, info.smallest_subnormal, info.tiny, 1e-9, 0.3465, 0.3467, 1, 110, edge, info.max]
-    spread = [rng.uniform(0, 3, 20), rng.uniform(0, 2.2 * edge, 20), rng.uniform(edge, edge + 17, 13)]
+    spread = [
+        rng.uniform(0, 3, 20),
+        rng.uniform(0, 2.2 * edge, 20),
+        rng.uniform(edge, edge + 17, 13),
+    ]
     return np.concatenate([special, *spread]).astype(dtype).reshape(9, 7)
 
 
@@ -72,7 +76,9 @@ def test_every_kernel_and_its_vjp_meet_the_bounds(mask, beam, dtype):
     grads = {"out_grad_L": poisoned(L.shape, dtype)}
     grads |= {"out_grad_n0": poisoned(n0.shape, dtype)} if active else {}
     arrays = {f"seed_{name}": put(seed, dtype) for name, seed in zip(mask, seeds, strict=True)}
-    xg.transmission_vjp(put(L, dtype), argument, **arrays, **grads, workspace=workspace, validate=False)
+    xg.transmission_vjp(
+        put(L, dtype), argument, **arrays, **grads, workspace=workspace, validate=False
+    )
     workspace.check_status()
 
     def grad_L(L, n0, *seeds):
@@ -90,19 +96,23 @@ def test_every_kernel_and_its_vjp_meet_the_bounds(mask, beam, dtype):
 def test_a_dense_sweep_of_both_signs_meets_the_bounds(dtype):
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     edge = -np.log(float(info.tiny))
-    L = np.concatenate([
-        rng.uniform(-2.2 * edge, 2.2 * edge, 1500),
-        rng.uniform(-2, 2, 1500),
-        rng.uniform(-50, 50, 500),
-        magnitudes(rng, dtype, 500) * rng.choice([-1, 1], 500) % 1e5,
-        rng.uniform(edge, edge + 0.7, 2000),
-    ]).astype(dtype)
+    L = np.concatenate(
+        [
+            rng.uniform(-2.2 * edge, 2.2 * edge, 1500),
+            rng.uniform(-2, 2, 1500),
+            rng.uniform(-50, 50, 500),
+            magnitudes(rng, dtype, 500) * rng.choice([-1, 1], 500) % 1e5,
+            rng.uniform(edge, edge + 0.7, 2000),
+        ]
+    ).astype(dtype)
     n0 = magnitudes(rng, dtype, L.size)
     n0[-2000:] = rng.uniform(0.9, 1.1, 2000)  # the largest subnormals are the hardest to round
     outputs = {f"out_{name}": poisoned(L.shape, dtype) for name in OUTPUTS}
     result = xg.transmit(put(L, dtype), put(n0, dtype), allow_negative=True, **outputs)
     for name, array in result._asdict().items():
-        assert_ulps(array.numpy(), exact(OUTPUTS[name][0], L, n0), 8 if name == "counts" else 4, name)
+        assert_ulps(
+            array.numpy(), exact(OUTPUTS[name][0], L, n0), 8 if name == "counts" else 4, name
+        )
 
 
 def test_a_gradient_is_right_where_T_and_counts_have_both_underflowed():
@@ -154,7 +164,9 @@ def test_any_shape_and_alignment_is_written_exactly(shape, offsets):
 
 def test_nan_is_never_swallowed_without_validation():
     outputs = {f"out_{name}": put([0.0]) for name in OUTPUTS}
-    assert all(np.isnan(x.numpy()) for x in xg.transmit(put([np.nan]), 1, **outputs, validate=False))
+    assert all(
+        np.isnan(x.numpy()) for x in xg.transmit(put([np.nan]), 1, **outputs, validate=False)
+    )
     depth = xg.optical_depth_from_removed(put([np.nan, 1, 2]), validate=False)
     np.testing.assert_equal(depth.numpy(), [np.nan, np.inf, np.nan])
 
@@ -162,9 +174,18 @@ def test_nan_is_never_swallowed_without_validation():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: xg.transmit(put([0] * 17 + [-0.25, -1])), r"^L\[17\]=-0.25 must be finite and non-negative$"),
-        (lambda: xg.transmit(put([[0, 0], [0, np.inf]]), allow_negative=True), r"^L\[1, 1\]=inf must be finite$"),
-        (lambda: xg.transmit(put(np.ones((3, 2))), put([1, np.nan])), r"^n0\[1\]=nan must be finite"),
+        (
+            lambda: xg.transmit(put([0] * 17 + [-0.25, -1])),
+            r"^L\[17\]=-0.25 must be finite and non-negative$",
+        ),
+        (
+            lambda: xg.transmit(put([[0, 0], [0, np.inf]]), allow_negative=True),
+            r"^L\[1, 1\]=inf must be finite$",
+        ),
+        (
+            lambda: xg.transmit(put(np.ones((3, 2))), put([1, np.nan])),
+            r"^n0\[1\]=nan must be finite",
+        ),
         (lambda: xg.transmit(put([1]), -1.0), "n0=-1.0 must be finite and non-negative"),
         (lambda: xg.transmit(put([1]), 1e39), "n0=1e[+]39 is out of float32's range"),
         (lambda: xg.transmit(put([1]), np.ones(1)), "n0 must be a Warp array"),
@@ -173,9 +194,18 @@ def test_nan_is_never_swallowed_without_validation():
         (lambda: xg.transmit(put([1]), out_counts=put([1])), "out_counts needs .* n0"),
         (lambda: xg.transmission_vjp(put([1]), out_grad_L=put([1])), "no seed"),
         (lambda: xg.transmission_vjp(put([1]), seed_T=put([1])), "no gradient"),
-        (lambda: xg.transmission_vjp(put([1]), 2.0, seed_T=put([1]), out_grad_n0=put([1])), "n0 is not an array"),
-        (lambda: xg.transmission_vjp(put([1]), seed_T=put([np.nan]), out_grad_L=put([1])), r"seed_T\[0\]=nan"),
-        (lambda: xg.optical_depth_from_removed(put([0.5, 1])), r"delta\[1\]=1.0 must be in \[0, 1\)"),
+        (
+            lambda: xg.transmission_vjp(put([1]), 2.0, seed_T=put([1]), out_grad_n0=put([1])),
+            "n0 is not an array",
+        ),
+        (
+            lambda: xg.transmission_vjp(put([1]), seed_T=put([np.nan]), out_grad_L=put([1])),
+            r"seed_T\[0\]=nan",
+        ),
+        (
+            lambda: xg.optical_depth_from_removed(put([0.5, 1])),
+            r"delta\[1\]=1.0 must be in \[0, 1\)",
+        ),
         (lambda: xg.TransmissionSpec("cone"), "beam='cone' must be"),
         (lambda: xg.TransmissionSpec("scalar", active_beam=True), "needs a beam that is an array"),
         (lambda: xg.TransmissionSpec(block_dim=64), "block_dim=64 must be 128 or 256"),
@@ -188,7 +218,9 @@ def test_bad_input_is_named(call, message):
 
 
 def test_a_transmission_workspace_enforces_its_spec():
-    workspace = xg.prepare_transmission(xg.TransmissionSpec("per-pixel", block_dim=128), max_pixels=4)
+    workspace = xg.prepare_transmission(
+        xg.TransmissionSpec("per-pixel", block_dim=128), max_pixels=4
+    )
     L, n0 = put([1, 2, 3]), put([1, 1, 1])
     with pytest.raises(xg.TransmissionError, match="max_pixels=4"):
         xg.transmit(put(np.ones(5)), put(np.ones(5)), workspace=workspace)

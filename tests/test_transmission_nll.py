@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import warp as wp
-from arrays import REALS, bits, poisoned, put
 from hypothesis import given
 from hypothesis import strategies as st
-from oracles import assert_conditioned, half_deviance, half_deviance_slopes, sum_to
 
 import xraygrad as xg
+from arrays import REALS, bits, poisoned, put
+from oracles import assert_conditioned, half_deviance, half_deviance_slopes, sum_to
 
 NAMES = ("L", "n0", "exposure", "background")
 
@@ -22,21 +22,35 @@ def hard_inputs(dtype):
     blocks = []
     for limit in (3, 25, reach / 3, reach - 1):
         L = rng.uniform(-limit, 2 * limit, n)
-        blocks.append([L, spread(limit), spread(limit) + float(info.tiny) / 8, spread(limit) + 1e-3, spread(limit)])
-    blocks.append([np.exp(rng.uniform(5, reach - 5, n)), *(spread(3) + 0.1 * (k in (1, 2)) for k in range(4))])
+        blocks.append(
+            [
+                L,
+                spread(limit),
+                spread(limit) + float(info.tiny) / 8,
+                spread(limit) + 1e-3,
+                spread(limit),
+            ]
+        )
+    blocks.append(
+        [np.exp(rng.uniform(5, reach - 5, n)), *(spread(3) + 0.1 * (k in (1, 2)) for k in range(4))]
+    )
     return np.concatenate(blocks, axis=1).astype(dtype)
 
 
 @pytest.mark.parametrize("dtype", REALS)
 @pytest.mark.parametrize("has_exposure", [False, True])
 @pytest.mark.parametrize("has_background", [False, True])
-def test_value_and_gradients_meet_the_bound_over_the_whole_domain(dtype, has_exposure, has_background):
+def test_value_and_gradients_meet_the_bound_over_the_whole_domain(
+    dtype, has_exposure, has_background
+):
     L, y, n0, exposure, background = hard_inputs(dtype)
     exposure = exposure if has_exposure else np.ones_like(L)
     background = background * has_background
     L = np.minimum(L, 1e30)
     rate = exposure[:400].astype("f8") * n0[:400] * np.exp(-L[:400].astype("f8")) + background[:400]
-    misses = np.random.default_rng(1).normal(size=400) * np.finfo(dtype).eps ** np.linspace(1.3, 0.1, 400)
+    misses = np.random.default_rng(1).normal(size=400) * np.finfo(dtype).eps ** np.linspace(
+        1.3, 0.1, 400
+    )
     y[:400:2] = np.abs(rate * (1 + misses))[::2]
     columns = [L, y, n0, exposure, background]
     inputs = [put(x, dtype) for x in (L, y, n0)]
@@ -90,7 +104,9 @@ def check_against_numpy(shape, beam_axes, mask_axes, with_exposure, reduction, o
     xg.transmission_nll(*inputs, reduction=reduction, **options, **outputs)
     for name, right in expected.items():
         scale = max(np.abs(right).max(initial=0), 1 / divisor)
-        np.testing.assert_allclose(outputs[name].numpy(), right, rtol=0, atol=2e-5 * scale, err_msg=name)
+        np.testing.assert_allclose(
+            outputs[name].numpy(), right, rtol=0, atol=2e-5 * scale, err_msg=name
+        )
     assert not outputs["out_grad_L"].numpy()[~live].any()
     return bits(*outputs.values())
 
@@ -128,7 +144,9 @@ def test_it_is_finite_where_T_underflows():
 
 def test_uint16_counts_below_the_dark_level_do_not_wrap():
     y = np.array([90, 100, 600])
-    value = xg.transmission_nll(put([1, 1, 1]), put(y, np.uint16), 1000, background=100, reduction="none")
+    value = xg.transmission_nll(
+        put([1, 1, 1]), put(y, np.uint16), 1000, background=100, reduction="none"
+    )
     rate = 1000 / np.e + 100
     np.testing.assert_allclose(value.numpy(), rate - y + y * np.log(y / rate), rtol=1e-5)
 

@@ -56,7 +56,9 @@ def exponent(x: Real) -> int:
     """floor(log2 |x|), held to the range in which ``pow2(-exponent)`` is valid."""
 
 
-@_bitwise.func_native("return wp::int32(I(U(bits(a)) - U(bits(b)) + (U(1) << (WIDTH - 1))) >> WIDTH);")
+@_bitwise.func_native(
+    "return wp::int32(I(U(bits(a)) - U(bits(b)) + (U(1) << (WIDTH - 1))) >> WIDTH);"
+)
 def nearest_log2(a: Real, b: Real) -> int:
     """The j that brings a / (b·2^j) into [2/3, 3/2], for positive normal a and b."""
 
@@ -83,7 +85,9 @@ def rounded_integer(x: Real) -> int:
 def constant(single: float, double: float | None = None) -> Any:
     """Make ``f(like)``, a constant in the type of its argument and to that type's precision."""
 
-    @_generic.func_native(f"return T({single!r});", f"return T({single if double is None else double!r});")
+    @_generic.func_native(
+        f"return T({single!r});", f"return T({single if double is None else double!r});"
+    )
     def value(like: Real) -> Real: ...
 
     return value

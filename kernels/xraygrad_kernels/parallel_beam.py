@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
         return self.stacking.lanes * self.lines * self.cells
 
 
-_Arguments = arguments(
+_Arguments: Any = arguments(
     **PLAIN_FIELDS,  # the output
     flag=wp.int32,
     stacked=wp.uint64,  # the input, of this many lines and cells, in a border of this size
@@ -64,7 +64,7 @@ def _keep_in_step() -> None:
 def table_kernel(angle_type: DType, center_type: DType) -> Kernel:
     """Fill the ray table, in float64. Rows past the last view repeat it."""
     load_angle, load_center = loader(angle_type), loader(center_type)
-    Arguments = arguments(
+    Arguments: Any = arguments(
         table=wp.uint64,
         angles=wp.uint64,
         center=wp.uint64,

@@ -1,6 +1,7 @@
 """FP64 sums in a fixed order. On the CPU a block is one work item."""
 
 from functools import cache
+from typing import Any
 
 import warp as wp
 
@@ -42,7 +43,8 @@ def block_sum(value: wp.float64) -> wp.float64:
 @wp.func_native(
     per_backend(
         "double sum = 0;\n#pragma unroll 8\n"
-        "for (int k = threadIdx.x; k < count; k += blockDim.x) sum += __ldcg((double*)partials + k);",
+        "for (int k = threadIdx.x; k < count; k += blockDim.x)\n"
+        "    sum += __ldcg((double*)partials + k);",
         "double sum = 0; for (int k = 0; k < count; ++k) sum += ((double*)partials)[k];",
     )
     + "return sum;"
@@ -76,7 +78,7 @@ def grid_sum(
 def fold_kernel(dtype: DType, accumulate: bool, by_block: bool) -> Kernel:
     """out[j] = Σ partials[j·out_stride + k·term_stride] over k < terms, a block or thread per j."""
     store = storer(dtype, wp.float64, accumulate)
-    Arguments = arguments(
+    Arguments: Any = arguments(
         partials=wp.uint64,
         out=wp.uint64,
         size=wp.int32,

@@ -21,9 +21,8 @@ from xraygrad_kernels.shell_source import TUNE, ShellSource
 from xraygrad_kernels.status import halted, raise_flags, report_offender
 
 
-def _publisher(program: Program, slot: int, source: ShellSource, types: tuple[Any, Any]) -> Any:
+def _publisher(program: Program, slot: int, source: ShellSource, Arguments: Any, State: Any) -> Any:
     """Make the function that sums one total over the grid and stores it."""
-    Arguments, State = types
     total = program.sums(Role.DEVICE_SCALAR)[slot]
     store = storer(total.dtype, wp.float64, total.accumulate)
     flag, averaged = int(total.flag), total.averaged
@@ -50,14 +49,14 @@ def _publisher(program: Program, slot: int, source: ShellSource, types: tuple[An
 def pointwise_kernel(program: Program) -> Kernel:
     """The kernel for a program. Scalars' values are arguments, so a new one compiles nothing."""
     source = ShellSource(program)
-    Arguments = arguments(**source.argument_fields())
-    State = struct("State", source.state_fields())
+    Arguments: Any = arguments(**source.argument_fields())
+    State: Any = struct("State", source.state_fields())
     Inputs = wp.types.vector(len(source.parameters), program.real)
     Results = wp.types.vector(len(source.results), program.real)
-    formula = program.formula.function if program.formula else None
+    formula: Any = program.formula.function if program.formula else None
     scans, unrolled, width = formula is None, program.cuda, program.width
     publishers = [
-        _publisher(program, slot, source, (Arguments, State))
+        _publisher(program, slot, source, Arguments, State)
         for slot in range(len(program.sums(Role.DEVICE_SCALAR)))
     ]
     totals = len(publishers)
@@ -89,7 +88,11 @@ def pointwise_kernel(program: Program) -> Kernel:
             put(s, lane, Results(formula(*x)))
 
     # region book:shell
-    @kernel(program.formula.name if program.formula else "scan", Arguments, launch_bounds=(256, TUNE["blocks"]))
+    @kernel(
+        program.formula.name if program.formula else "scan",
+        Arguments,
+        launch_bounds=(256, TUNE["blocks"]),
+    )
     def shell(a: Arguments) -> None:
         if wp.static(not scans):
             if halted(a.status):

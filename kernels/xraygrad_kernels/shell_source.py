@@ -136,7 +136,9 @@ class ShellSource:
                 "s.stop = a.rows * (s.segment + 1) / a.segments; s.lanes = s.owned;",
             ]
         if any(operand.averaged for operand in self.program.inputs + self.program.outputs):
-            lines.append("s.divisor = wp::max(a.divisor * (a.count ? *(double*)a.count : 1.0), 1.0);")
+            lines.append(
+                "s.divisor = wp::max(a.divisor * (a.count ? *(double*)a.count : 1.0), 1.0);"
+            )
         for x in self._inputs(Role.SCALAR) + self._inputs(Role.DEVICE_SCALAR):
             value = f"a.{x.name}" if x.role is Role.SCALAR else f"*{_pointer(x)}"
             mean = f" / {self.real}(s.divisor)" if x.averaged else ""
@@ -152,17 +154,19 @@ class ShellSource:
     def load(self) -> str:
         """Load the next row's elements, or return false after the last."""
         lanes = self.sum_lanes
-        return _lines([
-            "if (s.row >= s.stop) return false;",
-            "s.index = s.row * a.columns + s.column;",
-            "s.count = wp::clamp(a.size - s.index, wp::int64(0), wp::int64(s.owned));",
-            f"s.lanes = (s.count + {lanes - 1}) / {lanes} * {lanes};",
-            f"s.whole = s.aligned && s.count == {self.width} && s.index % {self.width} == 0;",
-            self._transfer(self.loaded, store=False),
-            self._prefetch() if self.program.cuda and TUNE["prefetch"] else "",
-            *(f"s.x_{x.name} = {_pointer(x)}[s.row];" for x in self._inputs(Role.LEADING)),
-            "return true;",
-        ])
+        return _lines(
+            [
+                "if (s.row >= s.stop) return false;",
+                "s.index = s.row * a.columns + s.column;",
+                "s.count = wp::clamp(a.size - s.index, wp::int64(0), wp::int64(s.owned));",
+                f"s.lanes = (s.count + {lanes - 1}) / {lanes} * {lanes};",
+                f"s.whole = s.aligned && s.count == {self.width} && s.index % {self.width} == 0;",
+                self._transfer(self.loaded, store=False),
+                self._prefetch() if self.program.cuda and TUNE["prefetch"] else "",
+                *(f"s.x_{x.name} = {_pointer(x)}[s.row];" for x in self._inputs(Role.LEADING)),
+                "return true;",
+            ]
+        )
 
     def _prefetch(self) -> str:
         """Start the next row on its way, so that memory stays busy while this one is computed."""
@@ -170,7 +174,9 @@ class ShellSource:
             f'asm volatile("prefetch.global.L2 [%0];" :: "l"({_pointer(x)} + next));'
             for x in self.loaded
         )
-        next_index = f"const wp::int64 next = s.index + a.columns * a.segments * {TUNE['prefetch']};"
+        next_index = (
+            f"const wp::int64 next = s.index + a.columns * a.segments * {TUNE['prefetch']};"
+        )
         return f"{next_index}\nif (next < a.size) {{\n{_lines(fetches)}}}"
 
     def _value(self, x: Operand) -> str:
@@ -179,11 +185,13 @@ class ShellSource:
     def get(self) -> str:
         """One lane's arguments for the formula."""
         given = {x.name: f"{self.real}({self._value(x)})" for x in self.program.inputs}
-        return _lines([
-            f"wp::vec_t<{len(self.parameters)}, {self.real}> x;",
-            *(f"x[{k}] = {given.get(name, 0)};" for k, name in enumerate(self.parameters)),
-            "return x;",
-        ])
+        return _lines(
+            [
+                f"wp::vec_t<{len(self.parameters)}, {self.real}> x;",
+                *(f"x[{k}] = {given.get(name, 0)};" for k, name in enumerate(self.parameters)),
+                "return x;",
+            ]
+        )
 
     def put(self) -> str:
         """Keep one lane's results, or zeros if it is masked or past the end."""
@@ -193,7 +201,8 @@ class ShellSource:
             lines.append(f"s.y_{y.name}.c[lane] = live ? y[{self.results.index(y.name)}] : 0;")
         for k, x in enumerate(self.checked):
             inside = x.domain and x.domain.condition
-            lines.append(f"{{ const auto v = y[{k}]; s.y_{x.name}.c[lane] = live & !({inside}); }}")
+            lines.append(f"{{ const auto v = y[{k}];")
+            lines.append(f"s.y_{x.name}.c[lane] = live & !({inside}); }}")
         return _lines(lines)
 
     def store(self) -> str:
@@ -201,7 +210,9 @@ class ShellSource:
         lines = []
         for y in self.written:
             kept, old = f"s.x_{y.name}.c[l]", f" + {self.real}(s.x_{y.name}.c[l])"
-            lines.append(self._each_lane(f"{kept} = {_ctype(y)}(s.y_{y.name}[l]{old * y.accumulate});"))
+            lines.append(
+                self._each_lane(f"{kept} = {_ctype(y)}(s.y_{y.name}[l]{old * y.accumulate});")
+            )
             if y.flag:
                 test = f"bad |= (l < s.count) & !(wp::abs({self.real}({kept})) < INFINITY);"
                 lines += ["{ int bad = 0;", self._each_lane(test)]
@@ -224,23 +235,27 @@ class ShellSource:
             if self.program.cuda
             else f"for (int l = 1; l < {self.sum_lanes}; ++l) sum[0] += sum[l];"
         )
-        return _lines([
-            f"{{ double sum[{self.sum_lanes}] = {{}};",
-            self._add_lanes("sum", y),
-            gather,
-            f"const wp::int64 pack = s.row * a.packs + s.column / {self.width};",
-            f"if (pack % {team} == 0) ((double*)a.partials_{y.name})[pack / {team}] = sum[0]; }}",
-        ])
+        return _lines(
+            [
+                f"{{ double sum[{self.sum_lanes}] = {{}};",
+                self._add_lanes("sum", y),
+                gather,
+                f"const wp::int64 pack = s.row * a.packs + s.column / {self.width};",
+                f"if (pack % {team} == 0) ((double*)a.partials_{y.name})[pack / {team}] = sum[0]; }}",
+            ]
+        )
 
     def _note_offender(self, k: int, x: Operand) -> str:
         key = f"~(wp::uint64(a.first_operand + {k}) << 32 | wp::uint64(s.index + l))"
-        return _lines([
-            "{ int any = 0;",
-            self._each_lane(f"any |= s.y_{x.name}[l];"),
-            "if (any) {",
-            self._each_lane(f"if (s.y_{x.name}[l]) s.offender = wp::max(s.offender, {key});"),
-            "} }",
-        ])
+        return _lines(
+            [
+                "{ int any = 0;",
+                self._each_lane(f"any |= s.y_{x.name}[l];"),
+                "if (any) {",
+                self._each_lane(f"if (s.y_{x.name}[l]) s.offender = wp::max(s.offender, {key});"),
+                "} }",
+            ]
+        )
 
     def end(self) -> str:
         """Leave this segment's partial sum of each owned column."""

@@ -133,7 +133,7 @@ def stack_kernel(stacking: Stacking) -> Kernel:
     Stack, _, origin, _, slice_of = stack_functions(stacking)
     vector, loads, lanes = stacking
     per_thread = stacking.per_thread
-    Arguments = arguments(
+    Arguments: Any = arguments(
         **PLAIN_FIELDS, stacked=wp.uint64, height=wp.int32, width=wp.int32, table=wp.uint64
     )
 
@@ -164,7 +164,7 @@ def stack_kernel(stacking: Stacking) -> Kernel:
         if line >= 0 and line < a.lines and cell >= 0 and cell < a.cells:
             scale = float(1.0)
             if a.table != wp.uint64(0):
-                scale = wp.abs(load_view(a.table, line)[3])
+                scale = float(wp.abs(load_view(a.table, line)[3]))
             start = wp.int64(line) * a.line_stride + wp.int64(cell)
             for k in range(wp.static(per_thread)):
                 z = slice_of(chunk, lane, k)

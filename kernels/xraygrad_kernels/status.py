@@ -50,7 +50,8 @@ def raise_flags(status: wp.uint64, flags: int) -> None:
 @wp.func_native(
     "auto* word = (unsigned long long*)status + 1; const unsigned long long key = offender;"
     + per_backend(
-        "if (key) atomicMax(word, key);", "if (key) __atomic_fetch_max(word, key, __ATOMIC_RELAXED);"
+        "if (key) atomicMax(word, key);",
+        "if (key) __atomic_fetch_max(word, key, __ATOMIC_RELAXED);",
     )
 )
 def report_offender(status: wp.uint64, offender: wp.uint64) -> None:
@@ -78,8 +79,6 @@ def report_offender(status: wp.uint64, offender: wp.uint64) -> None:
 )
 def arrives_last(status: wp.uint64, slot: int, blocks: int) -> bool:
     """Count this block in. True in the last of ``blocks``, which then sees what all stored."""
-
-
 
 
 def decode_offender(word: int) -> tuple[int, int]:

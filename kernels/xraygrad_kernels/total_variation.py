@@ -1,6 +1,7 @@
 """Smoothed total variation. Each voxel gathers its own gradient, so there are no atomics."""
 
 from functools import cache
+from typing import Any
 
 import warp as wp
 
@@ -12,7 +13,7 @@ from xraygrad_kernels.status import Flag, halted, raise_flags
 
 _load = loader(wp.float32)
 _VALUE, _GRADIENT = Flag.VALUE.value, Flag.GRADIENT.value
-_Arguments = arguments(
+_Arguments: Any = arguments(
     **dict.fromkeys(("volume", "out", "seed", "out_grad_volume", "partials"), wp.uint64),
     **dict.fromkeys(("nz", "ny", "nx"), wp.int32),
     smoothing=wp.float32,

@@ -60,6 +60,7 @@ def transmit_vjp(seeds: frozenset[str]) -> Formula:
     # endregion book:transmit_vjp
 
 
+# region book:depth
 @wp.func
 def depth(delta: Real) -> Real:
     return -log1p(-delta)
@@ -68,6 +69,7 @@ def depth(delta: Real) -> Real:
 @wp.func
 def depth_vjp(delta: Real, seed: Real) -> Real:
     return seed / (type(delta)(1) - delta)
+    # endregion book:depth
 
 
 DEPTH = Formula("optical_depth", depth, ("delta",), ("out_L",))

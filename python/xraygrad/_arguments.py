@@ -3,14 +3,17 @@
 import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import warp as wp
 
 from xraygrad._errors import ContractError
 from xraygrad_kernels.build import DType
 
-Array: TypeAlias = wp.array
+if TYPE_CHECKING:
+    Array: TypeAlias = wp.array[Any, Any]
+else:
+    Array = wp.array
 Shape: TypeAlias = tuple[int, ...]
 
 MAX_SIZE = 2**31 - 1
@@ -53,7 +56,9 @@ def require_array(
     return value
 
 
-def require_three_axes(name: str, value: object, axes: str = "", shape: Shape | None = None) -> Array:
+def require_three_axes(
+    name: str, value: object, axes: str = "", shape: Shape | None = None
+) -> Array:
     """Return ``value`` if it is a float32 array with three axes, or of exactly this shape."""
     array = require_array(name, value, (wp.float32,), shape)
     if array.ndim != 3:
@@ -64,7 +69,9 @@ def require_three_axes(name: str, value: object, axes: str = "", shape: Shape | 
     return array
 
 
-def require_number(name: str, value: object, sign: Literal["", "positive", "non-negative"] = "") -> float:
+def require_number(
+    name: str, value: object, sign: Literal["", "positive", "non-negative"] = ""
+) -> float:
     """Return ``value`` as a float if it is a finite number of that sign."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ContractError(f"{name} must be a number, not {type(value).__name__}")

@@ -19,7 +19,7 @@ from xraygrad._launch import Launches, compiling
 from xraygrad._recipe import Arrays, Recipe
 from xraygrad._tape import Backward, active_inputs, active_tape, check_recordable
 from xraygrad._validation import Validator
-from xraygrad._workspace import Workspace, same_stream, workspace_for
+from xraygrad._workspace import Workspace, default_workspace, same_stream
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -93,7 +93,9 @@ class Prepared(Generic[R]):
 
     def record(self, arrays: Arrays, tape: wp.Tape) -> None:
         """Put this call's backward pass on the tape."""
-        backward = Backward(self.recipe, arrays, self.workspace, self._adjoint, self.definition.error)
+        backward = Backward(
+            self.recipe, arrays, self.workspace, self._adjoint, self.definition.error
+        )
         backward.record(self.definition.name, tape)
 
     def _adjoint(self, active: tuple[str, ...]) -> Launches:
@@ -129,8 +131,7 @@ class Definition(Generic[R]):
         workspace, stream = arguments.get("workspace"), arguments.get("stream")
         if workspace is None:
             first = self._positional[0]
-            device = require_array(first, arguments[first]).device
-            workspace = workspace_for(device, device.stream if device.is_cuda else None)
+            workspace = default_workspace(require_array(first, arguments[first]).device)
         elif not isinstance(workspace, Workspace):
             raise ContractError(f"workspace must be a Workspace, not {type(workspace).__name__}")
         if stream is not None and not (

@@ -73,7 +73,9 @@ def _reconstruct(options: argparse.Namespace) -> None:
     device = xg.default_workspace(options.device).device
     source = options.scan or "No scan was given, so this is a simulated noisy scan of a phantom"
     print("{}: {} views of {} × {} pixels".format(source, *scan.counts.shape))
-    print(*scan.notes, f"Fitting on {device} (a first run compiles its kernels)", sep="\n", flush=True)
+    print(
+        *scan.notes, f"Fitting on {device} (a first run compiles its kernels)", sep="\n", flush=True
+    )
 
     with tqdm(total=options.iterations, unit="step", delay=0.01, mininterval=0.5) as bar:
 

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
@@ -40,7 +40,9 @@ class _Launcher:
 
     def __init__(self, step: Step, device: wp.Device) -> None:
         if step.items > MAX_SIZE:
-            raise ContractError(f"this call needs {step.items} threads, over 2^31 - 1: work in parts")
+            raise ContractError(
+                f"this call needs {step.items} threads, over 2^31 - 1: work in parts"
+            )
         self._step, self._device = step, device
         self.block = step.kernel.arguments.ctype(items=step.items)
         self.arrays = [(f, v) for f, v in step.fields.items() if isinstance(v, str)]
@@ -79,7 +81,8 @@ class _Launcher:
             memoryview(block).cast("B")[:] = bytes(self.block)
             block.first = first
         own, *others = (launch for _, _, launch in self._parts[threads])
-        pool, running = _pool(available - 1, os.getpid()), []
+        pool = _pool(available - 1, os.getpid())
+        running: list[Future[None]] = []
         try:
             running.extend(pool.submit(launch.launch) for launch in others)
             own.launch()
@@ -89,7 +92,7 @@ class _Launcher:
             part.result()
 
 
-def _outwait(running: list[Any]) -> None:
+def _outwait(running: list[Future[None]]) -> None:
     """Wait even through Ctrl-C: unwinding would free arrays that kernels are still writing."""
     try:
         wait(running)

@@ -74,7 +74,9 @@ class _Variable:
             "lower": _bound("lower", lower, x, -math.inf),
             "upper": _bound("upper", upper, x, math.inf),
         }
-        low, high = (b.numpy() if isinstance(b, wp.array) else b for b in self.bounds.values())
+        low, high = (
+            np.array(b.numpy() if isinstance(b, wp.array) else b) for b in self.bounds.values()
+        )
         if not np.all(low <= high):
             raise ContractError(f"lower must not exceed upper, nor either be NaN, for {name}")
 
@@ -119,11 +121,13 @@ class Vectors:
         vector: Array = wp.zeros(size, dtype=dtype or self._dtype, device=self._workspace.device)
         return vector
 
-    def _run(self, formula: Formula, part: int, size: int, values: Mapping[str, float | Array]) -> None:
+    def _run(
+        self, formula: Formula, part: int, size: int, values: Mapping[str, float | Array]
+    ) -> None:
         """Run a formula on arrays and numbers; results that have no array are added to the sums."""
         sums = [name for name in formula.results if name not in values]
         arrays = {name: value for name, value in values.items() if isinstance(value, wp.array)}
-        scalars = {name: value for name, value in values.items() if name not in arrays}
+        scalars = {name: value for name, value in values.items() if isinstance(value, float)}
         if (key := (formula.name, part)) not in self._launches:
             inputs, outputs = [], []
             for name, array in arrays.items():
@@ -172,7 +176,9 @@ class Vectors:
         if remember:
             self._history.append((trial["s"], trial["y"]))
             full = len(self._history) > HISTORY
-            trial["s"], trial["y"] = self._history.popleft() if full else (self._vector(), self._vector())
+            trial["s"], trial["y"] = (
+                self._history.popleft() if full else (self._vector(), self._vector())
+            )
 
     def forget(self) -> None:
         """Drop the history, so that the next direction is the steepest."""
@@ -185,7 +191,14 @@ class Vectors:
 
         def sweep(a: Array, b: Array) -> list[float]:
             nonlocal q
-            arrays = {"q": q, "v": v, "a": a, "b": b, "free": self._free, "direction": self._direction}
+            arrays = {
+                "q": q,
+                "v": v,
+                "a": a,
+                "b": b,
+                "free": self._free,
+                "direction": self._direction,
+            }
             self._run(SWEEP, 0, q.size, arrays | {"amount": amount, "scale": scale})
             q = self._direction
             return self._take_sums()[:3]

@@ -40,7 +40,9 @@ class _Point(NamedTuple):
 class _Objective:
     """Evaluates the caller's function and gradient, leaving earlier status flags as they were."""
 
-    def __init__(self, function: Callable[[], Losses], x: Sequence[Array], workspace: Workspace) -> None:
+    def __init__(
+        self, function: Callable[[], Losses], x: Sequence[Array], workspace: Workspace
+    ) -> None:
         self._function, self._x = function, x
         self._earlier: dict[Workspace, int] = {}
         self._flags(workspace)
@@ -176,7 +178,9 @@ class _Search:
     def has_settled(self) -> bool:
         """Whether the last few steps together gained no more than rounding."""
         recent = self.losses[-5:]
-        return len(recent) == 5 and recent[0] - recent[-1] <= self._objective.epsilon * abs(recent[-1])
+        return len(recent) == 5 and recent[0] - recent[-1] <= self._objective.epsilon * abs(
+            recent[-1]
+        )
 
     def failed_by_rounding(self) -> bool:
         """Whether the last failed trial's curvature puts the minimum within rounding of here."""

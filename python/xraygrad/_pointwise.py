@@ -56,7 +56,9 @@ class Elements:
         if role is Role.TRAILING:
             return array.ndim < len(self.shape) and array.shape == self.shape[-array.ndim :]
         shapes = {Role.ELEMENT: self.shape, Role.LEADING: self.shape[:1]}
-        return bool(array.size == 1 if role is Role.DEVICE_SCALAR else array.shape == shapes.get(role))
+        return bool(
+            array.size == 1 if role is Role.DEVICE_SCALAR else array.shape == shapes.get(role)
+        )
 
     def add_scalar(self, name: str, value: float) -> None:
         """Add a number that every element shares."""
@@ -72,7 +74,11 @@ class Elements:
         dtypes: Sequence[DType] | None = None,
     ) -> None:
         """Add an input in the first of ``roles`` that it fits. A scalar must be non-negative."""
-        if Role.SCALAR in roles and not isinstance(value, wp.array) and not getattr(value, "ndim", 0):
+        if (
+            Role.SCALAR in roles
+            and not isinstance(value, wp.array)
+            and not getattr(value, "ndim", 0)
+        ):
             self.add_scalar(name, require_number(name, value, "non-negative"))
             return
         array = require_array(name, value, dtypes or (self.dtype,))
@@ -112,7 +118,9 @@ class Elements:
         checked = (*arrays, *(x._replace(gate=False, averaged=False) for x in seeds))
         return [Scan(self.shape, self.real, checked)]
 
-    def elementwise(self, arrays: Mapping[str, object], domain: Domain | None = None) -> list[Operand]:
+    def elementwise(
+        self, arrays: Mapping[str, object], domain: Domain | None = None
+    ) -> list[Operand]:
         """Operands of the first input's shape and type; an array that is None is yet to come."""
         for name, array in given(**arrays).items():
             require_array(name, array, (self.dtype,), self.shape)
@@ -136,7 +144,9 @@ class Elements:
         """The layout of each output."""
         sources = {gradient_name(name): layout.shape for name, layout in self._layouts.items()}
         return {
-            y.name: Layout(sources.get(y.name, self.shape if y.role is Role.ELEMENT else (1,)), y.dtype)
+            y.name: Layout(
+                sources.get(y.name, self.shape if y.role is Role.ELEMENT else (1,)), y.dtype
+            )
             for y in outputs
         }
 

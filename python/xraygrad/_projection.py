@@ -19,7 +19,7 @@ _AXES = {"volume": "(slices, ny, nx)", "projections": "(views, rows, columns)"}
 
 
 class _LinearMap:
-    """``project`` (from a volume) or ``backproject`` (from projections): each is the other's VJP."""
+    """``project`` or ``backproject``, by its input's name. Each is the other's VJP."""
 
     def __init__(
         self,

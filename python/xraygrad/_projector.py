@@ -38,7 +38,9 @@ def _plain(name: str, shape: Shape, is_volume: bool) -> dict[str, Any]:
     """Where the elements of a volume (slice, line, cell) or projections (line, slice, cell) lie."""
     outer, inner, cells = shape
     keys = ("slices", "slice_stride", "lines", "line_stride")
-    values = (outer, inner * cells, inner, cells) if is_volume else (inner, cells, outer, inner * cells)
+    values = (
+        (outer, inner * cells, inner, cells) if is_volume else (inner, cells, outer, inner * cells)
+    )
     return dict(zip(keys, values, strict=True)) | {"plain": name, "cells": cells}
 
 
@@ -83,7 +85,7 @@ class Projector:
         fields = {"table": table, "angles": "angles", "center": "center", "views": views}
         sizes = {"ny": ny, "nx": nx, "dy": dy, "dx": dx, "pitch": geometry.pixel_size[1]}
         kernel = table_kernel(self.constants["angles"].dtype, self.constants["center"].dtype)
-        return table, Step(kernel, rows, {**fields, **sizes}, rows)  # type: ignore[dict-item]
+        return table, Step(kernel, rows, fields | sizes, rows)
 
     def steps(
         self, forward: bool, source: str, target: str, flag: Flag = Flag.NONE, add: bool = False
@@ -99,7 +101,11 @@ class Projector:
         cells = chunks * height * width
 
         table, fill_table = self._table()
-        stacked = {"stacked": table.then(4 * cells * stacking.depth), "height": height, "width": width}
+        stacked = {
+            "stacked": table.then(4 * cells * stacking.depth),
+            "height": height,
+            "width": width,
+        }
         scaling = {} if forward else {"table": table}
         stack = Step(
             stack_kernel(stacking),
@@ -110,7 +116,9 @@ class Projector:
 
         widest = max(self._geometry.voxel_size[1:]) / self._geometry.pixel_size[1]
         reach = max(1, math.ceil(min(widest, self._geometry.columns + 1)))
-        kernel = project_kernel(tiling, add) if forward else backproject_kernel(tiling, add, reach == 1)
+        kernel = (
+            project_kernel(tiling, add) if forward else backproject_kernel(tiling, add, reach == 1)
+        )
         tiles = chunks * -(-result["lines"] // tiling.lines) * -(-result["cells"] // tiling.cells)
         fields = result | stacked | {"table": table, "flag": flag.value, "reach": reach}
         fields |= {"in_lines": origin["lines"], "in_cells": origin["cells"]}

@@ -6,7 +6,7 @@ types and options. The names are the operator's own argument names.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import warp as wp
 
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     kernel: Kernel
     items: int
     #: For each field of the argument block: a number, an array's name, or scratch.
-    fields: Mapping[str, float | str | Scratch]
+    fields: Mapping[str, Any]
     #: Roughly how many elements it handles, by which the CPU decides on threads.
     work: int
     block_dim: int = 256

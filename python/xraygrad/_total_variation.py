@@ -30,7 +30,7 @@ class _Variation:
         number = require_number("smoothing", smoothing, "non-negative")
         self._fields = dict(zip(("nz", "ny", "nx"), volume.shape, strict=True))
         self._fields["smoothing"] = require_storable("smoothing", number, wp.float32)
-        self._size, self._cuda = volume.size, volume.device.is_cuda
+        self._size, self._cuda = volume.size, wp.get_device(volume.device).is_cuda
         self.writes = {}
         for name, array in given(out_grad_volume=gradient).items():
             require_three_axes(name, array, shape=volume.shape)

@@ -50,7 +50,9 @@ def _beam_through(
     return elements
 
 
-def _vjp_steps(elements: Elements, seeds: Sequence[Operand], grads: Sequence[Operand]) -> list[Step]:
+def _vjp_steps(
+    elements: Elements, seeds: Sequence[Operand], grads: Sequence[Operand]
+) -> list[Step]:
     names = frozenset(seed.name for seed in seeds)
     unused = [] if "seed_counts" in names else ["n0"]
     if any(grad.name == "out_grad_n0" for grad in grads):
@@ -58,7 +60,6 @@ def _vjp_steps(elements: Elements, seeds: Sequence[Operand], grads: Sequence[Ope
     return elements.steps(kernels.transmit_vjp(names), grads, seeds, unused=unused)
 
 
-# region book:operator
 @operator(TransmissionError)
 def transmit(
     L: Array,
@@ -106,7 +107,6 @@ def transmit(
         guarantee=_WITHIN_ULPS,
     )
     return under_spec(recipe, workspace)
-    # endregion book:operator
 
 
 @operator(TransmissionError)
@@ -141,6 +141,7 @@ def transmission_vjp(
     return under_spec(recipe, workspace)
 
 
+# region book:inverse
 @operator(TransmissionError)
 def optical_depth_from_removed(
     delta: Array,
@@ -170,6 +171,7 @@ def optical_depth_from_removed(
         adjoint,
         guarantee=_WITHIN_ULPS,
     )
+    # endregion book:inverse
 
 
 @operator(TransmissionError)
@@ -256,7 +258,11 @@ def transmission_nll(
     """
     loss = _likelihood(L, counts, n0, exposure, background, mask, reduction, workspace)
     recipe = loss.forward(
-        out, L=out_grad_L, n0=out_grad_n0, exposure=out_grad_exposure, background=out_grad_background
+        out,
+        L=out_grad_L,
+        n0=out_grad_n0,
+        exposure=out_grad_exposure,
+        background=out_grad_background,
     )
     return under_spec(recipe, workspace)
 
@@ -280,9 +286,13 @@ def transmission_nll_vjp(
     stream: wp.Stream | None = None,
     validate: bool = True,
 ) -> Recipe[None]:
-    """The VJP of :func:`transmission_nll`; ``seed`` is like its result. See :doc:`/transmission`."""
+    """The VJP of :func:`transmission_nll`. See :doc:`/transmission`."""
     loss = _likelihood(L, counts, n0, exposure, background, mask, reduction, workspace)
     recipe = loss.vjp(
-        seed, L=out_grad_L, n0=out_grad_n0, exposure=out_grad_exposure, background=out_grad_background
+        seed,
+        L=out_grad_L,
+        n0=out_grad_n0,
+        exposure=out_grad_exposure,
+        background=out_grad_background,
     )
     return under_spec(recipe, workspace)

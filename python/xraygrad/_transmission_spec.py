@@ -115,7 +115,10 @@ def add_beam(elements: Elements, n0: Any, workspace: Workspace | None) -> None:
         elements.add("n0", n0, NON_NEGATIVE, BEAM_ROLES)
     if not isinstance(workspace, TransmissionWorkspace):
         return
-    declared, found = workspace.spec.beam, "none" if n0 is None else elements.operands["n0"].role.value
+    declared, found = (
+        workspace.spec.beam,
+        "none" if n0 is None else elements.operands["n0"].role.value,
+    )
     fits = declared != "none" and isinstance(n0, wp.array) and elements.fits(n0, Role(declared))
     if declared != found and not fits:
         raise ContractError(

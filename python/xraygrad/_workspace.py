@@ -50,8 +50,10 @@ class StatusBlock:
     def __init__(self, workspace: "Workspace") -> None:
         device, self._stream = workspace.device, workspace.stream
         self._zeros, self._words, self._host = workspace._lasting(
-            lambda: [wp.zeros(STATUS_WORDS, dtype=wp.uint64, device=device) for _ in range(2)]
-            + [wp.zeros(STATUS_WORDS, dtype=wp.uint64, device="cpu", pinned=device.is_cuda)]
+            lambda: (
+                [wp.zeros(STATUS_WORDS, dtype=wp.uint64, device=device) for _ in range(2)]
+                + [wp.zeros(STATUS_WORDS, dtype=wp.uint64, device="cpu", pinned=device.is_cuda)]
+            )
         )
         self._view = (self._host if device.is_cuda else self._words).numpy()
         self.address: int = self._words.ptr
@@ -181,19 +183,14 @@ class Workspace:
             self._captured.update((array.ptr, array) for array in arrays)
 
 
-def workspace_for(device: wp.Device, stream: wp.Stream | None) -> Workspace:
-    """This thread's default workspace for a device and stream."""
-    key = (device.alias, stream and stream.cuda_stream)
-    workspaces: dict[Hashable, Workspace] = _defaults.__dict__.setdefault("workspaces", {})
-    if key not in workspaces:
-        workspaces[key] = Workspace(device, stream)
-    return workspaces[key]
-
-
 def default_workspace(device: wp.DeviceLike = None) -> Workspace:
     """The workspace of calls that name none. See :doc:`/workspaces`.
 
     There is one for each thread, device and current stream.
     """
     found = resolve_device(device)
-    return workspace_for(found, found.stream if found.is_cuda else None)
+    key = (found.alias, found.is_cuda and found.stream.cuda_stream)
+    workspaces: dict[Hashable, Workspace] = vars(_defaults).setdefault("workspaces", {})
+    if key not in workspaces:
+        workspaces[key] = Workspace(found)
+    return workspaces[key]

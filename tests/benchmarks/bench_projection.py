@@ -49,9 +49,16 @@ def cuda(report, device):
 def cpu(report, device):
     size = 512
     volume, angles, forward, back = setting(1, size, 360, device)
-    grid, scan = astra.create_vol_geom(size, size), astra.create_proj_geom("parallel", 1.0, size, angles)
+    grid, scan = (
+        astra.create_vol_geom(size, size),
+        astra.create_proj_geom("parallel", 1.0, size, angles),
+    )
     matrix = astra.OpTomo(astra.create_projector("linear", scan, grid))
-    image, views, result = volume.numpy()[0], np.zeros((360, size), "f4"), np.zeros((size, size), "f4")
+    image, views, result = (
+        volume.numpy()[0],
+        np.zeros((360, size), "f4"),
+        np.zeros((size, size), "f4"),
+    )
     contenders = {
         "project": forward.run,
         "ASTRA project": lambda: matrix.FP(image, out=views),

@@ -40,7 +40,11 @@ def jax_step(L, y):
         rate = N0 * jnp.exp(-L)
         return (rate - y + jax.scipy.special.xlogy(y, y / rate)).sum()
 
-    compiled, L, y = jax.jit(jax.value_and_grad(nll)), jnp.asarray(L.numpy()), jnp.asarray(y.numpy())
+    compiled, L, y = (
+        jax.jit(jax.value_and_grad(nll)),
+        jnp.asarray(L.numpy()),
+        jnp.asarray(y.numpy()),
+    )
     return lambda: compiled(L, y), jax.block_until_ready
 
 
@@ -77,10 +81,12 @@ def cuda(report, device):
         ("transmit, four outputs", xg.transmit, four, "out_removed", 1 - expected / N0),
         ("transmission_vjp", xg.transmission_vjp, gradient, "out_grad_L", -expected * seed.numpy()),
     ):
-        times = race({
-            "ours": lambda op=op, arrays=arrays: op(L, N0, validate=False, **arrays),
-            "copy": copier(4 * size * (1 + len(arrays)), device),
-        })
+        times = race(
+            {
+                "ours": lambda op=op, arrays=arrays: op(L, N0, validate=False, **arrays),
+                "copy": copier(4 * size * (1 + len(arrays)), device),
+            }
+        )
         agree(arrays[result].numpy(), right, 1e-5, work)
         report.add(f"{work}, 2^26", times["ours"], "copy", times["copy"], 0.92)
 
@@ -91,10 +97,17 @@ def cuda(report, device):
     validated = {"ours": lambda: xg.transmit(L, N0, **one), "waited": waited}
     times = race(validated | {"read": copier(4 * size, device)})
     budget = times["waited"] + times["read"]
-    report.add("transmit, counts, validated, 2^26", times["ours"], "call + read + wait", budget, 1.0)
+    report.add(
+        "transmit, counts, validated, 2^26", times["ours"], "call + read + wait", budget, 1.0
+    )
 
     times = race(likelihood(size, device) | {"copy": copier(12 * size, device)})
-    for peer, target in (("copy", 0.92), ("jax.jit", 1.0), ("torch.compile", 1.9), ("PyTorch eager", None)):
+    for peer, target in (
+        ("copy", 0.92),
+        ("jax.jit", 1.0),
+        ("torch.compile", 1.9),
+        ("PyTorch eager", None),
+    ):
         report.add("transmission_nll and gradient, 2^26", times["call"], peer, times[peer], target)
     times = race(likelihood(2**16, device))
     for form, target in (("call", 1.0), ("plan", 3.0)):

@@ -27,7 +27,9 @@ def race(contenders, batch_seconds=0.03, batches=7):
     for name, contender in contenders.items():
         batch(contender, 2)
         calls[name] = max(1, round(batch_seconds / batch(contender, 3)))
-    rounds = [{name: batch(c, calls[name]) for name, c in contenders.items()} for _ in range(batches)]
+    rounds = [
+        {name: batch(c, calls[name]) for name, c in contenders.items()} for _ in range(batches)
+    ]
     return {name: statistics.median(times[name] for times in rounds) for name in contenders}
 
 
@@ -57,14 +59,18 @@ class Report:
 
     def add(self, work, ours, reference, theirs, target=None):
         ratio = theirs / ours
-        verdict = "" if target is None else f"target {target}: {'met' if ratio >= target else 'MISSED'}"
-        self.rows.append({
-            "work": work,
-            "seconds": ours,
-            "reference": reference,
-            "reference_seconds": theirs,
-            "target": target,
-        })
+        verdict = (
+            "" if target is None else f"target {target}: {'met' if ratio >= target else 'MISSED'}"
+        )
+        self.rows.append(
+            {
+                "work": work,
+                "seconds": ours,
+                "reference": reference,
+                "reference_seconds": theirs,
+                "target": target,
+            }
+        )
         print(
             f"{work:44}{ours * 1e6:10.1f} µs | {reference:22}{theirs * 1e6:10.1f} µs |"
             f"{ratio:7.3f}× {verdict}",

@@ -1,4 +1,4 @@
-"""Parallel-beam CT from photon counts, built on the public operators. See :doc:`/reconstruction`."""
+"""Parallel-beam CT from counts, built on the public operators. See :doc:`/reconstruction`."""
 
 from xraygrad.ct._center import find_center
 from xraygrad.ct._exchange import read_scan

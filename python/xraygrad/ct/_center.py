@@ -72,7 +72,7 @@ def _by_mirror(sinogram: Floats, angles: Floats) -> float | None:
 
 
 def _match(sinogram: Floats, angles: Floats, seams: Floats, spread: int) -> float | None:
-    """The mirror line that best maps the views at ``seams`` onto their opposites, if it is clear."""
+    """The mirror that best maps the views at ``seams`` onto their opposites, if one does."""
     width, near, pad = sinogram.shape[1], np.radians(2.5 * spread), 4 * spread
     blur = np.exp(-0.5 * (np.arange(-pad, pad + 1) / (1.5 * spread)) ** 2)
     ones = np.ones(width)

@@ -34,7 +34,9 @@ class _Frames:
             raise ScanError(f"{self.name} has shape {dataset.shape}, not (views, rows, columns)")
         axes = _attribute(dataset, "axes").split(":")
         named = len(axes) == dataset.ndim and {"x", "y"} <= set(axes)
-        within = [axes.index("y"), axes.index("x")] if named else [dataset.ndim - 2, dataset.ndim - 1]
+        within = (
+            [axes.index("y"), axes.index("x")] if named else [dataset.ndim - 2, dataset.ndim - 1]
+        )
         self._order = [k for k in range(dataset.ndim) if k not in within] + within
         self.shape = tuple(dataset.shape[k] for k in self._order)
 
@@ -45,7 +47,9 @@ class _Frames:
 
 def _radians(theta: Any, views: int, notes: list[str]) -> Floats:
     if theta.size != views:
-        raise ScanError(f"exchange/theta has shape {theta.shape}, but exchange/data has {views} views")
+        raise ScanError(
+            f"exchange/theta has shape {theta.shape}, but exchange/data has {views} views"
+        )
     angles = np.asarray(theta, np.float64).ravel()
     span, units = np.ptp(angles), _attribute(theta, "units") or _attribute(theta, "unit")
     within_a_turn = span <= 2.1 * np.pi
@@ -101,7 +105,9 @@ def read_scan(path: str | os.PathLike[str], *, slices: slice | None = None) -> S
 
     try:
         if not Path(path).is_file():
-            raise ScanError("this is a folder, not a file" if Path(path).is_dir() else "no such file")
+            raise ScanError(
+                "this is a folder, not a file" if Path(path).is_dir() else "no such file"
+            )
         if not h5py.is_hdf5(path):
             raise ScanError("not an HDF5 file; scans are read in the Data Exchange layout")
         with h5py.File(path, "r") as file:
@@ -110,4 +116,6 @@ def read_scan(path: str | os.PathLike[str], *, slices: slice | None = None) -> S
         raise ScanError(f"{path}: {refusal}") from None
     except (OSError, KeyError, RuntimeError, ValueError) as failure:  # h5py's, for damaged files
         reason = " ".join(str(failure).split())
-        raise ScanError(f"{path}: cannot be read, and may be truncated or damaged: {reason}") from None
+        raise ScanError(
+            f"{path}: cannot be read, and may be truncated or damaged: {reason}"
+        ) from None

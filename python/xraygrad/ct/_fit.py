@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import warp as wp
@@ -80,7 +81,9 @@ def reconstruct(
 
     # region book:fit
     floor = np.maximum(scan.dark, 1e-9 * scan.flat)  # keeps the rate positive in deep shadow
-    counts, n0, dark = (wp.array(a, device=device) for a in (scan.counts, scan.flat - scan.dark, floor))
+    counts, n0, dark = (
+        wp.array(a, device=device) for a in (scan.counts, scan.flat - scan.dark, floor)
+    )
     mask = wp.array(scan.mask, dtype=wp.bool, device=device)
     volume = wp.zeros((rows, size, size), dtype=wp.float32, device=device, requires_grad=True)
     misfit, roughness = (
@@ -96,12 +99,17 @@ def reconstruct(
         xg.total_variation, volume, smoothing=prior.smoothing, out=roughness, workspace=workspace
     )
 
-    def objective() -> list[tuple[float, wp.array]]:
+    def objective() -> list[tuple[float, "wp.array[Any, Any]"]]:
         project.run()
         return [(1 / prior.dispersion, likelihood.run()), (tv * prior.weight, variation.run())]
 
     fit = xg.minimize(
-        objective, volume, lower=0.0, max_iterations=iterations, callback=callback, workspace=workspace
+        objective,
+        volume,
+        lower=0.0,
+        max_iterations=iterations,
+        callback=callback,
+        workspace=workspace,
     )
     # endregion book:fit
 

@@ -45,7 +45,9 @@ def _draw(result: Reconstruction, path: Path) -> None:
     limit = np.quantile(np.abs(residual), 0.995) or 1
     shown = middle.imshow(residual, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
     figure.colorbar(shown, ax=middle, label="measured − fitted line integral")
-    middle.set(title=f"Residual, axis at {result.center:.2f}", xlabel="detector column", ylabel="view")
+    middle.set(
+        title=f"Residual, axis at {result.center:.2f}", xlabel="detector column", ylabel="view"
+    )
 
     right.plot(result.fit.losses)
     scale = "log" if min(result.fit.losses) > 0 else "linear"

@@ -42,7 +42,9 @@ def simulate_scan(
             along = (x - x0) * np.cos(tilt) + (y - y0) * np.sin(tilt)
             across = (y - y0) * np.cos(tilt) - (x - x0) * np.sin(tilt)
             inside = (along / a) ** 2 + (across / b) ** 2 <= 1
-            truth[row] += mu * 2 / size * inside.reshape(size, _FINER, size, _FINER).mean(axis=(1, 3))
+            truth[row] += (
+                mu * 2 / size * inside.reshape(size, _FINER, size, _FINER).mean(axis=(1, 3))
+            )
     rng, dark = np.random.default_rng(seed), photons / 100
     counts = rng.poisson(photons * np.exp(-depth) + dark)
     flats, darks = (rng.poisson(level, (50, rows, size)) for level in (photons + dark, dark))

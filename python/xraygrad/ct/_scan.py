@@ -52,7 +52,8 @@ def _stuck(counts: Floats) -> Bools:
     """Pixels that read the same in every view, while most of their neighbours do not."""
     constant: Bools = (counts == counts[0]).all(axis=0)
     windows = sliding_window_view(np.pad(constant, ((0, 0), (7, 7)), "reflect"), 15, axis=1)
-    return constant & (windows.sum(axis=-1) <= 4) & (len(counts) >= 16)
+    alone: Bools = windows.sum(axis=-1) <= 4
+    return constant & alone & (len(counts) >= 16)
 
 
 class Scan:

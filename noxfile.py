@@ -1,0 +1,54 @@
+"""``nox`` runs lint, types, tests and book; ``nox -s bench`` measures speed."""
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "types", "tests", "book"]
+nox.options.reuse_venv = "yes"
+PROJECT = nox.project.load_toml("pyproject.toml")
+
+
+def install(session: nox.Session, group: str) -> None:
+    """The project, editable, with one of its dependency groups."""
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, group))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Style, and the direction of imports."""
+    session.install(*nox.project.dependency_groups(PROJECT, "lint"))
+    session.install("--no-deps", "-e", ".")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Strict mypy over both packages."""
+    install(session, "types")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The tests, on every device present. Arguments after ``--`` go to pytest."""
+    install(session, "tests")
+    session.run("pytest", "-q", "-n", "auto", "--maxprocesses=8", *session.posargs)
+
+
+@nox.session
+def book(session: nox.Session) -> None:
+    """The manual, into build/book."""
+    install(session, "book")
+    session.run("sphinx-build", "-q", "-E", "-W", "-n", "book", "build/book")
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Speed beside the peers, on every device present."""
+    install(session, "bench")
+    probe = "import warp; print(warp.is_cuda_available())"
+    if str(session.run("python", "-c", probe, silent=True)).strip().endswith("True"):
+        session.install("jax[cuda13]")
+    session.run("python", "tests/benchmarks/run.py", *session.posargs)

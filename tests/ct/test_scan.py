@@ -1,0 +1,79 @@
+import h5py
+import numpy as np
+import pytest
+from exchange_files import contents, write
+
+from xraygrad import ct
+
+PLAIN = contents()
+FRAMES = ("data", "data_white", "data_dark")
+
+
+@pytest.mark.parametrize(
+    ("attributes", "changes"),
+    [
+        ({"theta": {"units": np.bytes_("Degrees")}}, {}),
+        ({"theta": {"units": "rad"}}, {"theta": np.radians(PLAIN["theta"])}),
+        ({}, {"theta": np.radians(PLAIN["theta"])[:, None]}),
+        ({}, {"data": PLAIN["data"].astype(">f8")}),
+        ({}, {"data_white": PLAIN["data_white"][0], "data_dark": PLAIN["data_dark"][0]}),
+        (
+            {name: {"axes": "y:theta:x"} for name in FRAMES},
+            {name: PLAIN[name].transpose(1, 0, 2) for name in FRAMES},
+        ),
+    ],
+)
+def test_the_same_scan_saved_another_way_reads_the_same(tmp_path, attributes, changes):
+    scan = ct.read_scan(write(tmp_path / "scan.h5", attributes, **changes), slices=slice(1, None))
+    np.testing.assert_allclose(scan.angles, np.radians(PLAIN["theta"]))
+    assert np.array_equal(scan.counts, PLAIN["data"][:, 1:])
+    assert np.array_equal(scan.flat, PLAIN["data_white"][0, 1:])
+    assert np.array_equal(scan.dark, PLAIN["data_dark"][0, 1:])
+
+
+def test_what_is_assumed_is_noted(tmp_path):
+    scan = ct.read_scan(write(tmp_path / "scan.h5", data_dark=None))
+    assert not scan.dark.any()
+    assert "taken as 0" in scan.notes[0]
+    assert "read as degrees" in scan.notes[1]
+
+
+@pytest.mark.parametrize(
+    ("attributes", "changes", "message"),
+    [
+        ({}, {"data": None}, "no dataset exchange/data "),
+        ({}, {"data_white": None}, "no dataset exchange/data_white"),
+        ({}, {"theta": None}, "no dataset exchange/theta"),
+        ({}, {"theta": PLAIN["theta"][1:]}, r"theta has shape \(23,\), but .* 24 views"),
+        ({}, {"theta": PLAIN["theta"] * np.nan}, "angle 0 is not finite"),
+        ({}, {"data_dark": np.zeros((2, 3, 31))}, r"data_dark has shape \(2, 3, 31\)"),
+        ({}, {"data": PLAIN["data"][0]}, r"exchange/data has shape \(3, 32\)"),
+        ({}, {"data": "counts"}, "must hold real numbers"),
+        ({}, {"data_dark": PLAIN["data_white"], "data_white": PLAIN["data_dark"]}, "swapped"),
+        ({"theta": {"units": "mm"}}, {}, "neither degrees nor radians"),
+        ({"theta": {"units": "deg"}}, {"theta": np.radians(PLAIN["theta"])}, "spans only 3.01"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_the_cause(tmp_path, attributes, changes, message):
+    with pytest.raises(ct.ScanError, match=f"scan.h5: .*{message}"):
+        ct.read_scan(write(tmp_path / "scan.h5", attributes, **changes))
+
+
+def test_a_scan_too_large_for_memory_is_refused_before_it_is_read(tmp_path):
+    with h5py.File(tmp_path / "scan.h5", "w") as file:
+        for name in FRAMES:
+            file.create_dataset(f"exchange/{name}", (10**5,) * 3, "u2", chunks=(1, 9, 9))
+    with pytest.raises(ct.ScanError, match="take fewer slices"):
+        ct.read_scan(tmp_path / "scan.h5")
+
+
+def test_uint16_counts_below_the_dark_level_give_finite_line_integrals():
+    counts = np.array([[[90, 100, 600]]], np.uint16)
+    scan = ct.Scan(counts, [0], np.full((1, 3), 1100, np.uint16), np.full((1, 3), 100, np.uint16))
+    np.testing.assert_allclose(scan.transmission(), [[[-0.01, 0, 0.5]]])
+    np.testing.assert_allclose(scan.line_integrals(), -np.log([[[0.25, 0.25, 0.5]]]), rtol=1e-6)
+
+
+def test_one_flat_frame_is_not_taken_for_a_stack():
+    flat = np.array([[100, 100], [200, 200]])
+    assert (ct.Scan([flat / 2] * 2, [0, 1], flat).transmission() == 0.5).all()

@@ -1,0 +1,111 @@
+"""Every kind of CUDA kernel compiles for sm_90, which takes no GPU."""
+
+import re
+
+import pytest
+import warp as wp
+
+import xraygrad as xg
+from test_transmission import MASKS
+from xraygrad import _grid
+from xraygrad._projector import _tiling
+from xraygrad_kernels import parallel_beam, stacks
+from xraygrad_kernels.reduction import fold_kernel
+from xraygrad_kernels.shell import pointwise_kernel
+from xraygrad_kernels.total_variation import total_variation_kernel
+
+pytestmark = pytest.mark.usefixtures("cpu")
+
+
+@pytest.fixture
+def ptx(tmp_path):
+    def compiled(kernel):
+        module = kernel.function.module
+        (path,) = wp.compile_aot_module(module, arch=90, use_ptx=True, module_dir=tmp_path)
+        text = path.read_text()
+        assert not re.search(r"\b(atom|red)\.\S*\.b?f\d\d", text), "a floating-point atomic"
+        return text
+
+    return compiled
+
+
+@pytest.fixture
+def cuda_ptx_of(ptx, monkeypatch):
+    """The CUDA code of the pointwise kernels that a function asks for on the CPU."""
+
+    def compiled(function):
+        programs = []
+
+        def spy(program):
+            programs.append(program._replace(cuda=True))
+            return pointwise_kernel(program)
+
+        monkeypatch.setattr(_grid, "pointwise_kernel", spy)
+        function(xg.Workspace())
+        assert programs
+        return [ptx(pointwise_kernel(program)) for program in dict.fromkeys(programs)]
+
+    return compiled
+
+
+def wide_accesses(kind, text):
+    return len(re.findall(rf"{kind}\.global\S*\.(?:v4\.[ufb]32|v2\.[ufb]64)", text))
+
+
+@pytest.mark.parametrize("mask", MASKS, ids="+".join)
+def test_transmission_moves_only_what_is_asked_for_16_bytes_at_a_time(mask, cuda_ptx_of):
+    L, n0 = wp.ones(8), wp.ones(8)
+    arrays = {name: wp.ones(8) for name in mask}
+
+    def calls(workspace):
+        options = {"workspace": workspace, "validate": False}
+        xg.transmit(L, n0, **{f"out_{k}": a for k, a in arrays.items()}, **options)
+        seeds = {f"seed_{k}": a for k, a in arrays.items()}
+        xg.transmission_vjp(L, n0, **seeds, out_grad_L=wp.ones(8), **options)
+
+    forward, backward = cuda_ptx_of(calls)
+    inputs = 1 + ("counts" in mask)
+    assert (wide_accesses("ld", forward), wide_accesses("st", forward)) == (inputs, len(mask))
+    assert wide_accesses("ld", backward) == len(mask) + inputs * (mask != ("log_T",))
+    assert ".f64" not in re.sub(r"ld\.param\S*", "", forward)
+
+
+@pytest.mark.parametrize("dtype", [wp.float32, wp.float64])
+def test_every_role_the_scans_and_the_optimiser(dtype, cuda_ptx_of):
+    def array(*shape):
+        return wp.full(shape, 0.5, dtype=dtype, requires_grad=True)
+
+    def calls(workspace):
+        delta, n0, exposure, dark = array(3, 4), array(4), array(3), array(1)
+        counts, mask = wp.ones((3, 4), dtype=wp.uint16), wp.ones(4, dtype=wp.bool)
+        options = {"mask": mask, "reduction": "mean", "workspace": workspace}
+
+        def objective():
+            L = xg.optical_depth_from_removed(delta, workspace=workspace)
+            return xg.transmission_nll(L, counts, n0, exposure=exposure, background=dark, **options)
+
+        xg.minimize(objective, delta, lower=0, upper=0.9, max_iterations=1, workspace=workspace)
+
+    assert len(cuda_ptx_of(calls)) >= 10
+
+
+@pytest.mark.parametrize("slices", [1, 2, 4, 32, 512])
+def test_the_projectors(slices, ptx):
+    forward, back = (_tiling(slices, cuda=True, forward=way) for way in (True, False))
+    ptx(stacks.stack_kernel(forward.stacking))
+    ptx(parallel_beam.backproject_kernel(back, True, False))
+    for kernel in (
+        parallel_beam.project_kernel(forward, False),
+        parallel_beam.backproject_kernel(back, False, True),
+    ):
+        assert slices < 4 or wide_accesses("ld", ptx(kernel)) >= 2 * stacks.RUN
+
+
+def test_the_remaining_kernels(ptx):
+    for kernel in (
+        parallel_beam.table_kernel(wp.float32, wp.float64),
+        total_variation_kernel(wp.float32, wp.float64, True, True),
+        fold_kernel(wp.float32, True, True),
+        fold_kernel(wp.float64, False, False),
+    ):
+        assert ".target sm_90" in ptx(kernel)
