@@ -67,7 +67,7 @@ def test_transmission_moves_only_what_is_asked_for_16_bytes_at_a_time(mask, cuda
     inputs = 1 + ("counts" in mask)
     assert (wide_accesses("ld", forward), wide_accesses("st", forward)) == (inputs, len(mask))
     assert wide_accesses("ld", backward) == len(mask) + inputs * (mask != ("log_T",))
-    assert ".f64" not in re.sub(r"ld\.param\S*", "", forward)
+    assert not re.search(r"(add|mul|fma)\S*\.f64", forward), "slow on consumer GPUs"
 
 
 @pytest.mark.parametrize("dtype", [wp.float32, wp.float64])

@@ -67,6 +67,8 @@ def stack_functions(stacking: Stacking) -> StackFunctions:
     vector, loads, lanes = stacking
     depth = stacking.depth
     Stack = wp.types.vector(stacking.per_thread, wp.float32)
+    wide = "float" if vector == 1 else f"float{vector}"
+    one_load = f"const auto v = __ldg((const {wide}*)part); part = (const float*)&v;"
 
     @wp.func_native(f"return address + 4 * (chunk * cells * {depth} + lane * {vector});")
     def origin(address: wp.uint64, chunk: wp.int64, cells: wp.int64, lane: int) -> wp.uint64:
@@ -77,7 +79,7 @@ def stack_functions(stacking: Stacking) -> StackFunctions:
         #pragma unroll
         for (int g = 0; g < {loads}; ++g) {{
             const float* part = first + g * {vector * lanes};
-            {per_backend(f"const auto v = __ldg((const float{vector}*)part); part = &v.x;", "")}
+            {per_backend(one_load, "")}
             #pragma unroll
             for (int k = 0; k < {vector}; ++k)
                 sum.c[g * {vector} + k] = fmaf(weight, part[k], sum.c[g * {vector} + k]);

@@ -54,9 +54,7 @@ def _vjp_steps(
     elements: Elements, seeds: Sequence[Operand], grads: Sequence[Operand]
 ) -> list[Step]:
     names = frozenset(seed.name for seed in seeds)
-    unused = [] if "seed_counts" in names else ["n0"]
-    if any(grad.name == "out_grad_n0" for grad in grads):
-        unused = []  # its shape is the gradient's
+    unused = ["n0"] * ("seed_counts" not in names) + ["L"] * (names == {"seed_log_T"})
     return elements.steps(kernels.transmit_vjp(names), grads, seeds, unused=unused)
 
 
