@@ -51,4 +51,5 @@ def bench(session: nox.Session) -> None:
     probe = "import warp; print(warp.is_cuda_available())"
     if str(session.run("python", "-c", probe, silent=True)).strip().endswith("True"):
         session.install("jax[cuda13]")
+        session.install("--no-deps", "torchref==0.8.1")  # only its Triton kernels are used
     session.run("python", "tests/benchmarks/run.py", *session.posargs)

@@ -1,9 +1,12 @@
 """Making Warp arrays for tests."""
 
+import ml_dtypes
 import numpy as np
 import warp as wp
 
 REALS = [np.float32, np.float64]
+BFLOAT16 = ml_dtypes.bfloat16
+FLOATS = [np.float16, BFLOAT16, *REALS]
 
 
 def put(values, dtype=np.float32, offset=0, grad=False):

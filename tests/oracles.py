@@ -1,5 +1,6 @@
 """Independent answers: mpmath for formulas, and plain NumPy in float64 for whole arrays."""
 
+import ml_dtypes
 import mpmath as mp
 import numpy as np
 
@@ -14,13 +15,15 @@ def exact(function, *arrays):
 
 def _spacing(value, info):
     """The distance between floats around an exact value."""
-    exponent = mp.frexp(value)[1] if value else info.minexp
+    exponent = mp.frexp(value)[1] if value and mp.isfinite(value) else info.minexp
     return mp.ldexp(1, max(exponent, info.minexp + 1) - 1 - info.nmant)
 
 
 def _assert_close(got, expected, allowed, what):
-    largest = mp.mpf(float(np.finfo(got.dtype).max))
-    for k, (g, e, slack) in enumerate(zip(got.ravel().tolist(), expected, allowed, strict=True)):
+    largest = mp.mpf(float(ml_dtypes.finfo(got.dtype).max))
+    for k, (g, e, slack) in enumerate(
+        zip(got.astype("f8").ravel().tolist(), expected, allowed, strict=True)
+    ):
         overflows = np.isinf(g) and mp.sign(g) * e + slack >= largest
         assert overflows or g == e or abs(g - e) <= slack, (
             f"{what}[{k}] is {g!r}, not {mp.nstr(e, 17)} ± {mp.nstr(slack, 3)}"
@@ -29,7 +32,7 @@ def _assert_close(got, expected, allowed, what):
 
 def assert_ulps(got, expected, ulps, what="result"):
     """Within ``ulps`` of the exact values, and within 1 where those are subnormal."""
-    info = np.finfo(got.dtype)
+    info = ml_dtypes.finfo(got.dtype)
     allowed = [_spacing(e, info) * (1 if abs(e) < float(info.tiny) else ulps) for e in expected]
     _assert_close(got, expected, allowed, what)
 
@@ -53,10 +56,10 @@ def assert_conditioned(got, function, arrays, what="result"):
 
     If ``got`` has fewer elements than the arrays, it is their sum over the leading axes.
     """
-    info = np.finfo(got.dtype)
+    info = ml_dtypes.finfo(got.dtype)
     values, bounds = (
         np.array(column, dtype=object).reshape(-1, got.size)
-        for column in conditioned(function, arrays, got.dtype)
+        for column in conditioned(function, arrays, np.promote_types(got.dtype, "f4"))
     )
     rounding = [sum(_spacing(v, info) for v in terms) for terms in values.T]
     _assert_close(got, values.sum(axis=0), bounds.sum(axis=0) + rounding, what)

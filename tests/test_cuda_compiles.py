@@ -6,10 +6,11 @@ import pytest
 import warp as wp
 
 import xraygrad as xg
+from loss_oracles import IDS, VARIANTS, fitted_names, input_names
 from test_transmission import MASKS
 from xraygrad import _grid
 from xraygrad._projector import _tiling
-from xraygrad_kernels import parallel_beam, stacks
+from xraygrad_kernels import median, parallel_beam, stacks
 from xraygrad_kernels.reduction import fold_kernel
 from xraygrad_kernels.shell import pointwise_kernel
 from xraygrad_kernels.total_variation import total_variation_kernel
@@ -89,6 +90,21 @@ def test_every_role_the_scans_and_the_optimiser(dtype, cuda_ptx_of):
     assert len(cuda_ptx_of(calls)) >= 10
 
 
+@pytest.mark.parametrize(("name", "options"), VARIANTS, ids=IDS)
+def test_each_loss_moves_16_bytes_at_a_time(name, options, cuda_ptx_of):
+    def calls(workspace):
+        for dtype in (wp.float16, wp.bfloat16, wp.float32, wp.float64):
+            inputs = [wp.ones(8, dtype=dtype) for _ in input_names(name)]
+            outputs = {f"out_grad_{k}": wp.ones(8, dtype=dtype) for k in fitted_names(name)}
+            outputs["out"] = wp.ones(8, dtype=dtype)
+            shared = {"reduction": "none", "workspace": workspace, "validate": False}
+            getattr(xg, name)(*inputs, **outputs, **options, **shared)
+
+    for text in cuda_ptx_of(calls):
+        assert wide_accesses("ld", text) == len(input_names(name))
+        assert wide_accesses("st", text) == 1 + len(fitted_names(name))
+
+
 @pytest.mark.parametrize("slices", [1, 2, 4, 32, 512])
 def test_the_projectors(slices, ptx):
     forward, back = (_tiling(slices, cuda=True, forward=way) for way in (True, False))
@@ -105,6 +121,8 @@ def test_the_remaining_kernels(ptx):
     for kernel in (
         parallel_beam.table_kernel(wp.float32, wp.float64),
         total_variation_kernel(wp.float32, wp.float64, True, True),
+        median.clear_kernel(),
+        *(median.pass_kernel(t, wp.float64) for t in (wp.bfloat16, wp.float32, wp.float64)),
         fold_kernel(wp.float32, True, True),
         fold_kernel(wp.float64, False, False),
     ):

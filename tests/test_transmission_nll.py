@@ -174,7 +174,7 @@ def test_counts_where_none_can_be_are_a_numerical_error():
     ("options", "message"),
     [
         ({"exposure": [1, -1, 1]}, r"exposure\[1\]=-1.0 must be finite and non-negative"),
-        ({"exposure": [1, 1]}, r"exposure has shape \(2,\) and must have one value per view"),
+        ({"exposure": [1, 1]}, r"exposure has shape \(2,\), .* must have shape \(3,\)"),
         ({"background": [0, np.inf]}, r"background\[1\]=inf"),
         ({"mask": [1, 1]}, "mask has dtype float32 and must be bool or uint8"),
         ({"out": [0, 0]}, r"out has shape \(2,\) and must have shape \(1,\)"),

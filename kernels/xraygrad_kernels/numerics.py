@@ -89,12 +89,18 @@ def atanh_tail(z: Real) -> Real:
 
 
 @wp.func
+def log_near_one(f: Real) -> Real:
+    """log(1 + f), for 2/3 ≤ 1 + f ≤ 3/2."""
+    z = quotient(f, type(f)(2) + f)
+    return f + fma(-f, z, atanh_tail(z))  # 2z = f - f·z
+
+
+@wp.func
 def log1p(x: Real) -> Real:
     """log(1 + x), for x below 2^126."""
     one = type(x)(1)
     j = nearest_log2(one + x, one)
     scale = pow2(-j, x)
     f = fma(x, scale, scale - one)  # 1 + x = (1 + f)·2^j
-    z = quotient(f, type(x)(2) + f)
-    value = fma(type(x)(j), ln2(x), f + fma(-f, z, atanh_tail(z)))  # 2z = f - f·z
+    value = fma(type(x)(j), ln2(x), log_near_one(f))
     return wp.where(x > -one, value, wp.where(x == -one, -infinity(x), not_a_number(x)))

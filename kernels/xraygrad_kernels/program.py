@@ -52,10 +52,16 @@ class Formula(NamedTuple):
     function: Any
     parameters: tuple[str, ...]
     results: tuple[str, ...]
+    #: Whether the function takes its parameters as one vector.
+    packed: bool = False
 
 
 class Program(NamedTuple):
-    """A formula bound to operands. Without a formula, a scan of the inputs' domains."""
+    """A formula bound to operands.
+
+    With no outputs it is a scan: each input that has a domain is checked against it, or else the
+    formula's result of the same name is.
+    """
 
     formula: Formula | None
     real: DType

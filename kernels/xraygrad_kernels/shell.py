@@ -30,7 +30,7 @@ def _publisher(program: Program, slot: int, source: ShellSource, Arguments: Any,
     @wp.func_native(source.own_share(total))
     def own_share(s: wp.ref[State]) -> wp.float64: ...
 
-    @wp.func_native(f"return {{a.{total.name}, a.partials_{total.name}}};")
+    @wp.func_native(f"return {{a.of_{total.name}, a.partials_{total.name}}};")
     def addresses(a: Arguments) -> wp.vec2ul: ...
 
     @wp.func
@@ -54,7 +54,8 @@ def pointwise_kernel(program: Program) -> Kernel:
     Inputs = wp.types.vector(len(source.parameters), program.real)
     Results = wp.types.vector(len(source.results), program.real)
     formula: Any = program.formula.function if program.formula else None
-    scans, unrolled, width = formula is None, program.cuda, program.width
+    identity, packed = formula is None, bool(program.formula and program.formula.packed)
+    scans, unrolled, width = not program.outputs, program.cuda, program.width
     publishers = [
         _publisher(program, slot, source, Arguments, State)
         for slot in range(len(program.sums(Role.DEVICE_SCALAR)))
@@ -82,8 +83,10 @@ def pointwise_kernel(program: Program) -> Kernel:
     @wp.func(inline=True)
     def compute(s: wp.ref[State], lane: int) -> None:
         x = get(s, lane)
-        if wp.static(scans):
+        if wp.static(identity):
             put(s, lane, x)
+        elif wp.static(packed):
+            put(s, lane, Results(formula(x)))
         else:
             put(s, lane, Results(formula(*x)))
 

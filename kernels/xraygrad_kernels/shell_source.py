@@ -1,7 +1,7 @@
 """The C++ that moves a program's operands between memory and a work item's state.
 
 In every snippet ``a`` is the argument block and ``s`` the state. For an operand called L,
-``a.L`` is its address (or value), ``s.x_L`` holds what was loaded and ``s.y_L`` what was computed.
+``a.of_L`` is its address or value, ``s.x_L`` what was loaded and ``s.y_L`` what was computed.
 """
 
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ def _ctype(operand: Operand) -> str:
 
 
 def _pointer(operand: Operand) -> str:
-    return f"(({_ctype(operand)}*)a.{operand.name})"
+    return f"(({_ctype(operand)}*)a.of_{operand.name})"
 
 
 def _lines(lines: Iterable[str]) -> str:
@@ -37,7 +37,7 @@ class ShellSource:
         self.width = program.width
         self.real = f"wp::{program.real.__name__}"
         self.sum_lanes = 1 if program.cuda else _CPU_SUM_LANES
-        self.checked = [] if program.formula else [x for x in program.inputs if x.domain]
+        self.checked = [x for x in program.inputs if x.domain]
         names = tuple(x.name for x in self.checked)
         self.parameters = program.formula.parameters if program.formula else names
         self.results = program.formula.results if program.formula else names
@@ -59,7 +59,7 @@ class ShellSource:
             "first_operand": wp.uint32,
         }
         for operand in self.program.inputs + self.program.outputs:
-            fields[operand.name] = wp.float64 if operand.role is Role.SCALAR else wp.uint64
+            fields[f"of_{operand.name}"] = wp.float64 if operand.role is Role.SCALAR else wp.uint64
         fields |= {f"period_{x.name}": wp.uint32 for x in self._inputs(Role.TRAILING)}
         sums = (y for y in self.program.outputs if y.role is not Role.ELEMENT)
         return fields | {f"partials_{y.name}": wp.uint64 for y in sums}
@@ -125,7 +125,7 @@ class ShellSource:
             f"s.owned = wp::clamp(a.columns - s.column, wp::int64(0), wp::int64({self.width}));",
         ]
         if self.program.cuda:  # segments interleave, so that neighbours read neighbouring memory
-            stray = (f"a.{x.name} % {self._access_bytes(x)}" for x in self.loaded + self.written)
+            stray = (f"a.of_{x.name} % {self._access_bytes(x)}" for x in self.loaded + self.written)
             lines += [
                 "s.row = s.segment; s.stop = s.segment < a.segments ? a.rows : 0;",
                 f"s.aligned = ({' | '.join(stray) or 0}) == 0;",
@@ -140,7 +140,7 @@ class ShellSource:
                 "s.divisor = wp::max(a.divisor * (a.count ? *(double*)a.count : 1.0), 1.0);"
             )
         for x in self._inputs(Role.SCALAR) + self._inputs(Role.DEVICE_SCALAR):
-            value = f"a.{x.name}" if x.role is Role.SCALAR else f"*{_pointer(x)}"
+            value = f"a.of_{x.name}" if x.role is Role.SCALAR else f"*{_pointer(x)}"
             mean = f" / {self.real}(s.divisor)" if x.averaged else ""
             lines.append(f"s.x_{x.name} = {self.real}({value}){mean};")
         for x in self._inputs(Role.TRAILING):
@@ -163,7 +163,10 @@ class ShellSource:
                 f"s.whole = s.aligned && s.count == {self.width} && s.index % {self.width} == 0;",
                 self._transfer(self.loaded, store=False),
                 self._prefetch() if self.program.cuda and TUNE["prefetch"] else "",
-                *(f"s.x_{x.name} = {_pointer(x)}[s.row];" for x in self._inputs(Role.LEADING)),
+                *(
+                    f"s.x_{x.name} = {self.real}({_pointer(x)}[s.row]);"
+                    for x in self._inputs(Role.LEADING)
+                ),
                 "return true;",
             ]
         )
@@ -199,9 +202,9 @@ class ShellSource:
         lines = [f"const bool live = (lane < s.count){gates};"]
         for y in self.program.outputs:
             lines.append(f"s.y_{y.name}.c[lane] = live ? y[{self.results.index(y.name)}] : 0;")
-        for k, x in enumerate(self.checked):
-            inside = x.domain and x.domain.condition
-            lines.append(f"{{ const auto v = y[{k}];")
+        for x in self.checked:
+            inside = x.domain and x.domain.condition(self.real)
+            lines.append(f"{{ const auto v = y[{self.results.index(x.name)}];")
             lines.append(f"s.y_{x.name}.c[lane] = live & !({inside}); }}")
         return _lines(lines)
 

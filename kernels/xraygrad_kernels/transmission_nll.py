@@ -18,6 +18,9 @@ from xraygrad_kernels.numerics import (
 )
 from xraygrad_kernels.program import Formula
 
+#: The inputs that it is differentiable in.
+FITTED = ("L", "n0", "exposure", "background")
+
 
 # region book:half_deviance
 @wp.func
@@ -115,10 +118,9 @@ def transmission_nll(has_exposure: bool, has_background: bool) -> Formula:
                 return plain(L, y, n0, exposure, background, seed)
         return wide(L, y, n0, exposure, background, seed)
 
-    inputs = ("L", "n0", "exposure", "background")
     return Formula(
         "transmission_nll",
         nll,
-        ("L", "counts", *inputs[1:], "seed"),
-        ("out", *(f"out_grad_{name}" for name in inputs)),
+        ("L", "counts", *FITTED[1:], "seed"),
+        ("out", *(f"out_grad_{name}" for name in FITTED)),
     )

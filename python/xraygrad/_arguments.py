@@ -3,12 +3,13 @@
 import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import warp as wp
 
 from xraygrad._errors import ContractError
 from xraygrad_kernels.build import DType
+from xraygrad_kernels.domains import FINITE, Domain
 
 if TYPE_CHECKING:
     Array: TypeAlias = wp.array[Any, Any]
@@ -18,7 +19,13 @@ Shape: TypeAlias = tuple[int, ...]
 
 MAX_SIZE = 2**31 - 1
 REALS = (wp.float32, wp.float64)
+FLOATS = (wp.float16, wp.bfloat16, *REALS)
 MASKS = (wp.bool, wp.uint8)
+
+
+def arithmetic_type(dtype: DType) -> DType:
+    """The type in which values of this one are computed."""
+    return wp.float64 if dtype is wp.float64 else wp.float32
 
 
 def listing(names: Collection[object]) -> str:
@@ -69,22 +76,20 @@ def require_three_axes(
     return array
 
 
-def require_number(
-    name: str, value: object, sign: Literal["", "positive", "non-negative"] = ""
-) -> float:
-    """Return ``value`` as a float if it is a finite number of that sign."""
+def require_number(name: str, value: object, domain: Domain = FINITE) -> float:
+    """Return ``value`` as a float if it is a number in the domain."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ContractError(f"{name} must be a number, not {type(value).__name__}")
-    number = float(value)
-    signed = {"": True, "positive": number > 0, "non-negative": number >= 0}[sign]
-    if not (math.isfinite(number) and signed):
-        raise ContractError(f"{name}={number} must be finite{sign and ' and '}{sign}")
+    if not domain.holds(number := float(value)):
+        raise ContractError(f"{name}={number} must be {domain.rule}")
     return number
 
 
 def require_storable(name: str, number: float, real: DType) -> float:
     """Return ``number`` if rounding it to ``real`` gives neither infinity nor a false zero."""
-    if real is wp.float32 and number != 0 and not 2.0**-150 < abs(number) < 2.0**128 - 2.0**103:
+    if real is wp.float32 and (
+        0 < abs(number) <= 2.0**-150 or 2.0**128 - 2.0**103 <= abs(number) < math.inf
+    ):
         raise ContractError(f"{name}={number} is out of float32's range: rescale it or use float64")
     return number
 

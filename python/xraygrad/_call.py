@@ -88,7 +88,7 @@ class Prepared(Generic[R]):
     def validate(self, arrays: Arrays, work: Launches | None) -> None:
         """Check the inputs' contents, and do the work if they pass."""
         if self._validator is None:
-            self._validator = Validator(self.recipe.scans, arrays, self.workspace)
+            self._validator = Validator(self.recipe.scans, self.workspace)
         self._validator.run(self.definition.name, arrays, work)
 
     def record(self, arrays: Arrays, tape: wp.Tape) -> None:
@@ -110,21 +110,23 @@ class Definition(Generic[R]):
     """An operator: its signature and the function that writes its recipes."""
 
     def __init__(self, write: Callable[..., Recipe[R]], error: type[ContractError]) -> None:
-        self.name, self.error, self._write = write.__name__, error, write
+        self.name, self.error, self.write = write.__name__, error, write
         self.signature = inspect.signature(write)
         parameters = self.signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         self._names = frozenset(self.signature.parameters)
+        self._required = frozenset(p.name for p in parameters if p.default is p.empty)
 
     def named(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name, or Python's usual TypeError."""
         arguments = dict(zip(self._positional, args, strict=False)) | keywords
-        if (
-            len(arguments) != len(args) + len(keywords)
-            or self._positional[0] not in arguments
-            or not self._names.issuperset(keywords)
+        if len(arguments) != len(args) + len(keywords) or not (
+            self._required <= arguments.keys() <= self._names
         ):
-            self._write(*args, **keywords)  # raises before its body runs
+            try:
+                self.signature.bind(*args, **keywords)
+            except TypeError as mismatch:
+                raise TypeError(f"{self.name}(): {mismatch}") from None
         return arguments
 
     def _workspace(self, arguments: dict[str, Any]) -> Workspace:
@@ -176,7 +178,7 @@ class Definition(Generic[R]):
                     f"{workspace.device}: move it with {name}.to({str(workspace.device)!r})"
                 )
         with compiling:
-            recipe = self._write(**arguments | {"workspace": workspace})
+            recipe = self.write(**arguments | {"workspace": workspace})
         return Prepared(self, recipe, arrays, workspace)
 
     # region book:call

@@ -9,6 +9,7 @@ import warp as wp
 
 from xraygrad._arguments import REALS, Array, require_array, require_count, require_number
 from xraygrad._errors import ContractError
+from xraygrad_kernels.domains import POSITIVE
 
 
 def _sizes(name: str, value: Any, axes: int) -> tuple[float, ...]:
@@ -16,7 +17,7 @@ def _sizes(name: str, value: Any, axes: int) -> tuple[float, ...]:
     sizes = [value] * axes if np.ndim(value) == 0 else list(value)
     if len(sizes) != axes:
         raise ContractError(f"{name} must be one number or {axes}, in array order, not {value!r}")
-    return tuple(require_number(name, size, "positive") for size in sizes)
+    return tuple(require_number(name, size, POSITIVE) for size in sizes)
 
 
 def _angles(angles: Any) -> npt.NDArray[np.float64] | Array:

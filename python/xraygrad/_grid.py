@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xraygrad._arguments import Shape
+from xraygrad._errors import ContractError
 from xraygrad._recipe import Scratch, Step
 from xraygrad_kernels.program import Operand, Program, Role
 from xraygrad_kernels.reduction import MAX_PARTIALS, fold_kernel
 from xraygrad_kernels.shell import pointwise_kernel
 
-#: The first stretch of scratch is left to a mean's count of unmasked elements.
-COUNT = Scratch(0, 8)
+#: The first stretch of scratch is left to numbers that one step computes for a later one.
+HEADER = Scratch(0, 256)
 _CPU_CHUNK = 2**14
 # CUDA grids. They do not follow the GPU's size, so neither does the order of a sum.
 TUNE = {"sum": 4224, "plain": 2**20, "columns": 1056}
@@ -33,13 +34,22 @@ def summing_items(size: int, cuda: bool) -> int:
     return max(1, min(size // _CPU_CHUNK, MAX_PARTIALS))
 
 
-def _grid(program: Program, shape: Shape, periods: Mapping[str, int], block_dim: int) -> Grid:
-    size, width = math.prod(shape), program.width
-    period = max(max(periods.values(), default=1), 1)
+def _grid(program: Program, size: int, sizes: Mapping[str, int], block_dim: int) -> Grid:
+    width, operands = program.width, program.inputs + program.outputs
+    periods, leading = (
+        [sizes[x.name] for x in operands if x.role is role]
+        for role in (Role.TRAILING, Role.LEADING)
+    )
+    period = max([1, *periods])
     if size == 0:
         columns = period
-    elif any(x.role is Role.LEADING for x in program.inputs):
-        columns = size // shape[0]
+    elif leading:
+        columns = size // leading[0]
+        if columns % period:
+            raise ContractError(
+                "one argument is shared along the last axis, and another varies over more than "
+                "that axis: give either of them the full shape"
+            )
     elif program.cuda:
         columns = math.lcm(period, width)
     else:
@@ -82,25 +92,27 @@ def _fold(output: Operand, partials: Scratch, size: int, terms: int, cuda: bool)
 def pointwise_steps(
     program: Program,
     shape: Shape,
-    fields: Mapping[str, float | str | Scratch] | None = None,
-    periods: Mapping[str, int] | None = None,
+    values: Mapping[str, float | Scratch] | None = None,
+    sizes: Mapping[str, int] | None = None,
     block_dim: int = 256,
+    **settings: float | Scratch,
 ) -> list[Step]:
     """The launches that run ``program`` over elements of ``shape``.
 
     Args:
-        fields: Scalars' values, and any operand that is not the array of the same name.
-        periods: The size of each trailing operand.
+        values: Each operand that is not the array of the same name.
+        sizes: The size of each trailing or leading operand.
+        settings: Further fields of the shell's argument block.
     """
-    operands = program.inputs + program.outputs
-    periods = {x.name: (periods or {})[x.name] for x in operands if x.role is Role.TRAILING}
-    grid = _grid(program, shape, periods, block_dim)
-    size, items = math.prod(shape), grid.packs * grid.segments
-    bound: dict[str, float | str | Scratch] = {x.name: x.name for x in operands}
-    bound |= grid._asdict() | {"size": size, "divisor": 1.0} | dict(fields or {})
-    bound |= {f"period_{x.name}": periods[x.name] for x in program.inputs if x.name in periods}
+    operands, sizes = program.inputs + program.outputs, sizes or {}
+    size = math.prod(shape)
+    grid = _grid(program, size, sizes, block_dim)
+    items = grid.packs * grid.segments
+    bound: dict[str, Any] = grid._asdict() | {"size": size, "divisor": 1.0} | settings
+    bound |= {f"of_{x.name}": (values or {}).get(x.name, x.name) for x in operands}
+    bound |= {f"period_{x.name}": sizes[x.name] for x in program.inputs if x.role is Role.TRAILING}
 
-    folds, scratch = [], COUNT
+    folds, scratch = [], HEADER
     for output in program.outputs:
         if output.role is Role.ELEMENT:
             continue
@@ -108,11 +120,10 @@ def pointwise_steps(
             blocks = -(-items // block_dim) if program.cuda else items
             scratch = scratch.then(8 * max(blocks, MAX_PARTIALS))
         else:
+            length = sizes[output.name]
             if output.role is Role.TRAILING:
-                length = periods[output.name]
                 terms = grid.segments * grid.columns // length if size else 0
             else:
-                length = shape[0]
                 terms = grid.packs // (32 if program.cuda else 1) if size else 0
             scratch = scratch.then(8 * max(length * terms, grid.columns))
             folds.append(_fold(output, scratch, length, terms, program.cuda))

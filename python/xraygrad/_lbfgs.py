@@ -142,7 +142,7 @@ class Vectors:
             with compiling:
                 steps = pointwise_steps(program, (size,), scalars)
             self._launches[key] = Launches(steps, self._workspace)
-        self._launches[key].assign(scalars)
+        self._launches[key].assign({f"of_{name}": value for name, value in scalars.items()})
         arrays.update(zip(sums, self._slots, strict=False))
         self._launches[key](arrays, self._workspace._status)
 

@@ -1,8 +1,7 @@
-"""Recipes for pointwise operators: their inputs' roles, their outputs, VJPs and reductions."""
+"""The inputs of a pointwise call: their roles, and the steps and scans that follow from them."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import warp as wp
@@ -11,24 +10,27 @@ from xraygrad._arguments import (
     MASKS,
     REALS,
     Array,
+    Shape,
+    arithmetic_type,
     given,
+    listing,
     require_array,
-    require_choice,
     require_number,
-    require_some,
     require_storable,
 )
 from xraygrad._errors import ContractError
-from xraygrad._grid import COUNT, pointwise_steps
-from xraygrad._recipe import Layout, Recipe, Scan, Scratch, Step, gradient_name, no_result
+from xraygrad._grid import pointwise_steps
+from xraygrad._recipe import Layout, Scan, Scratch, Step, gradient_name
 from xraygrad._workspace import Workspace
 from xraygrad_kernels.build import DType
-from xraygrad_kernels.domains import FINITE, Domain
+from xraygrad_kernels.domains import FINITE, POSITIVE, Domain
 from xraygrad_kernels.program import COUNT_UNMASKED, Formula, Operand, Program, Role
 from xraygrad_kernels.status import Flag
 
 #: The roles of an array that may be shared among views.
 BROADCAST = (Role.ELEMENT, Role.DEVICE_SCALAR, Role.TRAILING)
+#: The first slot of the scratch's header; derived parameters take those after it.
+_COUNT = Scratch(0, 8)
 
 
 class Elements:
@@ -45,25 +47,28 @@ class Elements:
         assert workspace is not None  # the call protocol always passes one
         array = require_array(name, first, dtypes)
         self.name, self.shape, self.dtype = name, array.shape, array.dtype
-        self.real = wp.float64 if self.dtype is wp.float64 else wp.float32
-        self._cuda, self._block_dim = workspace.device.is_cuda, workspace._block_dim
+        self.real, self._workspace = arithmetic_type(self.dtype), workspace
         self.operands = {name: Operand(name, Role.ELEMENT, self.dtype, domain)}
         self._layouts = {name: Layout(self.shape, self.dtype)}
-        self._scalars: dict[str, float] = {}
+        self._values: dict[str, float | Scratch] = {}
+        #: The names of the compile-time switches that are on.
+        self.switches: list[str] = []
+        self._prelude: list[Step] = []
+        self._conditions: list[tuple[Formula, Domain]] = []
 
-    def fits(self, array: Array, role: Role) -> bool:
-        """Whether an array's shape allows it this role."""
+    def _shapes(self, role: Role, leading_axes: int) -> list[Shape]:
         if role is Role.TRAILING:
-            return array.ndim < len(self.shape) and array.shape == self.shape[-array.ndim :]
-        shapes = {Role.ELEMENT: self.shape, Role.LEADING: self.shape[:1]}
-        return bool(
-            array.size == 1 if role is Role.DEVICE_SCALAR else array.shape == shapes.get(role)
-        )
+            return [self.shape[k:] for k in range(1, len(self.shape))]
+        if role is Role.LEADING:
+            kept = self.shape[:leading_axes]
+            return [kept, kept + (1,) * (len(self.shape) - len(kept))]
+        return [self.shape] if role is Role.ELEMENT else []
 
-    def add_scalar(self, name: str, value: float) -> None:
-        """Add a number that every element shares."""
-        self._scalars[name] = require_storable(name, value, self.real)
-        self.operands[name] = Operand(name, Role.SCALAR, self.real)
+    def fits(self, array: Array, role: Role, leading_axes: int = 1) -> bool:
+        """Whether an array's shape allows it this role."""
+        if role is Role.DEVICE_SCALAR:
+            return bool(array.size == 1)
+        return array.shape in self._shapes(role, leading_axes)
 
     def add(
         self,
@@ -72,30 +77,46 @@ class Elements:
         domain: Domain | None,
         roles: Sequence[Role] = (Role.ELEMENT,),
         dtypes: Sequence[DType] | None = None,
+        leading_axes: int = 1,
     ) -> None:
-        """Add an input in the first of ``roles`` that it fits. A scalar must be non-negative."""
-        if (
-            Role.SCALAR in roles
-            and not isinstance(value, wp.array)
-            and not getattr(value, "ndim", 0)
-        ):
-            self.add_scalar(name, require_number(name, value, "non-negative"))
+        """Add an input in the first of ``roles`` that it fits."""
+        is_array = getattr(value, "ndim", 0) > 0
+        if Role.SCALAR in roles and not is_array:
+            number = require_number(name, value, domain or FINITE)
+            self._values[name] = require_storable(name, number, self.real)
+            self.operands[name] = Operand(name, Role.SCALAR, self.real)
             return
         array = require_array(name, value, dtypes or (self.dtype,))
-        role = next((role for role in roles if self.fits(array, role)), None)
+        role = next((role for role in roles if self.fits(array, role, leading_axes)), None)
         if role is None:
-            wanted = {
-                Role.ELEMENT: f"{self.name}'s shape {self.shape}",
-                Role.DEVICE_SCALAR: "one element",
-                Role.TRAILING: f"a trailing part of that shape, such as {self.shape[1:] or '(n,)'}",
-                Role.LEADING: f"one value per view, shape {self.shape[:1]}",
-            }
-            options = ", or ".join(wanted[role] for role in roles if role in wanted)
-            raise ContractError(f"{name} has shape {array.shape} and must have {options}")
-        if role is Role.LEADING and array.size == math.prod(self.shape):
-            role = Role.ELEMENT
+            shapes = [
+                shape for role in roles for shape in self._shapes(role, leading_axes) if shape
+            ]
+            raise ContractError(
+                f"{name} has shape {array.shape}, and to go with {self.name} must have shape "
+                + listing(dict.fromkeys(shapes + [(1,)] * (Role.DEVICE_SCALAR in roles)))
+            )
+        if role is Role.LEADING and array.size in (1, math.prod(self.shape)):
+            role = Role.DEVICE_SCALAR if array.size == 1 else Role.ELEMENT
         self.operands[name] = Operand(name, role, array.dtype, domain)
         self._layouts[name] = Layout(array.shape, array.dtype)
+
+    def add_derived(self, name: str, op: Any, source: str, array: object) -> None:
+        """Add the one-element result of an operator on an input, computed anew by each launch."""
+        recipe = op._definition.write(array, workspace=self._workspace)
+        self._values[name] = slot = Scratch(_COUNT.size * (1 + len(self._values)), _COUNT.size)
+        self.operands[name] = Operand(name, Role.DEVICE_SCALAR, recipe.writes["out"].dtype)
+        for step in recipe.steps:
+            arrays = {
+                k: slot if v == "out" else source
+                for k, v in step.fields.items()
+                if isinstance(v, str)
+            }
+            self._prelude.append(step._replace(fields=step.fields | arrays))
+
+    def require_positive(self, condition: Formula, rule: str) -> None:
+        """Have validation blame the input named as the formula's result, where that is not above 0."""
+        self._conditions.append((condition, POSITIVE._replace(rule=rule)))
 
     def add_mask(self, mask: object, roles: Sequence[Role] = (Role.ELEMENT,)) -> None:
         """Add the mask, if there is one."""
@@ -110,13 +131,31 @@ class Elements:
     def variant(self, selected: Collection[str]) -> str:
         """The dtype, the outputs or seeds selected, and how each further input spreads."""
         roles = [f"{x.name}={x.role.value}" for x in list(self.operands.values())[1:]]
-        return "/".join([self.dtype.__name__, "+".join(selected), *roles])
+        return "/".join(
+            [self.dtype.__name__, "+".join([*selected, *self.switches]), *roles]
+        )
 
     def scans(self, seeds: Sequence[Operand] = ()) -> list[Scan]:
-        """The scan of every array that has a domain, under the mask."""
-        arrays = (x for x in self.operands.values() if x.role is not Role.SCALAR)
-        checked = (*arrays, *(x._replace(gate=False, averaged=False) for x in seeds))
-        return [Scan(self.shape, self.real, checked)]
+        """The scans of every array that has a domain and of every condition, under the mask."""
+
+        def scan(formula: Formula | None, inputs: Sequence[Operand]) -> Scan:
+            def steps(first: int) -> list[Step]:
+                prelude = self._prelude if formula else []
+                return prelude + self._run(formula, inputs, (), first_operand=first)
+
+            return Scan(math.prod(self.shape), [x for x in inputs if x.domain], steps)
+
+        inputs = self.operands.values()
+        arrays = [x for x in inputs if x.name in self._layouts]
+        return [
+            scan(None, arrays + [seed._replace(averaged=False) for seed in seeds]),
+            *(
+                scan(
+                    f, [x._replace(domain=domain if x.name in f.results else None) for x in inputs]
+                )
+                for f, domain in self._conditions
+            ),
+        ]
 
     def elementwise(
         self, arrays: Mapping[str, object], domain: Domain | None = None
@@ -150,99 +189,47 @@ class Elements:
             for y in outputs
         }
 
+    def _run(
+        self,
+        formula: Formula | None,
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand],
+        **settings: Any,
+    ) -> list[Step]:
+        workspace = self._workspace
+        program = Program(
+            formula, self.real, tuple(inputs), tuple(outputs), workspace.device.is_cuda
+        )
+        sizes = {name: math.prod(layout.shape) for name, layout in self._layouts.items()}
+        sizes |= {gradient_name(name): size for name, size in sizes.items()}
+        values = self._values | {
+            x.name: 1.0 for x in inputs if x.name == "seed" and x.role is Role.SCALAR
+        }
+        return pointwise_steps(program, self.shape, values, sizes, workspace._block_dim, **settings)
+
     def steps(
         self,
         formula: Formula,
         outputs: Sequence[Operand],
         seeds: Sequence[Operand] = (),
-        fields: Mapping[str, float | Scratch] | None = None,
         unused: Collection[str] = (),
+        **settings: Any,
     ) -> list[Step]:
-        """The launches that compute these outputs."""
+        """The launches that compute these outputs. A seed that is a scalar is 1."""
         kept = [x for x in self.operands.values() if x.name not in unused]
-        inputs = tuple(x._replace(domain=None) for x in (*kept, *seeds))
-        program = Program(formula, self.real, inputs, tuple(outputs), self._cuda)
-        sizes = {name: math.prod(layout.shape) for name, layout in self._layouts.items()}
-        sizes |= {gradient_name(name): size for name, size in sizes.items()}
-        scalars = {name: value for name, value in self._scalars.items() if name not in unused}
-        bound = scalars | dict(fields or {})
-        return pointwise_steps(program, self.shape, bound, sizes, self._block_dim)
+        inputs = [x._replace(domain=None) for x in (*kept, *seeds)]
+        return self._prelude + self._run(formula, inputs, outputs, **settings)
 
-    def counting(self) -> tuple[list[Step], dict[str, float | Scratch]]:
-        """The pre-pass and the fields that make a mean's divisor: the unmasked elements."""
+    def counting(self) -> tuple[list[Step], dict[str, Any]]:
+        """The pre-pass and the settings that make a mean's divisor: the unmasked elements."""
         size = math.prod(self.shape)
         if "mask" not in self.operands or size == 0:
             return [], {"divisor": size}
         shape = self._layouts["mask"].shape
         mask = self.operands["mask"]._replace(role=Role.ELEMENT)
         count = Operand("unmasked", Role.DEVICE_SCALAR, wp.float64)
-        program = Program(COUNT_UNMASKED, wp.float32, (mask,), (count,), self._cuda)
-        steps = pointwise_steps(program, shape, {"unmasked": COUNT})
-        return steps, {"divisor": size // math.prod(shape), "count": COUNT}
-
-
-class Loss:
-    """A pointwise loss under a reduction.
-
-    Its formula takes a ``seed``, and returns ``out`` and the seed times each derivative.
-    """
-
-    def __init__(self, elements: Elements, formula: Formula, reduction: str) -> None:
-        require_choice("reduction", reduction, ("none", "sum", "mean"))
-        self._elements, self._formula, self._reduction = elements, formula, reduction
-        self._differentiable = elements.arrays(
-            *(name for name in formula.parameters if gradient_name(name) in formula.results)
+        program = Program(
+            COUNT_UNMASKED, wp.float32, (mask,), (count,), self._workspace.device.is_cuda
         )
-
-    def _value(self, name: str, array: object) -> Operand:
-        """The operand for the loss, or for its seed."""
-        elements = self._elements
-        if self._reduction == "none":
-            return elements.elementwise({name: array})[0]
-        dtypes = (elements.real, wp.float64)
-        dtype = elements.real if array is None else require_array(name, array, dtypes, (1,)).dtype
-        return Operand(name, Role.DEVICE_SCALAR, dtype, averaged=True)
-
-    def _steps(self, outputs: Sequence[Operand], seed: Operand) -> list[Step]:
-        count, fields = self._elements.counting() if self._reduction == "mean" else ([], {})
-        if seed.role is Role.SCALAR:
-            fields["seed"] = 1.0
-        else:  # so that a seed of 0 gives 0 even where the derivative is infinite
-            seed = seed._replace(gate=True)
-        return count + self._elements.steps(self._formula, outputs, [seed], fields)
-
-    def forward(self, out: object, **gradients: Array | None) -> Recipe[Array]:
-        """The value, and in the same pass the gradients of the inputs named."""
-        elements, value = self._elements, self._value("out", out)
-        flag = Flag.NONE if self._reduction == "none" else Flag.VALUE
-        outputs = [value._replace(flag=flag), *elements.gradients(given(**gradients))]
-
-        def adjoint(active: tuple[str, ...]) -> list[Step]:
-            added = elements.gradients(dict.fromkeys(active), accumulate=True)
-            return self._steps(added, value._replace(name="seed"))
-
-        one = Operand("seed", Role.SCALAR, elements.real, averaged=True)
-        result: Callable[[Any], Array] = itemgetter("out")
-        return Recipe(
-            elements.variant([self._reduction, *(y.name for y in outputs)]),
-            self._steps(outputs, one),
-            elements.writes(outputs),
-            result,
-            elements.scans(),
-            self._differentiable,
-            adjoint if len(outputs) == 1 else None,
-        )
-
-    def vjp(self, seed: object, **gradients: Array | None) -> Recipe[None]:
-        """The seed times the gradients of the inputs named."""
-        elements = self._elements
-        require_some("seed", seed=seed)
-        require_some("gradient", **{gradient_name(k): array for k, array in gradients.items()})
-        operand, outputs = self._value("seed", seed), elements.gradients(given(**gradients))
-        return Recipe(
-            elements.variant([self._reduction, *(y.name for y in outputs)]),
-            self._steps(outputs, operand),
-            elements.writes(outputs),
-            no_result,
-            elements.scans([operand._replace(domain=FINITE)]),
-        )
+        steps = pointwise_steps(program, shape, {"unmasked": _COUNT})
+        return steps, {"divisor": size // math.prod(shape), "count": _COUNT}

@@ -49,11 +49,12 @@ class Layout(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """Inputs whose contents are checked together, over elements of one shape."""
+    """Inputs whose contents are checked together."""
 
-    shape: Shape
-    real: DType
-    operands: tuple[Operand, ...]
+    size: int
+    checked: Sequence[Operand]
+    #: The steps, which report the k-th operand checked as this argument plus k.
+    steps: Callable[[int], list[Step]]
 
 
 class Guarantee(NamedTuple):

@@ -20,6 +20,7 @@ from xraygrad._recipe import Layout, Recipe, Scratch, Step, no_result
 from xraygrad._validation import finite_scan
 from xraygrad._workspace import Workspace
 from xraygrad_kernels.build import DType
+from xraygrad_kernels.domains import NON_NEGATIVE
 from xraygrad_kernels.reduction import MAX_PARTIALS
 from xraygrad_kernels.total_variation import total_variation_kernel
 
@@ -27,7 +28,7 @@ from xraygrad_kernels.total_variation import total_variation_kernel
 class _Variation:
     def __init__(self, volume: Array, smoothing: float, gradient: Array | None) -> None:
         require_three_axes("volume", volume, "(slices, ny, nx)")
-        number = require_number("smoothing", smoothing, "non-negative")
+        number = require_number("smoothing", smoothing, NON_NEGATIVE)
         self._fields = dict(zip(("nz", "ny", "nx"), volume.shape, strict=True))
         self._fields["smoothing"] = require_storable("smoothing", number, wp.float32)
         self._size, self._cuda = volume.size, wp.get_device(volume.device).is_cuda

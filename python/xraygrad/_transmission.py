@@ -9,13 +9,15 @@ import warp as wp
 from xraygrad._arguments import Array, given, require_choice, require_some
 from xraygrad._call import operator
 from xraygrad._errors import ContractError, TransmissionError
-from xraygrad._pointwise import BROADCAST, Elements, Loss
+from xraygrad._loss import Loss
+from xraygrad._pointwise import BROADCAST, Elements
 from xraygrad._recipe import CONDITIONED, Recipe, Step, no_result, seed_name
 from xraygrad._transmission_spec import BEAM_ROLES, add_beam, check_size, under_spec
 from xraygrad._workspace import Workspace
 from xraygrad_kernels import transmission as kernels
 from xraygrad_kernels.domains import BELOW_ONE, FINITE, NON_NEGATIVE
 from xraygrad_kernels.program import Operand, Role
+from xraygrad_kernels.transmission_nll import FITTED
 from xraygrad_kernels.transmission_nll import transmission_nll as nll_formula
 
 _WITHIN_ULPS = CONDITIONED._replace(error_bound="4 ULP (counts 8; subnormal results 1)")
@@ -255,14 +257,8 @@ def transmission_nll(
         reduction: ``"sum"``, ``"mean"`` (over the unmasked elements) or ``"none"``.
     """
     loss = _likelihood(L, counts, n0, exposure, background, mask, reduction, workspace)
-    recipe = loss.forward(
-        out,
-        L=out_grad_L,
-        n0=out_grad_n0,
-        exposure=out_grad_exposure,
-        background=out_grad_background,
-    )
-    return under_spec(recipe, workspace)
+    gradients = (out_grad_L, out_grad_n0, out_grad_exposure, out_grad_background)
+    return under_spec(loss.forward(out, dict(zip(FITTED, gradients, strict=True))), workspace)
 
 
 @operator(TransmissionError)
@@ -286,11 +282,5 @@ def transmission_nll_vjp(
 ) -> Recipe[None]:
     """The VJP of :func:`transmission_nll`. See :doc:`/transmission`."""
     loss = _likelihood(L, counts, n0, exposure, background, mask, reduction, workspace)
-    recipe = loss.vjp(
-        seed,
-        L=out_grad_L,
-        n0=out_grad_n0,
-        exposure=out_grad_exposure,
-        background=out_grad_background,
-    )
-    return under_spec(recipe, workspace)
+    gradients = (out_grad_L, out_grad_n0, out_grad_exposure, out_grad_background)
+    return under_spec(loss.vjp(seed, dict(zip(FITTED, gradients, strict=True))), workspace)

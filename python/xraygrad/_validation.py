@@ -1,6 +1,5 @@
 """Checking the contents of inputs on the device, and naming the first offender."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,7 +18,9 @@ from xraygrad_kernels.status import decode_offender
 
 def finite_scan(name: str, array: Array) -> Scan:
     """The scan of one float array that has only to be finite."""
-    return Scan(array.shape, array.dtype, (Operand(name, Role.ELEMENT, array.dtype, FINITE),))
+    inputs, shape = (Operand(name, Role.ELEMENT, array.dtype, FINITE),), array.shape
+    program = Program(None, array.dtype, inputs, (), wp.get_device(array.device).is_cuda)
+    return Scan(array.size, inputs, lambda k: pointwise_steps(program, shape, first_operand=k))
 
 
 def _element(array: Array, index: int) -> str:
@@ -36,17 +37,14 @@ def _element(array: Array, index: int) -> str:
 class Validator:
     """Runs a recipe's scans, and the recipe itself unless they find an offender."""
 
-    def __init__(self, scans: Sequence[Scan], arrays: Arrays, workspace: Workspace) -> None:
+    def __init__(self, scans: Sequence[Scan], workspace: Workspace) -> None:
         self._workspace = workspace
-        self._checked: list[tuple[Scan, Operand]] = []
+        self._checked: list[tuple[int, Operand]] = []
         steps = []
         for scan in scans:
-            program = Program(None, scan.real, scan.operands, (), workspace.device.is_cuda)
-            sizes = {x.name: arrays[x.name].size for x in scan.operands}
             with compiling:
-                first = {"first_operand": len(self._checked)}
-                steps += pointwise_steps(program, scan.shape, first, sizes)
-            self._checked += [(scan, x) for x in scan.operands if x.domain]
+                steps += scan.steps(len(self._checked))
+            self._checked += [(scan.size, operand) for operand in scan.checked]
         self._scans = Launches(steps, workspace)
 
     def run(self, name: str, arrays: Arrays, work: Launches | None) -> None:
@@ -70,10 +68,12 @@ class Validator:
         raise_for(flags, name)
 
     def _describe(self, arrays: Arrays, which: int, element: int) -> str:
-        scan, operand = self._checked[which]
+        size, operand = self._checked[which]
+        rule = operand.domain and operand.domain.rule
+        if operand.name not in arrays:
+            return f"{operand.name} must be {rule}"
         array = arrays[operand.name]
         leading = operand.role is Role.LEADING
-        index = element // math.prod(scan.shape[1:]) if leading else element % array.size
+        index = element // (size // array.size) if leading else element % array.size
         where = ", ".join(str(k) for k in np.unravel_index(index, array.shape))
-        rule = operand.domain and operand.domain.rule
         return f"{operand.name}[{where}]={_element(array, index)} must be {rule}"

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 import warp as wp
-from timing import agree, copier, race
+from timing import agree, copier, race, torch_step
 
 import xraygrad as xg
 
@@ -20,16 +20,6 @@ def scan(size, device):
 def torch_nll(L, y):
     rate = N0 * torch.exp(-L)
     return (rate - y + torch.xlogy(y, y / rate)).sum()
-
-
-def torch_step(function, L, y):
-    L, y = wp.to_torch(L).detach().requires_grad_(), wp.to_torch(y)
-
-    def step():
-        value = function(L, y)
-        return value.detach(), torch.autograd.grad(value, L)[0]
-
-    return step
 
 
 def jax_step(L, y):
@@ -53,17 +43,18 @@ def likelihood(size, device):
     L, y = scan(size, device)
     out, grad = wp.empty(1, dtype=wp.float32, device=device), wp.empty_like(L)
     options = {"out": out, "out_grad_L": grad, "workspace": xg.Workspace(device)}
+    tensors = [wp.to_torch(L), wp.to_torch(y)]
     contenders = {
         "call": lambda: xg.transmission_nll(L, y, N0, validate=False, **options),
         "plan": xg.plan(xg.transmission_nll, L, y, N0, **options).run,
-        "PyTorch eager": torch_step(torch_nll, L, y),
+        "PyTorch eager": torch_step(torch_nll, tensors),
     }
     contenders["call"]()
     value, gradient = (x.cpu() for x in contenders["PyTorch eager"]())
     agree(out.numpy(), value, 1e-4, "transmission_nll")
     agree(grad.numpy(), gradient, 1e-4, "its gradient")
     if device.is_cuda:
-        contenders["torch.compile"] = torch_step(torch.compile(torch_nll, dynamic=False), L, y)
+        contenders["torch.compile"] = torch_step(torch.compile(torch_nll, dynamic=False), tensors)
         contenders["jax.jit"] = jax_step(L, y)
         agree(grad.numpy(), contenders["jax.jit"][0]()[1], 1e-4, "JAX's gradient")
     return contenders

@@ -4,6 +4,7 @@ import statistics
 import time
 
 import numpy as np
+import torch
 import warp as wp
 
 
@@ -41,6 +42,17 @@ def copier(nbytes, device):
     for start in range(0, size, source.size):
         wp.copy(a, source, dest_offset=start, count=min(source.size, size - start))
     return lambda: wp.copy(b, a)
+
+
+def torch_step(function, tensors, fitted=0):
+    """PyTorch's value and gradient in one of the tensors."""
+    inputs = [x.detach().requires_grad_(k == fitted) for k, x in enumerate(tensors)]
+
+    def step():
+        value = function(*inputs)
+        return value.detach(), torch.autograd.grad(value, inputs[fitted])[0]
+
+    return step
 
 
 def agree(ours, theirs, tolerance, what):

@@ -1,0 +1,108 @@
+"""exp, log and division for losses: within 8 roundings over the whole range, and quick.
+
+In float32 on CUDA they use the special-function unit wherever its *relative* error is small.
+Elsewhere they are polynomials, which the CPU's compiler can vectorise.
+"""
+
+import warp as wp
+
+from xraygrad_kernels import numerics
+from xraygrad_kernels.bits import (
+    fma,
+    infinity,
+    ldexp,
+    nearest_log2,
+    not_a_number,
+    pow2,
+    quotient,
+)
+from xraygrad_kernels.build import Overloads, Real, on_cuda, per_backend
+from xraygrad_kernels.numerics import ln2, log_near_one, split, wide_exp
+
+_generic = Overloads()
+
+
+@_generic.func_native(per_backend("return true;", "return false;"), "return false;")
+def _in_hardware(like: Real) -> bool: ...
+
+
+@_generic.func_native(per_backend("return __log2f(x);", "return x;"), "return x;")
+def _hardware_log2(x: Real) -> Real:
+    """Good to 2^-22, which is a small relative error only away from x = 1."""
+
+
+@_generic.func_native(
+    per_backend(
+        'T q; asm("div.full.f32 %0, %1, %2;" : "=f"(q) : "f"(a), "f"(b)); return q;',
+        "return a / b;",
+    ),
+    "return a / b;",
+)
+def divide(a: Real, b: Real) -> Real:
+    """a / b to 2 ULP."""
+
+
+@wp.func
+def exp(x: Real) -> Real:
+    if on_cuda():
+        return wp.exp(x)
+    p, k = wide_exp(x)
+    return ldexp(type(x)(1) + p, k)
+
+
+@wp.func
+def _software_log(x: Real) -> Real:
+    zero = type(x)(0)
+    one = type(x)(1)
+    m, k = split(x)
+    j = nearest_log2(m, one)
+    value = fma(type(x)(j + k), ln2(x), log_near_one(m * pow2(-j, x) - one))
+    value = wp.where(x == infinity(x), x, value)
+    return wp.where(x > zero, value, wp.where(x == zero, -infinity(x), not_a_number(x)))
+
+
+@wp.func
+def log_far(x: Real) -> Real:
+    """log x, for x outside (2/3, 3/2)."""
+    if _in_hardware(x):
+        return ln2(x) * _hardware_log2(x)
+    return _software_log(x)
+
+
+@wp.func
+def _log_of(x: Real, x_minus_one: Real) -> Real:
+    near = x_minus_one > type(x)(-0.328125) and x_minus_one < type(x)(0.5)
+    return wp.where(near, log_near_one(x_minus_one), log_far(x))
+
+
+@wp.func
+def log(x: Real) -> Real:
+    if _in_hardware(x):
+        return _log_of(x, x - type(x)(1))
+    return _software_log(x)
+
+
+@wp.func
+def log1p(x: Real) -> Real:
+    """log(1 + x), for x below 2^126."""
+    if _in_hardware(x):
+        return _log_of(type(x)(1) + x, x)
+    return numerics.log1p(x)
+
+
+@_generic.func_native("return -fabsf(x);", "return -fabs(x);")
+def _minus_abs(x: Real) -> Real: ...
+
+
+@wp.func
+def softplus_excess(x: Real) -> Real:
+    """softplus(x) - max(x, 0), which is the same for x and -x."""
+    return log1p(exp(_minus_abs(x)))
+
+
+@wp.func
+def sigmoid(x: Real) -> Real:
+    """1 / (1 + e^-x), with no overflow or cancellation on either side."""
+    one = type(x)(1)
+    small = exp(_minus_abs(x))
+    return quotient(wp.where(x < type(x)(0), small, one), one + small)

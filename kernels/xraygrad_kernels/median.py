@@ -1,0 +1,148 @@
+"""The exact lower median of the finite values in an array, by radix selection.
+
+Floats map to integer keys of the same order. Each pass counts the next 11 bits of the keys that
+match the bits found so far, and its last block picks the bin that holds the median. Counts are
+integers, so their order does not matter. The state is [prefix, rank, histogram].
+"""
+
+from functools import cache
+from typing import Any
+
+import warp as wp
+
+from xraygrad_kernels.build import DType, Kernel, arguments, kernel, per_backend
+from xraygrad_kernels.status import arrives_last, halted
+
+DIGIT_BITS = 11
+_BINS = 2**DIGIT_BITS
+STATE_BYTES = 16 + 4 * _BINS
+
+_Arguments: Any = arguments(
+    values=wp.uint64,
+    size=wp.int64,
+    state=wp.uint64,
+    known=wp.int32,  # bits of the median's key that earlier passes found
+    out=wp.uint64,
+    scale=wp.float64,
+)
+
+_COMMON = (
+    per_backend(
+        "const int lane = threadIdx.x, lanes = blockDim.x; __shared__ unsigned counts[BINS];"
+        "auto sync = [] { __syncthreads(); };"
+        "auto add = [](unsigned* at, unsigned n) { atomicAdd(at, n); };",
+        "const int lane = 0, lanes = 1; unsigned counts[BINS]; auto sync = [] {};"
+        "auto add = [](unsigned* at, unsigned n) { __atomic_fetch_add(at, n, __ATOMIC_RELAXED); };",
+    ).replace("BINS", str(_BINS))
+    + f"""
+    constexpr int BINS = {_BINS}, BITS = 8 * sizeof(Key);
+    constexpr Key SIGN = Key(1) << (BITS - 1);
+    const int width = wp::min({DIGIT_BITS}, BITS - a.known), shift = BITS - a.known - width;
+    wp::uint64* state = (wp::uint64*)a.state;
+    unsigned* histogram = (unsigned*)(state + 2);
+    const Key prefix = state[0];
+    (void)add;
+    """
+)
+_COUNT = (
+    """
+    for (int bin = lane; bin < BINS; bin += lanes) counts[bin] = 0;
+    sync();
+    auto count = [&](Stored stored) {
+        const T v = T(stored);
+        Key key; memcpy(&key, &v, sizeof(key));
+        key = key & SIGN ? ~key : key | SIGN;
+        if (wp::abs(v) < INFINITY && (key >> shift >> width) == prefix) {
+            unsigned* bin = counts + ((key >> shift) & ((1 << width) - 1));
+    """
+    + per_backend("atomicAdd(bin, 1);", "++*bin;")
+    + "} }; const Stored* values = (const Stored*)a.values;"
+    + per_backend(
+        """
+        wp::int64 index = item;
+        for (; index + 7ll * a.items < a.size; index += 8ll * a.items) {
+            Stored batch[8];
+            #pragma unroll
+            for (int k = 0; k < 8; ++k) batch[k] = values[index + wp::int64(k) * a.items];
+            #pragma unroll
+            for (int k = 0; k < 8; ++k) count(batch[k]);
+        }
+        for (; index < a.size; index += a.items) count(values[index]);
+        """,
+        """
+        const wp::int64 stop = a.size * (item + 1) / a.items;
+        for (wp::int64 index = a.size * item / a.items; index < stop; ++index) count(values[index]);
+        """,
+    )
+    + """
+    sync();
+    for (int bin = lane; bin < BINS; bin += lanes)
+        if (counts[bin]) add(histogram + bin, counts[bin]);
+    """
+    + per_backend("__threadfence(); sync();", "")
+    + "return a.items / lanes;"
+)
+_PICK = """
+    const int share = BINS / lanes;
+    volatile unsigned* own = histogram + lane * share;
+    unsigned mine = 0, before = 0, total = 0;
+    for (int k = 0; k < share; ++k) mine += own[k];
+    counts[lane] = mine;
+    const unsigned known_rank = state[1];
+    sync();
+    for (int k = 0; k < lanes; ++k) { before += k < lane ? counts[k] : 0; total += counts[k]; }
+    const unsigned rank = a.known ? known_rank : (total - 1) / 2;
+    if (total == 0 && lane == 0 && shift == 0) *(Out*)a.out = 0;
+    if (rank >= before && rank - before < mine) {
+        int k = 0;
+        while (rank - before >= own[k]) before += own[k++];
+        Key key = prefix << width | Key(lane * share + k);
+        state[0] = key;
+        state[1] = rank - before;
+        key = key & SIGN ? key ^ SIGN : ~key;
+        T median; memcpy(&median, &key, sizeof(key));
+        if (shift == 0) *(Out*)a.out = Out(median * a.scale);
+    }
+    for (int k = 0; k < share; ++k) own[k] = 0;
+"""
+
+
+@wp.func_native("((unsigned*)a.state)[word] = 0;")
+def _clear_word(a: _Arguments, word: int) -> None: ...
+
+
+@cache
+def clear_kernel() -> Kernel:
+    """Zero the state, one 4-byte word per item."""
+
+    @kernel("median_clear", _Arguments)
+    def clear(a: _Arguments) -> None:
+        word = a.first + wp.tid()
+        if word < a.items:
+            _clear_word(a, word)
+
+    return clear
+
+
+@cache
+def pass_kernel(dtype: DType, out_type: DType) -> Kernel:
+    """One pass. The last writes scale × the median to ``out``, or 0 if nothing is finite."""
+    real, key = ("double", "wp::uint64") if dtype is wp.float64 else ("float", "wp::uint32")
+    types = f"using T = {real}; using Key = {key}; using Out = wp::{out_type.__name__};"
+    common = f"{types} using Stored = decltype(like); {_COMMON}"
+
+    @wp.func_native(common + _COUNT)
+    def count_digits(a: _Arguments, item: int, like: dtype) -> int: ...
+
+    @wp.func_native(common + _PICK)
+    def pick_bin(a: _Arguments, like: dtype) -> None: ...
+
+    @kernel("median_pass", _Arguments)
+    def median_pass(a: _Arguments) -> None:
+        if halted(a.status):
+            return
+        blocks = count_digits(a, a.first + wp.tid(), dtype(0))
+        if arrives_last(a.status, 0, blocks):
+            pick_bin(a, dtype(0))
+
+    return median_pass
