@@ -6,13 +6,13 @@ Elsewhere they are polynomials, which the CPU's compiler can vectorise.
 
 import warp as wp
 
-from xraygrad_kernels import numerics
 from xraygrad_kernels.bits import (
     fma,
     infinity,
     ldexp,
     nearest_log2,
     not_a_number,
+    polynomial,
     pow2,
     quotient,
 )
@@ -20,6 +20,8 @@ from xraygrad_kernels.build import Overloads, Real, on_cuda, per_backend
 from xraygrad_kernels.numerics import ln2, log_near_one, split, wide_exp
 
 _generic = Overloads()
+# (2·atanh z - 2z) / z³, for |z| ≤ 1/3.
+_longer_atanh_series = polynomial(*([2 / n for n in range(3, end, 2)] for end in (15, 35)))
 
 
 @_generic.func_native(per_backend("return true;", "return false;"), "return false;")
@@ -70,24 +72,18 @@ def log_far(x: Real) -> Real:
 
 
 @wp.func
-def _log_of(x: Real, x_minus_one: Real) -> Real:
-    near = x_minus_one > type(x)(-0.328125) and x_minus_one < type(x)(0.5)
-    return wp.where(near, log_near_one(x_minus_one), log_far(x))
-
-
-@wp.func
 def log(x: Real) -> Real:
     if _in_hardware(x):
-        return _log_of(x, x - type(x)(1))
+        f = x - type(x)(1)
+        return wp.where(f > type(x)(-0.328125) and f < type(x)(0.5), log_near_one(f), log_far(x))
     return _software_log(x)
 
 
 @wp.func
-def log1p(x: Real) -> Real:
-    """log(1 + x), for x below 2^126."""
-    if _in_hardware(x):
-        return _log_of(type(x)(1) + x, x)
-    return numerics.log1p(x)
+def log1p_small(x: Real) -> Real:
+    """log(1 + x), for -1/2 ≤ x ≤ 1."""
+    z = quotient(x, type(x)(2) + x)  # the result is 2·atanh z, and 2z = x - x·z
+    return fma(z, fma(z * z, _longer_atanh_series(z * z), -x), x)
 
 
 @_generic.func_native("return -fabsf(x);", "return -fabs(x);")
@@ -97,12 +93,16 @@ def _minus_abs(x: Real) -> Real: ...
 @wp.func
 def softplus_excess(x: Real) -> Real:
     """softplus(x) - max(x, 0), which is the same for x and -x."""
-    return log1p(exp(_minus_abs(x)))
+    return log1p_small(exp(_minus_abs(x)))
 
 
 @wp.func
-def sigmoid(x: Real) -> Real:
-    """1 / (1 + e^-x), with no overflow or cancellation on either side."""
+def sigmoids(x: Real) -> tuple[Real, Real]:
+    """1 / (1 + e^-x) and one minus that, with no overflow or cancellation in either."""
     one = type(x)(1)
     small = exp(_minus_abs(x))
-    return quotient(wp.where(x < type(x)(0), small, one), one + small)
+    greater = quotient(one, one + small)
+    positive = x > type(x)(0)
+    return wp.where(positive, greater, small * greater), wp.where(
+        positive, small * greater, greater
+    )

@@ -4,7 +4,15 @@ import warp as wp
 
 from xraygrad_kernels.bits import at_least, constant, infinity, quotient
 from xraygrad_kernels.build import Real
-from xraygrad_kernels.elementary import divide, exp, log, log1p, log_far, sigmoid, softplus_excess
+from xraygrad_kernels.elementary import (
+    divide,
+    exp,
+    log,
+    log1p_small,
+    log_far,
+    sigmoids,
+    softplus_excess,
+)
 from xraygrad_kernels.numerics import EXP_LIMIT, atanh_tail, expm1, unit_roundoff
 from xraygrad_kernels.regression_losses import half_log_2pi
 from xraygrad_kernels.transmission import attenuate
@@ -39,14 +47,14 @@ def _lesser_side(input: Real, target: Real, eps: Real) -> tuple[Real, Real, Real
 @wp.func
 def bce(input: Real, target: Real, eps: Real) -> Real:
     lesser, share, rest, _sign = _lesser_side(input, target, eps)
-    return -share * log_far(lesser) - rest * log1p(-lesser)
+    return -share * log_far(lesser) - rest * log1p_small(-lesser)
 
 
 @wp.func
 def bce_slopes(input: Real, target: Real, eps: Real) -> Real:
     lesser, share, _rest, sign = _lesser_side(input, target, eps)
     slope = divide(lesser - share, lesser * (type(input)(1) - lesser))
-    return wp.vector(sign * slope, sign * (log1p(-lesser) - log_far(lesser)))
+    return wp.vector(sign * slope, sign * (log1p_small(-lesser) - log_far(lesser)))
 
 
 @wp.func
@@ -60,7 +68,8 @@ def bce_with_logits(input: Real, target: Real, pos_weight: Real) -> Real:
 @wp.func
 def bce_with_logits_slopes(input: Real, target: Real, pos_weight: Real) -> Real:
     one = type(input)(1)
-    slope = (one - target) * sigmoid(input) - pos_weight * target * sigmoid(-input)
+    p, q = sigmoids(input)
+    slope = (one - target) * p - pos_weight * target * q
     linear = _times(wp.where(input > type(input)(0), one, pos_weight), -input)
     return wp.vector(slope, (pos_weight - one) * softplus_excess(input) + linear)
 
@@ -73,8 +82,8 @@ def soft_margin(input: Real, target: Real) -> Real:
 
 @wp.func
 def soft_margin_slopes(input: Real, target: Real) -> Real:
-    slope = -sigmoid(-target * input)
-    return wp.vector(slope * target, slope * input)
+    p, _q = sigmoids(-target * input)
+    return wp.vector(p * -target, p * -input)
 
 
 @wp.func

@@ -55,7 +55,7 @@ def pointwise_kernel(program: Program) -> Kernel:
     Results = wp.types.vector(len(source.results), program.real)
     formula: Any = program.formula.function if program.formula else None
     identity, packed = formula is None, bool(program.formula and program.formula.packed)
-    scans, unrolled, width = not program.outputs, program.cuda, program.width
+    scans, cuda, width = not program.outputs, program.cuda, program.width
     publishers = [
         _publisher(program, slot, source, Arguments, State)
         for slot in range(len(program.sums(Role.DEVICE_SCALAR)))
@@ -66,7 +66,7 @@ def pointwise_kernel(program: Program) -> Kernel:
     def begin(a: Arguments, s: wp.ref[State], item: int) -> None: ...
 
     @wp.func_native(source.load())
-    def load(a: Arguments, s: wp.ref[State]) -> bool: ...
+    def load(a: Arguments, s: wp.ref[State], wide: bool) -> bool: ...
 
     @wp.func_native(source.get())
     def get(s: wp.ref[State], lane: int) -> Inputs: ...
@@ -75,7 +75,7 @@ def pointwise_kernel(program: Program) -> Kernel:
     def put(s: wp.ref[State], lane: int, y: Results) -> None: ...
 
     @wp.func_native(source.store())
-    def store(a: Arguments, s: wp.ref[State]) -> None: ...
+    def store(a: Arguments, s: wp.ref[State], wide: bool) -> None: ...
 
     @wp.func_native(source.end())
     def end(a: Arguments, s: wp.ref[State]) -> None: ...
@@ -91,6 +91,20 @@ def pointwise_kernel(program: Program) -> Kernel:
             put(s, lane, Results(formula(*x)))
 
     # region book:shell
+    @wp.func(inline=True)
+    def walk(a: Arguments, s: wp.ref[State], wide: bool) -> None:
+        while load(a, s, wide):
+            if wp.static(cuda):
+                for lane in range(wp.static(width)):
+                    compute(s, lane)
+            else:
+                lane = int(0)
+                lanes = s.lanes
+                while lane < lanes:
+                    compute(s, lane)
+                    lane += 1
+            store(a, s, wide)
+
     @kernel(
         program.formula.name if program.formula else "scan",
         Arguments,
@@ -103,17 +117,9 @@ def pointwise_kernel(program: Program) -> Kernel:
         item = a.first + wp.tid()
         s = State()
         begin(a, s, item)
-        while load(a, s):
-            if wp.static(unrolled):
-                for lane in range(wp.static(width)):
-                    compute(s, lane)
-            else:
-                lane = int(0)
-                lanes = s.lanes
-                while lane < lanes:
-                    compute(s, lane)
-                    lane += 1
-            store(a, s)
+        if wp.static(cuda):
+            walk(a, s, True)  # aligned, whole rows need no test for each lane
+        walk(a, s, False)
         end(a, s)
         for slot in range(wp.static(totals)):
             wp.static(publishers[slot])(a, s, item)

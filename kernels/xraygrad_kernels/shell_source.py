@@ -66,9 +66,12 @@ class ShellSource:
 
     def state_fields(self) -> dict[str, Any]:
         vector, real = wp.types.vector, self.program.real
-        fields: dict[str, Any] = dict.fromkeys(("row", "stop", "column", "index"), wp.int64)
-        fields |= dict.fromkeys(("segment", "owned", "count", "lanes", "flags"), wp.int32)
-        fields |= {"aligned": wp.bool, "whole": wp.bool, "offender": wp.uint64}
+        fields: dict[str, Any] = {"column": wp.int64, "offender": wp.uint64}
+        # Indices are capped at the size, so that a step beyond it still fits in 32 bits.
+        fields |= dict.fromkeys(
+            ("segment", "row", "stop", "index", "stride", "wide_stop"), wp.uint32
+        )
+        fields |= dict.fromkeys(("owned", "count", "lanes", "flags"), wp.int32)
         fields["divisor"] = wp.float64
         fields |= {f"x_{x.name}": real for x in self.program.inputs}
         for operand in self.loaded + self.written + self._inputs(Role.TRAILING):
@@ -96,7 +99,7 @@ class ShellSource:
         return min(16, self.width * wp.types.type_size_in_bytes(operand.dtype))
 
     def _transfer(self, operands: list[Operand], store: bool) -> str:
-        """Move ``s.count`` elements of each operand, by wide accesses where CUDA allows them."""
+        """Move ``s.count`` elements of each operand, or on a ``wide`` row 16 bytes at a time."""
         wide, narrow = [], []
         for operand in operands:
             memory, buffer = f"({_pointer(operand)} + s.index)", f"s.x_{operand.name}.c"
@@ -106,35 +109,48 @@ class ShellSource:
                 continue
             narrow.append(self._each_lane(f"if (l < s.count) {target}[l] = {origin}[l];"))
             size = self._access_bytes(operand)
+            kind = _ACCESS[size]
             for k in range(self.width * wp.types.type_size_in_bytes(operand.dtype) // size):
-                place, part = f"({_ACCESS[size]}*){memory} + {k}", f"(char*){buffer} + {k * size}"
+                place, part = f"(({kind}*){memory} + {k})", f"(char*){buffer} + {k * size}"
+                put = f"__stcs({place}, v)" if TUNE["hint"] else f"*{place} = v"
+                get = f"__ldcs({place})" if TUNE["hint"] else f"*{place}"
                 wide.append(
-                    f"{{ {_ACCESS[size]} v; memcpy(&v, {part}, {size}); {f'__stcs({place}, v)' if TUNE['hint'] else f'*({place}) = v'}; }}"
+                    f"{{ {kind} v; memcpy(&v, {part}, {size}); {put}; }}"
                     if store
-                    else f"{{ auto v = {'__ldcs' if TUNE['hint'] else '*'}({place}); memcpy({part}, &v, {size}); }}"
+                    else f"{{ const {kind} v = {get}; memcpy({part}, &v, {size}); }}"
                 )
-        if not wide:
-            return _lines(narrow)
-        return f"if (s.whole) {{\n{_lines(wide)}}} else {{\n{_lines(narrow)}}}"
+        return f"if (wide) {{\n{_lines(wide)}}} else {{\n{_lines(narrow)}}}"
 
-    def begin(self) -> str:
-        """Find this item's columns and rows, and load what is the same in every row."""
+    def _place(self) -> list[str]:
+        """Find this item's columns and rows."""
+        program, width = self.program, self.width
+        roles = {operand.role for operand in program.inputs + program.outputs}
+        flat = roles.isdisjoint((Role.TRAILING, Role.LEADING))
         lines = [
-            "s.segment = unsigned(item) / a.packs;",
-            f"s.column = wp::int64(unsigned(item) % a.packs) * {self.width};",
-            f"s.owned = wp::clamp(a.columns - s.column, wp::int64(0), wp::int64({self.width}));",
+            f"const unsigned packs = {1 if flat else 'a.packs'};",
+            f"const wp::int64 columns = {width if flat else 'a.columns'};",
+            f"s.segment = item / packs; s.column = wp::int64(item % packs) * {width};",
+            f"s.owned = s.lanes = wp::clamp(columns - s.column, wp::int64(0), wp::int64({width}));",
         ]
-        if self.program.cuda:  # segments interleave, so that neighbours read neighbouring memory
-            stray = (f"a.of_{x.name} % {self._access_bytes(x)}" for x in self.loaded + self.written)
+        if not program.cuda:
+            lines.append("s.row = a.rows * s.segment / a.segments;")
+            lines.append("s.stop = a.rows * (s.segment + 1) / a.segments; s.stride = columns;")
+        else:  # segments interleave, so that neighbours read neighbouring memory
+            stray = (
+                f" | a.of_{x.name} % {self._access_bytes(x)}" for x in self.loaded + self.written
+            )
             lines += [
                 "s.row = s.segment; s.stop = s.segment < a.segments ? a.rows : 0;",
-                f"s.aligned = ({' | '.join(stray) or 0}) == 0;",
+                "s.stride = wp::min(columns * a.segments, a.size);",
+                f"bool wide = (columns % {width}{''.join(stray)}) == 0 && s.owned && s.stop;",
+                "wide = __all_sync(~0u, wide);" if program.sums(Role.LEADING) else "",
+                f"s.wide_stop = wide ? a.size / {width} * {width} : 0;",
             ]
-        else:
-            lines += [
-                "s.row = a.rows * s.segment / a.segments;",
-                "s.stop = a.rows * (s.segment + 1) / a.segments; s.lanes = s.owned;",
-            ]
+        return [*lines, "s.index = wp::min(s.row * columns + s.column, a.size);"]
+
+    def begin(self) -> str:
+        """Place this item, and load what is the same in every row."""
+        lines = self._place()
         if any(operand.averaged for operand in self.program.inputs + self.program.outputs):
             lines.append(
                 "s.divisor = wp::max(a.divisor * (a.count ? *(double*)a.count : 1.0), 1.0);"
@@ -156,11 +172,10 @@ class ShellSource:
         lanes = self.sum_lanes
         return _lines(
             [
-                "if (s.row >= s.stop) return false;",
-                "s.index = s.row * a.columns + s.column;",
-                "s.count = wp::clamp(a.size - s.index, wp::int64(0), wp::int64(s.owned));",
+                "if (wide ? s.index >= s.wide_stop : s.row >= s.stop) return false;",
+                "s.index = wide ? s.index : wp::min(s.index, unsigned(a.size));",
+                f"s.count = wide ? {self.width} : wp::min(wp::int32(a.size - s.index), s.owned);",
                 f"s.lanes = (s.count + {lanes - 1}) / {lanes} * {lanes};",
-                f"s.whole = s.aligned && s.count == {self.width} && s.index % {self.width} == 0;",
                 self._transfer(self.loaded, store=False),
                 self._prefetch() if self.program.cuda and TUNE["prefetch"] else "",
                 *(
@@ -177,10 +192,9 @@ class ShellSource:
             f'asm volatile("prefetch.global.L2 [%0];" :: "l"({_pointer(x)} + next));'
             for x in self.loaded
         )
-        next_index = (
-            f"const wp::int64 next = s.index + a.columns * a.segments * {TUNE['prefetch']};"
+        return (
+            f"if (unsigned next = s.index + s.stride; next < s.wide_stop) {{\n{_lines(fetches)}}}"
         )
-        return f"{next_index}\nif (next < a.size) {{\n{_lines(fetches)}}}"
 
     def _value(self, x: Operand) -> str:
         return f"s.x_{x.name}" + (".c[lane]" if x.role in (Role.ELEMENT, Role.TRAILING) else "")
@@ -227,7 +241,7 @@ class ShellSource:
             lines.append(self._each_lane(f"s.sum_{y.name}[l] += s.y_{y.name}[l];"))
         lines += [self._sum_row(y) for y in self.program.sums(Role.LEADING)]
         lines += [self._note_offender(k, x) for k, x in enumerate(self.checked)]
-        lines.append(f"s.row += {'a.segments' if self.program.cuda else 1};")
+        lines.append(f"s.row += {'a.segments' if self.program.cuda else 1}; s.index += s.stride;")
         return _lines(lines)
 
     def _sum_row(self, y: Operand) -> str:
@@ -243,8 +257,10 @@ class ShellSource:
                 f"{{ double sum[{self.sum_lanes}] = {{}};",
                 self._add_lanes("sum", y),
                 gather,
-                f"const wp::int64 pack = s.row * a.packs + s.column / {self.width};",
-                f"if (pack % {team} == 0) ((double*)a.partials_{y.name})[pack / {team}] = sum[0]; }}",
+                "const wp::int64 start = wp::int64(s.row) * a.packs;",
+                f"const wp::int64 pack = start + s.column / {self.width};",
+                f"double* partials = (double*)a.partials_{y.name};",
+                f"if (pack % {team} == 0) partials[pack / {team}] = sum[0]; }}",
             ]
         )
 

@@ -165,7 +165,9 @@ class Definition(Generic[R]):
                 if len(workspace._prepared) >= _REMEMBERED:
                     del workspace._prepared[next(iter(workspace._prepared))]
                 workspace._prepared[key] = prepared
-        arrays.update(prepared.recipe.constants)
+        if constants := prepared.recipe.constants:
+            arrays.update(constants)
+            workspace._keep_if_captured(constants.values())
         return prepared, arrays
 
     def _prepare_anew(

@@ -1,6 +1,7 @@
 """The ``xraygrad`` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,15 +54,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _reconstruct(options: argparse.Namespace) -> None:
+def _start_warp() -> None:
+    """Start Warp with its remarks on drivers sent to standard output: stderr is for failures."""
     import warp as wp
+
+    wp.config.log_level = wp.LOG_WARNING
+    stderr = os.dup(2)
+    try:
+        os.dup2(1, 2)
+        wp.init()
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def _reconstruct(options: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from xraygrad import ct
     from xraygrad.ct._output import output_paths
     from xraygrad.ct._phantom import phantom_error, select_rows
 
-    wp.config.log_level = wp.LOG_WARNING
     outputs = output_paths(options.output)
     truth = None
     if options.scan is None:
@@ -70,6 +83,7 @@ def _reconstruct(options: argparse.Namespace) -> None:
         scan = ct.read_scan(options.scan, slices=options.slices)
         if any(path.exists() and path.samefile(options.scan) for path in outputs):
             raise ct.ScanError(f"{options.scan}: the output would overwrite the scan")
+    _start_warp()
     device = xg.default_workspace(options.device).device
     source = options.scan or "No scan was given, so this is a simulated noisy scan of a phantom"
     print("{}: {} views of {} × {} pixels".format(source, *scan.counts.shape))

@@ -15,7 +15,7 @@ from xraygrad_kernels.shell import pointwise_kernel
 HEADER = Scratch(0, 256)
 _CPU_CHUNK = 2**14
 # CUDA grids. They do not follow the GPU's size, so neither does the order of a sum.
-TUNE = {"sum": 4224, "plain": 2**20, "columns": 1056}
+TUNE = {"sum": 4224, "plain": 16896, "columns": 1056}
 
 
 class Grid(NamedTuple):

@@ -137,7 +137,7 @@ class _Search:
     def _line_search(self, length: float) -> _Point | None:
         """Shorten until the loss falls by enough; lengthen while it is still falling steeply."""
         start, best, best_length, shortened = self.point.loss, None, 0.0, False
-        self._failed = None
+        self._failed, straight = None, 0
         for _ in range(_TRIALS):
             trial = self._try(length)
             predicted = trial.sums.old_slope if trial else 0.0
@@ -154,11 +154,17 @@ class _Search:
                     break
                 length *= 16  # too short for x's precision
             else:
-                shortened, self._failed = True, trial or self._failed
-                rise = trial.loss - start - predicted if trial else 0.0
-                length *= min(max(-predicted / (2 * rise), 0.1), 0.5) if rise > 0 else 0.25
-                if trial and 0 < -predicted < self._objective.epsilon * abs(start):
+                shortened = True
+                if trial is None:
+                    length *= 0.25
+                    continue
+                # Where the gradient sees a straight slope down, only rounding can hide the fall.
+                straight = straight + 1 if trial.sums.slope < _STILL_STEEP * predicted < 0 else 0
+                self._failed = self._failed if straight and self._failed else trial
+                if straight == 3 or 0 < -predicted < self._objective.epsilon * abs(start):
                     break
+                rise = trial.loss - start - predicted
+                length *= min(max(-predicted / (2 * rise), 0.1), 0.5) if rise > 0 else 0.25
         return self._try(best_length) if best else None
 
     def step(self) -> bool:

@@ -115,7 +115,7 @@ class Elements:
             self._prelude.append(step._replace(fields=step.fields | arrays))
 
     def require_positive(self, condition: Formula, rule: str) -> None:
-        """Have validation blame the input named as the formula's result, where that is not above 0."""
+        """Have validation blame the input that the result is named for, unless it is above 0."""
         self._conditions.append((condition, POSITIVE._replace(rule=rule)))
 
     def add_mask(self, mask: object, roles: Sequence[Role] = (Role.ELEMENT,)) -> None:
@@ -131,9 +131,7 @@ class Elements:
     def variant(self, selected: Collection[str]) -> str:
         """The dtype, the outputs or seeds selected, and how each further input spreads."""
         roles = [f"{x.name}={x.role.value}" for x in list(self.operands.values())[1:]]
-        return "/".join(
-            [self.dtype.__name__, "+".join([*selected, *self.switches]), *roles]
-        )
+        return "/".join([self.dtype.__name__, "+".join([*selected, *self.switches]), *roles])
 
     def scans(self, seeds: Sequence[Operand] = ()) -> list[Scan]:
         """The scans of every array that has a domain and of every condition, under the mask."""

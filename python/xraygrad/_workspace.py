@@ -1,7 +1,7 @@
 """Workspaces: the stream, status flags and scratch that operators run with."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -177,7 +177,7 @@ class Workspace:
             self._scratch = self._bytes(size)
         return self._scratch
 
-    def _keep_if_captured(self, arrays: list[Array]) -> None:
+    def _keep_if_captured(self, arrays: Iterable[Array]) -> None:
         """A graph holds addresses only, so keep alive what we gave it."""
         if self._is_capturing():
             self._captured.update((array.ptr, array) for array in arrays)

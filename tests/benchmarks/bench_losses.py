@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import warp as wp
-from loss_oracles import VARIANTS, fitted_names, input_names, ordinary_inputs, torch_loss
 from timing import agree, copier, race, torch_step
 
 import xraygrad as xg
+from loss_oracles import VARIANTS, fitted_names, input_names, ordinary_inputs, torch_loss
 
 NAMES = list(dict.fromkeys(name for name, _ in VARIANTS))
 OPTIONS = {"gaussian_xray_nll": {"sigma_floor": 0.25}}
@@ -98,7 +98,9 @@ class Work:
         value, gradient = peer()
         agree(self.out.numpy(), float(value), 1e-4, self.name)
         theirs = torch.from_dlpack(gradient)[::61].cpu()
-        agree(wp.to_torch(self.grad)[::61].float().cpu(), theirs, tolerance, f"{self.name}'s gradient")
+        agree(
+            wp.to_torch(self.grad)[::61].float().cpu(), theirs, tolerance, f"{self.name}'s gradient"
+        )
 
 
 def compiled(function):
@@ -112,7 +114,9 @@ def torchref_nll():
     for folder in ("", "utils", "base", "base/targets", "base/targets/triton"):
         package = types.ModuleType(".".join(Path("torchref", folder).parts))
         package.__path__, sys.modules[package.__name__] = [str(root / folder)], package
-    return importlib.import_module("torchref.base.targets.triton.xray_nll").nll_sigma_obs_math_triton
+    return importlib.import_module(
+        "torchref.base.targets.triton.xray_nll"
+    ).nll_sigma_obs_math_triton
 
 
 def with_median(report, device):
@@ -135,10 +139,15 @@ def with_median(report, device):
         graph, theirs_again = torch.cuda.CUDAGraph(), torch_step(peer, [*work.tensors, mask], 1)
         with torch.cuda.graph(graph):
             theirs_again()
-        replays = {"graph": lambda c=capture: wp.capture_launch(c.graph), "TorchRef, graph": graph.replay}
+        replays = {
+            "graph": lambda c=capture: wp.capture_launch(c.graph),
+            "TorchRef, graph": graph.replay,
+        }
         times = race({"plan": plan.run, "TorchRef": theirs} | replays)
         report.add(f"{title}, plan", times["plan"], "TorchRef", times["TorchRef"], 10.0)
-        report.add(f"{title}, graph", times["graph"], "TorchRef, graph", times["TorchRef, graph"], 2.0)
+        report.add(
+            f"{title}, graph", times["graph"], "TorchRef, graph", times["TorchRef, graph"], 2.0
+        )
 
 
 def cuda(report, device):
@@ -147,10 +156,15 @@ def cuda(report, device):
         peers = {"jax.jit": work.in_jax(), "torch.compile": work.in_torch(compiled)}
         work.check(peers["jax.jit"][0], 1e-4)
         work.check(peers["torch.compile"], 1e-4)
-        times = race({"ours": work.ours, "tape": work.taped(), "copy": copier(work.nbytes, device)} | peers, 0.015)
+        times = race(
+            {"ours": work.ours, "tape": work.taped(), "copy": copier(work.nbytes, device)} | peers,
+            0.015,
+        )
         for peer, target in (("copy", 0.9), ("jax.jit", 1.0), ("torch.compile", 1.9)):
             report.add(f"{name}, float32, 2^26", times["ours"], peer, times[peer], target)
-        report.add(f"{name}, on a tape, 2^26", times["tape"], "torch.compile", times["torch.compile"], 1.0)
+        report.add(
+            f"{name}, on a tape, 2^26", times["tape"], "torch.compile", times["torch.compile"], 1.0
+        )
         for dtype in ("float16", "bfloat16"):
             work = Work(name, 2**26, device, getattr(torch, dtype))
             work.check(work.in_torch(), 2.0**-8)

@@ -25,6 +25,6 @@ def require_host_memory(what: str, needed: int) -> None:
 def require_memory(what: str, needed: int, device: wp.Device) -> None:
     """Refuse more bytes than the device has."""
     if device.is_cuda:
-        _require(what, needed, device.total_memory, str(device))
+        _require(what, needed, device.free_memory, str(device))
     else:
         require_host_memory(what, needed)
