@@ -105,14 +105,14 @@ def test_each_loss_moves_16_bytes_at_a_time(name, options, cuda_ptx_of):
         assert wide_accesses("st", text) == 1 + len(fitted_names(name))
 
 
-@pytest.mark.parametrize("slices", [1, 2, 4, 32, 512])
+@pytest.mark.parametrize("slices", [1, 2, 4, 8, 512])
 def test_the_projectors(slices, ptx):
-    forward, back = (_tiling(slices, cuda=True, forward=way) for way in (True, False))
-    ptx(stacks.stack_kernel(forward.stacking))
-    ptx(parallel_beam.backproject_kernel(back, True, False))
+    tiling = _tiling(slices, cuda=True)
+    ptx(stacks.stack_kernel(tiling.stacking))
+    ptx(parallel_beam.backproject_kernel(tiling, True, False))
     for kernel in (
-        parallel_beam.project_kernel(forward, False),
-        parallel_beam.backproject_kernel(back, False, True),
+        parallel_beam.project_kernel(tiling, False),
+        parallel_beam.backproject_kernel(tiling, False, True),
     ):
         assert slices < 4 or wide_accesses("ld", ptx(kernel)) >= 2 * stacks.RUN
 

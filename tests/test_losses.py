@@ -14,6 +14,7 @@ from arrays import BFLOAT16, FLOATS, REALS, bits, poisoned, put
 from loss_oracles import IDS, VARIANTS, fitted_names, input_names, ordinary_inputs, torch_loss
 from oracles import assert_conditioned
 
+pytestmark = pytest.mark.filterwarnings("ignore:reduction. .mean. divides")
 every_variant = pytest.mark.parametrize(("name", "options"), VARIANTS, ids=IDS)
 
 

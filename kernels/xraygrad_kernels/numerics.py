@@ -55,21 +55,15 @@ def align(a: Real, ka: int, b: Real, kb: int) -> tuple[Real, Real, int]:
 
 
 @wp.func
-def reduce_exp(x: Real) -> tuple[Real, int]:
-    """The p and k of e^x = (1 + p)·2^k, with -0.3 < p < 0.42, for |x| ≤ EXP_LIMIT."""
+def wide_exp(power: Real) -> tuple[Real, int]:
+    """The p and k of e^power = (1 + p)·2^k, with -0.3 < p < 0.42."""
+    x = at_most(at_least(power, type(power)(-EXP_LIMIT)), type(power)(EXP_LIMIT))
     shifted = fma(x, _log2e(x), rounder(x))
     minus_k = rounder(x) - shifted
     high = fma(minus_k, ln2(x), x)  # exact
     low = minus_k * _ln2_remainder(x)
     r = high + low
     return high + fma(r * r, _exp_series(r), low), rounded_integer(shifted)
-
-
-@wp.func
-def wide_exp(x: Real) -> tuple[Real, int]:
-    """The p and k of e^x = (1 + p)·2^k, for any x."""
-    p, k = reduce_exp(at_most(at_least(x, type(x)(-EXP_LIMIT)), type(x)(EXP_LIMIT)))
-    return p, k
 
 
 @wp.func

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import warp as wp
 
 from xraygrad_kernels.bits import fma, quotient
-from xraygrad_kernels.build import DType, Kernel, arguments, kernel, per_backend
+from xraygrad_kernels.build import DType, Kernel, arguments, kernel
 from xraygrad_kernels.memory import loader
 from xraygrad_kernels.stacks import (
     PLAIN_FIELDS,
@@ -31,7 +31,6 @@ class Tiling(NamedTuple):
     stacking: Stacking
     lines: int
     cells: int
-    sync: bool = True
 
     @property
     def threads(self) -> int:
@@ -53,11 +52,6 @@ _Arguments: Any = arguments(
 
 @wp.func_native("((wp::vec4*)table)[view] = row;")
 def _store_view(table: wp.uint64, view: int, row: wp.vec4) -> None: ...
-
-
-@wp.func_native(per_backend("__syncthreads();", ""))
-def _keep_in_step() -> None:
-    """Hold a block's warps together, so that what one loads is still cached for the others."""
 
 
 @cache
@@ -121,9 +115,8 @@ def _locator(tiling: Tiling) -> Any:
 @cache
 def project_kernel(tiling: Tiling, accumulate: bool) -> Kernel:
     """One thread per ray and share of a stack."""
-    Stack, Total, origin, add_weighted, _ = stack_functions(tiling.stacking)
+    Stack, Total, origin, add_weighted = stack_functions(tiling.stacking)
     locate, unstack = _locator(tiling), unstacker(tiling.stacking, _Arguments, accumulate)
-    sync = tiling.sync
 
     # region book:project
     @kernel("project", _Arguments, launch_bounds=tiling.threads)
@@ -152,8 +145,6 @@ def project_kernel(tiling: Tiling, accumulate: bool) -> Kernel:
                     part = add_weighted(part, hat(position - i), volume, cell)
                     part = add_weighted(part, hat(position - (i + 1.0)), volume, cell + stride)
                 total += Total(part)
-            if wp.static(sync):
-                _keep_in_step()
         if view < a.lines and column < a.cells:
             unstack(a, total * wp.float64(wp.abs(ray[3])), chunk, lane, view, column)
         # endregion book:project
@@ -164,9 +155,8 @@ def project_kernel(tiling: Tiling, accumulate: bool) -> Kernel:
 @cache
 def backproject_kernel(tiling: Tiling, accumulate: bool, narrow: bool) -> Kernel:
     """One thread per voxel and share of a stack. ``narrow`` promises a reach of 1."""
-    Stack, Total, origin, add_weighted, _ = stack_functions(tiling.stacking)
+    Stack, Total, origin, add_weighted = stack_functions(tiling.stacking)
     locate, unstack = _locator(tiling), unstacker(tiling.stacking, _Arguments, accumulate)
-    sync = tiling.sync
 
     @wp.func(inline=True)
     def add_view(
@@ -202,8 +192,6 @@ def backproject_kernel(tiling: Tiling, accumulate: bool, narrow: bool) -> Kernel
             for k in range(RUN):
                 part = add_view(a, part, views, run + k, float(y), float(x))
             total += Total(part)
-            if wp.static(sync):
-                _keep_in_step()
         if y < a.lines and x < a.cells:
             unstack(a, total, chunk, lane, y, x)
 

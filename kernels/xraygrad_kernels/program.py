@@ -11,6 +11,8 @@ from xraygrad_kernels.status import Flag
 
 #: Elements that a CPU work item holds at a time: its buffers stay in the L1 cache.
 CPU_WIDTH = 256
+#: Threads that a CUDA multiprocessor is sure to hold at once, with 64 registers each.
+RESIDENT_THREADS = 1024
 
 
 class Role(Enum):

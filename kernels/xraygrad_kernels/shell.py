@@ -4,8 +4,8 @@ The elements are seen as rows of ``columns`` each. A work item owns ``width`` ad
 walks down its segment of the rows. So a per-detector input is loaded once and its gradient stays
 in registers, a per-view input is one load a row, and without either this is a grid-stride loop.
 On CUDA a row's worth is one 16-byte access per array; on the CPU it is a strip that the compiler
-vectorises. Which item takes which element depends on the shape alone, never on an address or
-the number of threads, and that is what makes sums repeatable.
+vectorises. Which item takes which element depends on the shape and the device, never on an address
+or the number of CPU threads, and that is what makes sums repeatable.
 """
 
 from functools import cache
@@ -15,9 +15,9 @@ import warp as wp
 
 from xraygrad_kernels.build import Kernel, arguments, kernel, struct
 from xraygrad_kernels.memory import storer
-from xraygrad_kernels.program import Program, Role
+from xraygrad_kernels.program import RESIDENT_THREADS, Program, Role
 from xraygrad_kernels.reduction import grid_sum
-from xraygrad_kernels.shell_source import TUNE, ShellSource
+from xraygrad_kernels.shell_source import ShellSource
 from xraygrad_kernels.status import halted, raise_flags, report_offender
 
 
@@ -108,7 +108,7 @@ def pointwise_kernel(program: Program) -> Kernel:
     @kernel(
         program.formula.name if program.formula else "scan",
         Arguments,
-        launch_bounds=(256, TUNE["blocks"]),
+        launch_bounds=(256, RESIDENT_THREADS // 256),
     )
     def shell(a: Arguments) -> None:
         if wp.static(not scans):

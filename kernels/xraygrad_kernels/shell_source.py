@@ -13,7 +13,6 @@ from xraygrad_kernels.program import Operand, Program, Role
 
 #: The CPU adds into this many interleaved sums, which vectorises without reordering anything.
 _CPU_SUM_LANES = 16
-TUNE = {"prefetch": 1, "hint": True, "blocks": 4}
 _ACCESS = {16: "uint4", 8: "uint2", 4: "unsigned", 2: "unsigned short"}
 
 
@@ -112,12 +111,10 @@ class ShellSource:
             kind = _ACCESS[size]
             for k in range(self.width * wp.types.type_size_in_bytes(operand.dtype) // size):
                 place, part = f"(({kind}*){memory} + {k})", f"(char*){buffer} + {k * size}"
-                put = f"__stcs({place}, v)" if TUNE["hint"] else f"*{place} = v"
-                get = f"__ldcs({place})" if TUNE["hint"] else f"*{place}"
                 wide.append(
-                    f"{{ {kind} v; memcpy(&v, {part}, {size}); {put}; }}"
+                    f"{{ {kind} v; memcpy(&v, {part}, {size}); *{place} = v; }}"
                     if store
-                    else f"{{ const {kind} v = {get}; memcpy({part}, &v, {size}); }}"
+                    else f"{{ const {kind} v = *{place}; memcpy({part}, &v, {size}); }}"
                 )
         return f"if (wide) {{\n{_lines(wide)}}} else {{\n{_lines(narrow)}}}"
 
@@ -177,7 +174,7 @@ class ShellSource:
                 f"s.count = wide ? {self.width} : wp::min(wp::int32(a.size - s.index), s.owned);",
                 f"s.lanes = (s.count + {lanes - 1}) / {lanes} * {lanes};",
                 self._transfer(self.loaded, store=False),
-                self._prefetch() if self.program.cuda and TUNE["prefetch"] else "",
+                self._prefetch() if self.program.cuda else "",
                 *(
                     f"s.x_{x.name} = {self.real}({_pointer(x)}[s.row]);"
                     for x in self._inputs(Role.LEADING)

@@ -28,13 +28,8 @@ def bordered(size: int) -> int:
 class Stacking(NamedTuple):
     """How the slices of a chunk are shared among threads."""
 
-    vector: int  # adjacent slices in one load
-    loads: int  # loads per thread
+    per_thread: int  # adjacent slices, in one load
     lanes: int  # threads
-
-    @property
-    def per_thread(self) -> int:
-        return self.vector * self.loads
 
     @property
     def depth(self) -> int:
@@ -48,7 +43,6 @@ class StackFunctions(NamedTuple):
     Total: Any
     origin: Any
     add_weighted: Any
-    slice_of: Any
 
 
 @wp.func_native(
@@ -64,38 +58,25 @@ def load_view(table: wp.uint64, view: int) -> wp.vec4:
 @cache
 def stack_functions(stacking: Stacking) -> StackFunctions:
     """The types and functions for one way of stacking."""
-    vector, loads, lanes = stacking
-    depth = stacking.depth
-    Stack = wp.types.vector(stacking.per_thread, wp.float32)
-    wide = "float" if vector == 1 else f"float{vector}"
-    one_load = f"const auto v = __ldg((const {wide}*)part); part = (const float*)&v;"
+    share, depth = stacking.per_thread, stacking.depth
+    Stack, Total = (wp.types.vector(share, real) for real in (wp.float32, wp.float64))
+    wide = "float" if share == 1 else f"float{share}"
 
-    @wp.func_native(f"return address + 4 * (chunk * cells * {depth} + lane * {vector});")
+    @wp.func_native(f"return address + 4 * (chunk * cells * {depth} + lane * {share});")
     def origin(address: wp.uint64, chunk: wp.int64, cells: wp.int64, lane: int) -> wp.uint64:
         """Where this thread's share of a chunk's first cell lies."""
 
     @wp.func_native(f"""
-        const float* first = (const float*)origin + wp::uint64(unsigned(cell)) * {depth};
+        const float* part = (const float*)origin + wp::uint64(unsigned(cell)) * {depth};
+        {per_backend(f"const auto v = __ldg((const {wide}*)part); part = (const float*)&v;", "")}
         #pragma unroll
-        for (int g = 0; g < {loads}; ++g) {{
-            const float* part = first + g * {vector * lanes};
-            {per_backend(one_load, "")}
-            #pragma unroll
-            for (int k = 0; k < {vector}; ++k)
-                sum.c[g * {vector} + k] = fmaf(weight, part[k], sum.c[g * {vector} + k]);
-        }}
+        for (int k = 0; k < {share}; ++k) sum.c[k] = fmaf(weight, part[k], sum.c[k]);
         return sum;
     """)
     def add_weighted(sum: Stack, weight: float, origin: wp.uint64, cell: int) -> Stack:
         """sum + weight · (this thread's share of a cell)."""
 
-    @wp.func
-    def slice_of(chunk: int, lane: int, k: int) -> int:
-        """The slice in place k of this thread's share."""
-        return chunk * depth + (k // vector * lanes + lane) * vector + k % vector
-
-    Total = wp.types.vector(stacking.per_thread, wp.float64)
-    return StackFunctions(Stack, Total, origin, add_weighted, slice_of)
+    return StackFunctions(Stack, Total, origin, add_weighted)
 
 
 #: The fields that say where element (slice, line, cell) of an ordinary array lies.
@@ -112,15 +93,15 @@ PLAIN_FIELDS = {
 @cache
 def unstacker(stacking: Stacking, Arguments: Any, accumulate: bool) -> Any:
     """Make the function that writes one thread's totals into an ordinary array."""
-    Total, slice_of = stack_functions(stacking).Total, stack_functions(stacking).slice_of
+    Total = stack_functions(stacking).Total
     store = storer(wp.float32, wp.float64, accumulate)
-    per_thread = stacking.per_thread
+    per_thread, lanes = stacking
 
     @wp.func
     def unstack(a: Arguments, total: Total, chunk: int, lane: int, line: int, cell: int) -> None:
         flags = int(0)
         for k in range(wp.static(per_thread)):
-            z = slice_of(chunk, lane, k)
+            z = (chunk * lanes + lane) * per_thread + k
             if z < a.slices:
                 at = wp.int64(z) * a.slice_stride + wp.int64(line) * a.line_stride + wp.int64(cell)
                 flags |= wp.where(store(a.plain, at, total[k]), 0, a.flag)
@@ -132,22 +113,16 @@ def unstacker(stacking: Stacking, Arguments: Any, accumulate: bool) -> Any:
 @cache
 def stack_kernel(stacking: Stacking) -> Kernel:
     """Fill a stacked array and its border. Given a ray table, scale line v by view v's step."""
-    Stack, _, origin, _, slice_of = stack_functions(stacking)
-    vector, loads, lanes = stacking
-    per_thread = stacking.per_thread
+    Stack, _, origin, _ = stack_functions(stacking)
+    per_thread, lanes = stacking
     Arguments: Any = arguments(
         **PLAIN_FIELDS, stacked=wp.uint64, height=wp.int32, width=wp.int32, table=wp.uint64
     )
 
     @wp.func_native(f"""
-        struct alignas({min(4 * vector, 16)}) Part {{ float v[{vector}]; }};
-        Part* first = (Part*)origin + wp::int64(cell) * {loads * lanes};
-        #pragma unroll
-        for (int g = 0; g < {loads}; ++g) {{
-            Part part;
-            memcpy(&part, values.c + g * {vector}, sizeof(part));
-            first[g * {lanes}] = part;
-        }}
+        struct alignas({min(4 * per_thread, 16)}) Part {{ float v[{per_thread}]; }} part;
+        memcpy(&part, values.c, sizeof(part));
+        ((Part*)origin)[wp::int64(cell) * {lanes}] = part;
     """)
     def store(origin: wp.uint64, cell: int, values: Stack) -> None: ...
 
@@ -169,7 +144,7 @@ def stack_kernel(stacking: Stacking) -> Kernel:
                 scale = float(wp.abs(load_view(a.table, line)[3]))
             start = wp.int64(line) * a.line_stride + wp.int64(cell)
             for k in range(wp.static(per_thread)):
-                z = slice_of(chunk, lane, k)
+                z = (chunk * lanes + lane) * per_thread + k
                 if z < a.slices:
                     values[k] = scale * _load(a.plain, start + wp.int64(z) * a.slice_stride)
         store(origin(a.stacked, wp.int64(chunk), wp.int64(area), lane), place, values)

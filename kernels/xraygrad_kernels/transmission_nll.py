@@ -11,7 +11,6 @@ from xraygrad_kernels.numerics import (
     align,
     atanh_tail,
     ln2,
-    reduce_exp,
     split,
     unit_roundoff,
     wide_exp,
@@ -34,7 +33,7 @@ def half_deviance(excess: Real, y: Real, a: Real, b: Real, shift: int) -> Real:
     far = fma(-y, fma(type(y)(octaves), ln2(y), fma(type(y)(2), z, tail)), excess)
     near = fma(excess, z, -y * tail)  # the same, with the first-order terms cancelled on paper
     # An excess within λ's own rounding is no evidence of a misfit.
-    near = wp.where(wp.abs(excess) <= type(y)(4) * unit_roundoff(y) * y, type(y)(0), near)
+    near = wp.where(wp.abs(excess) <= type(y)(8) * unit_roundoff(y) * y, type(y)(0), near)
     return wp.where(y == type(y)(0), excess, wp.where(octaves == 0, near, far))
     # endregion book:half_deviance
 
@@ -51,9 +50,7 @@ def transmission_nll(has_exposure: bool, has_background: bool) -> Formula:
 
     @wp.func
     def plain(L: Real, y: Real, n0: Real, exposure: Real, background: Real, seed: Real) -> Real:
-        one = type(L)(1)
-        p, k = reduce_exp(-L)
-        T = (one + p) * pow2(k, L)
+        T = wp.exp(-L)
         signal = exposure * n0 * T
         rate = signal
         if wp.static(has_background):

@@ -4,18 +4,21 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import warp as wp
+
 from xraygrad._arguments import Shape
 from xraygrad._errors import ContractError
 from xraygrad._recipe import Scratch, Step
-from xraygrad_kernels.program import Operand, Program, Role
+from xraygrad._workspace import Workspace
+from xraygrad_kernels.program import RESIDENT_THREADS, Operand, Program, Role
 from xraygrad_kernels.reduction import MAX_PARTIALS, fold_kernel
 from xraygrad_kernels.shell import pointwise_kernel
 
 #: The first stretch of scratch is left to numbers that one step computes for a later one.
 HEADER = Scratch(0, 256)
 _CPU_CHUNK = 2**14
-# CUDA grids. They do not follow the GPU's size, so neither does the order of a sum.
-TUNE = {"sum": 4224, "plain": 16896, "columns": 1056}
+#: How many times over a scan's grid fills the GPU.
+TUNE = {"scan": 1}
 
 
 class Grid(NamedTuple):
@@ -27,14 +30,28 @@ class Grid(NamedTuple):
     segments: int
 
 
-def summing_items(size: int, cuda: bool) -> int:
-    """The work items of a kernel that sums over this many elements, in blocks of 256 on CUDA."""
-    if cuda:
-        return 256 * max(1, min(-(-size // 256), TUNE["sum"]))
+def summing_items(size: int, device: wp.Device) -> int:
+    """The work items of a kernel that sums this many elements; on CUDA, in blocks of 256."""
+    if device.is_cuda:
+        return 256 * max(1, min(-(-size // 256), device.sm_count * RESIDENT_THREADS // 256))
     return max(1, min(size // _CPU_CHUNK, MAX_PARTIALS))
 
 
-def _grid(program: Program, size: int, sizes: Mapping[str, int], block_dim: int) -> Grid:
+def _waves(program: Program) -> int:
+    """How many times over a CUDA grid fills the GPU.
+
+    A thread that ends with a sum, or starts by fetching a trailing input, should live long. The
+    others do best with about four loads for each store.
+    """
+    written = len(program.sums(Role.ELEMENT))
+    if not program.outputs:
+        return TUNE["scan"]
+    if written < len(program.outputs):
+        return 1
+    return 4 if any(x.role is Role.TRAILING for x in program.inputs) else 32 * written
+
+
+def _grid(program: Program, size: int, sizes: Mapping[str, int], device: wp.Device) -> Grid:
     width, operands = program.width, program.inputs + program.outputs
     periods, leading = (
         [sizes[x.name] for x in operands if x.role is role]
@@ -56,19 +73,13 @@ def _grid(program: Program, size: int, sizes: Mapping[str, int], block_dim: int)
         columns = period * max(1, width // period)
     rows, packs = -(-size // columns), -(-columns // width)
     if not program.cuda:
-        segments = summing_items(size, cuda=False) // packs
+        segments = summing_items(size, device) // packs
         if program.sums(Role.TRAILING):
             segments = min(segments, 2**15 // columns)
     else:
         if program.sums(Role.LEADING):
             packs = -(-packs // 32) * 32  # no warp straddles two rows
-        if program.sums(Role.TRAILING):
-            blocks = TUNE["columns"]
-        elif program.sums(Role.DEVICE_SCALAR) or periods:
-            blocks = TUNE["sum"]
-        else:
-            blocks = TUNE["plain"]
-        segments = blocks * block_dim // packs
+        segments = int(_waves(program) * device.sm_count * RESIDENT_THREADS) // packs
     return Grid(columns, rows, packs, max(1, min(segments, rows)))
 
 
@@ -92,9 +103,9 @@ def _fold(output: Operand, partials: Scratch, size: int, terms: int, cuda: bool)
 def pointwise_steps(
     program: Program,
     shape: Shape,
+    workspace: Workspace,
     values: Mapping[str, float | Scratch] | None = None,
     sizes: Mapping[str, int] | None = None,
-    block_dim: int = 256,
     **settings: float | Scratch,
 ) -> list[Step]:
     """The launches that run ``program`` over elements of ``shape``.
@@ -105,8 +116,8 @@ def pointwise_steps(
         settings: Further fields of the shell's argument block.
     """
     operands, sizes = program.inputs + program.outputs, sizes or {}
-    size = math.prod(shape)
-    grid = _grid(program, size, sizes, block_dim)
+    size, block_dim = math.prod(shape), workspace._block_dim
+    grid = _grid(program, size, sizes, workspace.device)
     items = grid.packs * grid.segments
     bound: dict[str, Any] = grid._asdict() | {"size": size, "divisor": 1.0} | settings
     bound |= {f"of_{x.name}": (values or {}).get(x.name, x.name) for x in operands}

@@ -140,7 +140,7 @@ class Vectors:
             cuda = self._workspace.device.is_cuda
             program = Program(formula, wp.float64, tuple(inputs), tuple(outputs), cuda)
             with compiling:
-                steps = pointwise_steps(program, (size,), scalars)
+                steps = pointwise_steps(program, (size,), self._workspace, scalars)
             self._launches[key] = Launches(steps, self._workspace)
         self._launches[key].assign({f"of_{name}": value for name, value in scalars.items()})
         arrays.update(zip(sums, self._slots, strict=False))

@@ -203,7 +203,7 @@ class Elements:
         values = self._values | {
             x.name: 1.0 for x in inputs if x.name == "seed" and x.role is Role.SCALAR
         }
-        return pointwise_steps(program, self.shape, values, sizes, workspace._block_dim, **settings)
+        return pointwise_steps(program, self.shape, workspace, values, sizes, **settings)
 
     def steps(
         self,
@@ -229,5 +229,5 @@ class Elements:
         program = Program(
             COUNT_UNMASKED, wp.float32, (mask,), (count,), self._workspace.device.is_cuda
         )
-        steps = pointwise_steps(program, shape, {"unmasked": _COUNT})
+        steps = pointwise_steps(program, shape, self._workspace, {"unmasked": _COUNT})
         return steps, {"divisor": size // math.prod(shape), "count": _COUNT}

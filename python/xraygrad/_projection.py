@@ -32,7 +32,7 @@ class _LinearMap:
         assert workspace is not None  # the call protocol always passes one
         if not isinstance(geometry, ParallelBeam):
             raise ContractError(f"geometry must be a ParallelBeam, not {type(geometry).__name__}")
-        self._name, self._forward = name, name == "volume"
+        self._name, self._forward, self._workspace = name, name == "volume", workspace
         self._source = require_three_axes(name, source, _AXES[name])
         self._projector = projector = Projector(geometry, volume_shape or source.shape, workspace)
         shapes = (projector.volume_shape, projector.projection_shape)
@@ -45,7 +45,10 @@ class _LinearMap:
         self._live = {k: a for k, a in projector.constants.items() if a is getattr(geometry, k)}
 
     def _scans(self, **arrays: Array) -> list[Scan]:
-        return [finite_scan(name, array) for name, array in (arrays | self._live).items()]
+        return [
+            finite_scan(name, array, self._workspace)
+            for name, array in (arrays | self._live).items()
+        ]
 
     def apply(self, out: Array | None) -> Recipe[Array]:
         if out is not None:

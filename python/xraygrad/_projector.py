@@ -17,21 +17,15 @@ from xraygrad_kernels.status import Flag
 
 #: Positions along an axis are float32, which resolves 1/16 of a voxel at this length.
 _MAX_AXIS = 2**20
-TUNE: dict[str, Any] = {"loads": 2, "forward": (8, 8), "back": (8, 8), "sync": True}
 
 
-def _tiling(slices: int, cuda: bool, forward: bool) -> Tiling:
+def _tiling(slices: int, cuda: bool) -> Tiling:
     """Stack as many slices as there are, up to what fills a cache line or a vector register."""
     depth = 1 << max(slices - 1, 0).bit_length()
     if not cuda:
-        return Tiling(Stacking(min(depth, 16), 1, 1), 1, 1)
-    vector = min(depth, 4)
-    lanes = min(depth // vector, 8)
-    stacking = Stacking(vector, min(depth // (vector * lanes), TUNE["loads"]), lanes)
-    lines, cells = TUNE["forward" if forward else "back"]
-    if lanes < 8:
-        lines, cells = 8, 32 // lanes
-    return Tiling(stacking, lines, cells, TUNE["sync"])
+        return Tiling(Stacking(min(depth, 16), 1), 1, 1)
+    lanes = min(max(depth // 4, 1), 8)
+    return Tiling(Stacking(min(depth, 4), lanes), 4, 64 // lanes)
 
 
 def _plain(name: str, shape: Shape, is_volume: bool) -> dict[str, Any]:
@@ -94,7 +88,7 @@ class Projector:
         shapes = (self.volume_shape, self.projection_shape)
         origin = _plain(source, shapes[not forward], is_volume=forward)
         result = _plain(target, shapes[forward], is_volume=not forward)
-        tiling = _tiling(origin["slices"], self._cuda, forward)
+        tiling = _tiling(origin["slices"], self._cuda)
         stacking = tiling.stacking
         chunks = -(-origin["slices"] // stacking.depth)
         height, width = bordered(origin["lines"]), bordered(origin["cells"])

@@ -31,8 +31,8 @@ def sigma_floor(
     real = arithmetic_type(require_array("sigma", sigma, FLOATS).dtype)
     dtype = real if out is None else require_array("out", out, (real, wp.float64), (1,)).dtype
     # Every block adds a histogram to the common one, so few blocks do much each.
-    if wp.get_device(sigma.device).is_cuda:
-        items = 256 * min(sigma.size // 2048 + 1, 1056)
+    if (device := wp.get_device(sigma.device)).is_cuda:
+        items = 256 * min(sigma.size // 2048 + 1, 8 * device.sm_count)
     else:
         items = min(sigma.size // 2**16 + 1, 256)
     state = {"state": HEADER.then(STATE_BYTES)}

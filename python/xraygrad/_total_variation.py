@@ -16,7 +16,7 @@ from xraygrad._arguments import (
 )
 from xraygrad._call import operator
 from xraygrad._grid import summing_items
-from xraygrad._recipe import Layout, Recipe, Scratch, Step, no_result
+from xraygrad._recipe import Layout, Recipe, Scan, Scratch, Step, no_result
 from xraygrad._validation import finite_scan
 from xraygrad._workspace import Workspace
 from xraygrad_kernels.build import DType
@@ -26,16 +26,22 @@ from xraygrad_kernels.total_variation import total_variation_kernel
 
 
 class _Variation:
-    def __init__(self, volume: Array, smoothing: float, gradient: Array | None) -> None:
+    def __init__(
+        self, volume: Array, smoothing: float, gradient: Array | None, workspace: Workspace | None
+    ) -> None:
+        assert workspace is not None  # the call protocol always passes one
         require_three_axes("volume", volume, "(slices, ny, nx)")
         number = require_number("smoothing", smoothing, NON_NEGATIVE)
         self._fields = dict(zip(("nz", "ny", "nx"), volume.shape, strict=True))
         self._fields["smoothing"] = require_storable("smoothing", number, wp.float32)
-        self._size, self._cuda = volume.size, wp.get_device(volume.device).is_cuda
+        self._size, self._workspace = volume.size, workspace
         self.writes = {}
         for name, array in given(out_grad_volume=gradient).items():
             require_three_axes(name, array, shape=volume.shape)
             self.writes[name] = Layout(volume.shape, wp.float32)
+
+    def scans(self, **arrays: Array) -> list[Scan]:
+        return [finite_scan(name, array, self._workspace) for name, array in arrays.items()]
 
     def steps(self, value: DType | None, seed: DType | None, add: bool = False) -> list[Step]:
         gradient = add or bool(self.writes)
@@ -44,7 +50,9 @@ class _Variation:
         if value:
             fields["partials"] = Scratch(0, 8 * MAX_PARTIALS)
         kernel = total_variation_kernel(value, seed, gradient, add)
-        return [Step(kernel, summing_items(self._size, self._cuda), fields, 8 * self._size)]
+        return [
+            Step(kernel, summing_items(self._size, self._workspace.device), fields, 8 * self._size)
+        ]
 
 
 @operator()
@@ -69,7 +77,7 @@ def total_variation(
             At 0, a flat region has gradient 0.
         out_grad_volume: Receives the gradient from the same pass.
     """
-    variation = _Variation(volume, smoothing, out_grad_volume)
+    variation = _Variation(volume, smoothing, out_grad_volume, workspace)
     dtype = wp.float32 if out is None else require_array("out", out, REALS, (1,)).dtype
     writes = {"out": Layout((1,), dtype)} | variation.writes
     return Recipe(
@@ -77,7 +85,7 @@ def total_variation(
         variation.steps(dtype, None),
         writes,
         itemgetter("out"),
-        [finite_scan("volume", volume)],
+        variation.scans(volume=volume),
         ("volume",),
         None if variation.writes else lambda active: variation.steps(None, dtype, add=True),
     )
@@ -95,7 +103,7 @@ def total_variation_vjp(
     validate: bool = True,
 ) -> Recipe[None]:
     """The VJP of :func:`total_variation`, for a one-element seed. See :doc:`/projection`."""
-    variation = _Variation(volume, smoothing, out_grad_volume)
+    variation = _Variation(volume, smoothing, out_grad_volume, workspace)
     require_some("seed", seed=seed)
     require_some("gradient", out_grad_volume=out_grad_volume)
     seed = require_array("seed", seed, REALS, (1,))
@@ -104,5 +112,5 @@ def total_variation_vjp(
         variation.steps(None, seed.dtype),
         variation.writes,
         no_result,
-        [finite_scan("volume", volume), finite_scan("seed", seed)],
+        variation.scans(volume=volume, seed=seed),
     )

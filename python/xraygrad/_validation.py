@@ -16,11 +16,13 @@ from xraygrad_kernels.program import Operand, Program, Role
 from xraygrad_kernels.status import decode_offender
 
 
-def finite_scan(name: str, array: Array) -> Scan:
+def finite_scan(name: str, array: Array, workspace: Workspace) -> Scan:
     """The scan of one float array that has only to be finite."""
     inputs, shape = (Operand(name, Role.ELEMENT, array.dtype, FINITE),), array.shape
-    program = Program(None, array.dtype, inputs, (), wp.get_device(array.device).is_cuda)
-    return Scan(array.size, inputs, lambda k: pointwise_steps(program, shape, first_operand=k))
+    program = Program(None, array.dtype, inputs, (), workspace.device.is_cuda)
+    return Scan(
+        array.size, inputs, lambda k: pointwise_steps(program, shape, workspace, first_operand=k)
+    )
 
 
 def _element(array: Array, index: int) -> str:

@@ -1,6 +1,7 @@
 """Workspaces: the stream, status flags and scratch that operators run with."""
 
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,13 +19,13 @@ _defaults = threading.local()
 
 def resolve_device(device: wp.DeviceLike) -> wp.Device:
     """Warp's device of that name, or an error that says why there is none."""
+    if isinstance(device, str) and device.startswith("cuda") and not wp.is_cuda_available():
+        raise ContractError(
+            f"device {device!r} was asked for, but no CUDA device is available: use 'cpu'"
+        )
     try:
         return wp.get_device(device)
     except (ValueError, RuntimeError, IndexError):
-        if str(device).startswith("cuda") and not wp.is_cuda_available():
-            raise ContractError(
-                f"device {device!r} was asked for, but no CUDA device is available: use 'cpu'"
-            ) from None
         known = ", ".join(str(d) for d in wp.get_devices())
         raise ContractError(f"there is no device {device!r}; this machine has {known}") from None
 
@@ -160,7 +161,13 @@ class Workspace:
         def aside() -> Any:  # CUDA lets other threads and streams go on during a capture
             with wp.ScopedStream(wp.Stream(self._device), sync_enter=False) as stream:
                 made = allocate()
-                wp.synchronize_stream(stream)
+                # Warp refuses to synchronise any stream now, but lets us ask.
+                deadline = time.monotonic() + 60
+                while not stream.is_complete:
+                    if time.monotonic() > deadline:
+                        raise ContractError(
+                            "cannot allocate during this capture: make the same call once before it"
+                        )
             return made
 
         with ThreadPoolExecutor(1) as helper:

@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +84,16 @@ def test_a_fault_gets_one_line_and_leaves_earlier_output_alone(arguments, messag
     assert line.startswith("xraygrad: error: ")
     assert message in line
     assert snapshot() == before
+
+
+def test_warps_own_remarks_do_not_bury_the_error():
+    program = "import sys, xraygrad._cli as cli; sys.exit(cli.main())"
+    command = [sys.executable, "-c", program, "reconstruct", "--device", "cuda"]
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, capture_output=True, text=True, env=hidden)
+    assert done.returncode == 1
+    assert done.stderr.count("\n") == 1
+    assert "no CUDA device is available" in done.stderr
 
 
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
