@@ -1,8 +1,10 @@
 """The shape that every operator has: arrays, outputs, workspaces, status and plans."""
 
+import gc
 import inspect
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -89,6 +91,8 @@ def test_overlaps_are_refused():
             xg.transmit(inputs, **outputs, validate=False)
     with pytest.raises(xg.ContractError, match="out_grad_L overlaps seed_T"):
         xg.transmission_vjp(L, seed_T=room[:4], out_grad_L=room[:4])
+    with pytest.raises(xg.ContractError, match=r"out_grad_input overlaps target\.grad"):
+        xg.mse(room[:4], L, out_grad_input=L.grad)
     xg.transmit(room[:4], out_log_T=room[4:])
     xg.transmission_vjp(L, seed_log_T=room[4:], out_grad_L=L.grad)
     assert L.grad.numpy().tolist() == [1] * 4
@@ -148,6 +152,26 @@ def test_a_repeated_call_allocates_nothing_and_a_new_scalar_compiles_nothing(dev
     with mock.patch.object(type(device.get_allocator()), "allocate", side_effect=AssertionError):
         calls(1.0), calls(2.0)
     assert pointwise_kernel.cache_info().misses == kernels
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, out: xg.transmit(x, x, out_counts=out),
+        lambda x, out: xg.transmission_nll(x, x, x, out_grad_L=out),
+        lambda x, out: xg.gaussian_xray_nll(x, x, x, reduction="none", out=out),
+        lambda x, out: xg.project(x, xg.ParallelBeam([0], 1), out=out),
+        lambda x, out: xg.total_variation(x, smoothing=1, out_grad_volume=out),
+    ],
+)
+def test_a_workspace_keeps_none_of_the_callers_arrays_alive(call):
+    arrays, workspace = [wp.ones((1, 1, 1)) for _ in range(2)], xg.default_workspace()
+    workspace._prepared.clear()
+    watchers = [weakref.ref(array) for array in arrays]
+    call(*arrays)
+    arrays.clear()
+    gc.collect()
+    assert [watcher() for watcher in watchers] == [None, None]
 
 
 def test_reduction_scratch_does_not_grow_with_the_data():

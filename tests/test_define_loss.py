@@ -53,6 +53,8 @@ def test_a_users_loss_has_all_that_the_built_in_ones_have(dtype):
         np.testing.assert_allclose(grad.numpy(), [6, 0, 27])
     with pytest.raises(xg.ContractError, match=r"order=0.5 must be in \[1, 9\]"):
         loss(x, x, order=0.5)
+    assert "32" not in xg.plan(loss, x, x).guarantee.error_bound
+    assert "32" in xg.plan(xg.mse, x, x).guarantee.error_bound
     assert loss.__doc__.startswith("A power")
     assert str(inspect.signature(loss)).startswith("(size, count, *, order=2, weight=None")
 

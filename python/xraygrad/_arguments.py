@@ -133,12 +133,15 @@ def span(array: Array) -> tuple[int, int]:
 
 
 def find_overlap(
-    spans: Mapping[str, tuple[int, int]], written: Collection[str]
+    spans: Mapping[str, tuple[int, int]],
+    written: Collection[str],
+    allowed: Collection[tuple[str, str]] = (),
 ) -> tuple[str, str] | None:
     """The names of a written span and another that shares a byte with it, if there are any."""
     for name in written:
         start, stop = spans[name]
         for other, (low, high) in spans.items():
-            if low < stop and start < high and other != name and start < stop and low < high:
+            shared = low < stop and start < high and start < stop and low < high
+            if shared and other != name and (name, other) not in allowed:
                 return name, other
     return None

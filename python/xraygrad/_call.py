@@ -16,7 +16,7 @@ import warp as wp
 from xraygrad._arguments import Array, byte_size, find_overlap, require_array
 from xraygrad._errors import ContractError
 from xraygrad._launch import Launches, compiling
-from xraygrad._recipe import Arrays, Recipe
+from xraygrad._recipe import Arrays, Recipe, gradient_name
 from xraygrad._tape import Backward, active_inputs, active_tape, check_recordable
 from xraygrad._validation import Validator
 from xraygrad._workspace import Workspace, default_workspace, same_stream
@@ -39,6 +39,8 @@ class Prepared(Generic[R]):
         self.launches = Launches(recipe.steps, workspace)
         self._sizes = {name: byte_size(a) for name, a in {**arrays, **recipe.constants}.items()}
         self._given = [name for name in recipe.writes if name in arrays]
+        # An input's own .grad is a fine place for its gradient.
+        self._own_gradients = {(gradient_name(name), f"{name}.grad") for name in arrays}
         self._missing = {k: layout for k, layout in recipe.writes.items() if k not in arrays}
         self._validator: Validator | None = None
         self._adjoints: dict[tuple[str, ...], Launches] = {}
@@ -58,22 +60,16 @@ class Prepared(Generic[R]):
 
     def check_overlap(self, arrays: Arrays, recording: bool) -> None:
         """Refuse an output that shares memory with anything else in the call."""
-        spans, grads, written = {}, [], self._given
+        spans = {}
         for name, size in self._sizes.items():
-            array = arrays[name]
-            start = array.ptr or 0
+            start = arrays[name].ptr or 0
             spans[name] = (start, start + size)
-            if (grad := array.grad) is not None:
-                grads.append((f"{name}.grad", name, grad.ptr or 0))
-        for label, name, start in grads:
-            spans[label] = (start, start + self._sizes[name])
+            if (grad := arrays[name].grad) is not None:
+                spans[f"{name}.grad"] = (grad.ptr or 0, (grad.ptr or 0) + size)
+        written = self._given
         if recording:  # the backward pass clears the outputs' gradients
-            written = written + [label for label, name, _ in grads if name in written]
-        gradients = [name for name in written if name.startswith("out_grad_")]
-        clash = find_overlap(spans, [name for name in written if name not in gradients])
-        if gradients and not clash:  # an input's own .grad is a fine place for its gradient
-            clash = find_overlap({name: spans[name] for name in self._sizes}, gradients)
-        if clash:
+            written = written + [f"{name}.grad" for name in written if f"{name}.grad" in spans]
+        if clash := find_overlap(spans, written, self._own_gradients):
             raise ContractError("{} overlaps {}: give it memory of its own".format(*clash))
 
     def allocate(self, arrays: dict[str, Array], recording: bool) -> None:

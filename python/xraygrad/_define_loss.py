@@ -14,7 +14,7 @@ from xraygrad._call import operator
 from xraygrad._errors import ContractError
 from xraygrad._loss import REDUCTIONS, Loss
 from xraygrad._pointwise import BROADCAST, Elements
-from xraygrad._recipe import Recipe, gradient_name
+from xraygrad._recipe import CONDITIONED, Recipe, gradient_name
 from xraygrad_kernels.domains import FINITE, Domain, interval
 from xraygrad_kernels.loss import Signature, condition_formula, loss_formula
 from xraygrad_kernels.program import Role
@@ -70,6 +70,7 @@ class _LossDefinition:
     domains: Domains | Callable[..., Domains]
     differentiable: tuple[str, ...]
     reductions: tuple[str, ...]
+    error_bound: str
 
     @property
     def switches(self) -> tuple[str, ...]:
@@ -150,11 +151,9 @@ class _LossDefinition:
                 self.loss(values),
                 {k: values[gradient_name(k)] for k in self.differentiable},
             )
-            return (
-                loss.vjp(values["seed"], gradients)
-                if is_vjp
-                else loss.forward(values["out"], gradients)
-            )
+            make, value = (loss.vjp, "seed") if is_vjp else (loss.forward, "out")
+            guarantee = CONDITIONED._replace(error_bound=self.error_bound)
+            return dataclasses.replace(make(values[value], gradients), guarantee=guarantee)
 
         write.__name__ = write.__qualname__ = name
         write.__doc__, write.__module__, write.__annotations__ = doc, module, {}
@@ -172,6 +171,7 @@ def define_loss(
     differentiable: Sequence[str] | None = None,
     reductions: Sequence[str] = ("mean", "sum", "none"),
     positional: Sequence[str] = (),
+    error_bound: str = "that of the functions which define it",
     doc: str | None = None,
 ) -> LossOperator:
     """Make a loss operator from two ``wp.func`` of one element. See :doc:`/losses`.
@@ -195,6 +195,7 @@ def define_loss(
         differentiable: The inputs that get gradients; all by default.
         reductions: Those allowed, the default first. ``"batchmean"`` may be among them.
         positional: Keywords that may also follow the inputs by position.
+        error_bound: What its plans' ``guarantee`` says of one element's error.
         doc: The operator's docstring; by default that of ``value``.
     """
     if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
@@ -220,7 +221,14 @@ def define_loss(
         for key in names:
             require_choice(what, key, choices)
     definition = _LossDefinition(
-        name, (value, derivative), arguments, defaults, domains or {}, wanted, tuple(reductions)
+        name,
+        (value, derivative),
+        arguments,
+        defaults,
+        domains or {},
+        wanted,
+        tuple(reductions),
+        error_bound,
     )
     if definition.switches != arguments[len(arguments) - len(definition.switches) :]:
         raise ContractError(f"value must take its switches, {definition.switches}, last")

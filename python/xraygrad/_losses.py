@@ -3,6 +3,7 @@
 from typing import Any
 
 from xraygrad._define_loss import LossOperator, define_loss
+from xraygrad._recipe import CONDITIONED
 from xraygrad._sigma_floor import sigma_floor
 from xraygrad_kernels import probability_losses as probability
 from xraygrad_kernels import regression_losses as regression
@@ -10,7 +11,8 @@ from xraygrad_kernels import regression_losses as regression
 
 def _built_in(kernels: Any, name: str, doc: str, **options: Any) -> LossOperator:
     value, slopes = getattr(kernels, name), getattr(kernels, f"{name}_slopes")
-    return define_loss(name, value, slopes, doc=f"{doc}\n\nSee :doc:`/losses`.", **options)
+    options |= {"doc": f"{doc}\n\nSee :doc:`/losses`.", "error_bound": CONDITIONED.error_bound}
+    return define_loss(name, value, slopes, **options)
 
 
 mse = _built_in(regression, "mse", "The squared error, (input - target)².")

@@ -10,12 +10,15 @@ from xraygrad._call import operator
 from xraygrad._errors import ContractError
 from xraygrad._geometry import ParallelBeam
 from xraygrad._projector import Projector
-from xraygrad._recipe import Layout, Recipe, Scan, gradient_name, no_result
+from xraygrad._recipe import CONDITIONED, Layout, Recipe, Scan, gradient_name, no_result
 from xraygrad._validation import finite_scan
 from xraygrad._workspace import Workspace
 from xraygrad_kernels.status import Flag
 
 _AXES = {"volume": "(slices, ny, nx)", "projections": "(views, rows, columns)"}
+_GUARANTEE = CONDITIONED._replace(
+    error_bound="32·u times the sum of the terms' sizes, with ray positions rounded to float32"
+)
 
 
 class _LinearMap:
@@ -65,6 +68,7 @@ class _LinearMap:
             lambda active: projector.steps(not forward, "seed", gradient, Flag.GRADIENT, add=True),
             {name: (False, reason.format(name, self._name)) for name in self._live},
             projector.constants,
+            _GUARANTEE,
         )
 
     def vjp(self, seed: Array | None, grad: Array | None) -> Recipe[None]:
@@ -79,6 +83,7 @@ class _LinearMap:
             no_result,
             self._scans(seed=require_three_axes("seed", seed, shape=self._shape)),
             constants=self._projector.constants,
+            guarantee=_GUARANTEE,
         )
 
 

@@ -92,7 +92,7 @@ def transmit(
     outputs = elements.elementwise(wanted)
 
     def adjoint(active: tuple[str, ...]) -> list[Step]:
-        seeds = elements.elementwise(dict.fromkeys(map(seed_name, wanted)))
+        seeds = elements.elementwise(dict.fromkeys(seed_name(y.name) for y in outputs))
         added = elements.gradients(dict.fromkeys(active), accumulate=True)
         return _vjp_steps(elements, seeds, added)
 
