@@ -1,8 +1,4 @@
-"""Differentiable X-ray operators for NVIDIA Warp.
-
-``__init__.pyi`` lists the public names. Each loads on first use, so importing the package does
-not import Warp.
-"""
+"""Differentiable X-ray operators for NVIDIA Warp."""
 
 import ast
 import importlib
@@ -11,6 +7,7 @@ from typing import Any
 
 __version__ = "0.1.0"
 
+# The stub lists the public names. Each loads on first use, so importing this imports no Warp.
 _HOMES = {
     name.name: statement.module
     for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body

@@ -41,7 +41,7 @@ class Plan(Generic[R]):
 
     @property
     def result(self) -> R:
-        """What :meth:`run` returns and fills: the same arrays every time."""
+        """What :meth:`run` fills and returns, which is the same arrays every time."""
         return self._result
 
     @property
