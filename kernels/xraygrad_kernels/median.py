@@ -2,7 +2,8 @@
 
 Floats map to integer keys of the same order. Each pass counts the next 11 bits of the keys that
 match the bits found so far, and its last block picks the bin that holds the median. Counts are
-integers, so their order does not matter. The state is [prefix, rank, histogram].
+integers, so their order does not matter. The state is [prefix, rank, histogram], and
+a CUDA block has 256 threads.
 """
 
 from functools import cache
@@ -28,7 +29,8 @@ _Arguments: Any = arguments(
 
 _COMMON = (
     per_backend(
-        "const int lane = threadIdx.x, lanes = blockDim.x; __shared__ unsigned counts[BINS];"
+        "constexpr int lanes = 256; const int lane = threadIdx.x;"
+        "__shared__ unsigned counts[BINS];"
         "auto sync = [] { __syncthreads(); };"
         "auto add = [](unsigned* at, unsigned n) { atomicAdd(at, n); };",
         "const int lane = 0, lanes = 1; unsigned counts[BINS]; auto sync = [] {};"
@@ -59,15 +61,13 @@ _COUNT = (
     + "} }; const Stored* values = (const Stored*)a.values;"
     + per_backend(
         """
-        wp::int64 index = item;
-        for (; index + 7ll * a.items < a.size; index += 8ll * a.items) {
+        for (wp::int64 index = item; index < a.size; index += 8ll * a.items) {
             Stored batch[8];
             #pragma unroll
-            for (int k = 0; k < 8; ++k) batch[k] = values[index + wp::int64(k) * a.items];
+            for (int k = 0; k < 8; ++k) batch[k] = values[wp::min(index + k * a.items, a.size - 1)];
             #pragma unroll
-            for (int k = 0; k < 8; ++k) count(batch[k]);
+            for (int k = 0; k < 8; ++k) if (index + k * a.items < a.size) count(batch[k]);
         }
-        for (; index < a.size; index += a.items) count(values[index]);
         """,
         """
         const wp::int64 stop = a.size * (item + 1) / a.items;
@@ -82,15 +82,38 @@ _COUNT = (
     + per_backend("__threadfence(); sync();", "")
     + "return a.items / lanes;"
 )
-_PICK = """
+_PICK = (
+    """
     const int share = BINS / lanes;
-    volatile unsigned* own = histogram + lane * share;
+    const unsigned known_rank = state[1];
+    #pragma unroll 8
+    for (int bin = lane; bin < BINS; bin += lanes)
+        counts[bin] = ((volatile unsigned*)histogram)[bin];
+    for (int bin = lane; bin < BINS; bin += lanes) histogram[bin] = 0;
+    sync();
+    const unsigned* own = counts + lane * share;
     unsigned mine = 0, before = 0, total = 0;
     for (int k = 0; k < share; ++k) mine += own[k];
-    counts[lane] = mine;
-    const unsigned known_rank = state[1];
-    sync();
-    for (int k = 0; k < lanes; ++k) { before += k < lane ? counts[k] : 0; total += counts[k]; }
+    """
+    + per_backend(
+        """
+        __shared__ unsigned warps[lanes / 32];
+        unsigned through = mine;
+        for (int step = 1; step < 32; step *= 2) {
+            const unsigned earlier = __shfl_up_sync(~0u, through, step);
+            through += lane % 32 >= step ? earlier : 0;
+        }
+        if (lane % 32 == 31) warps[lane / 32] = through;
+        sync();
+        before = through - mine;
+        for (int k = 0; k < lanes / 32; ++k) {
+            before += k < lane / 32 ? warps[k] : 0;
+            total += warps[k];
+        }
+        """,
+        "total = mine;",
+    )
+    + """
     const unsigned rank = a.known ? known_rank : (total - 1) / 2;
     if (total == 0 && lane == 0 && shift == 0) *(Out*)a.out = 0;
     if (rank >= before && rank - before < mine) {
@@ -103,8 +126,8 @@ _PICK = """
         T median; memcpy(&median, &key, sizeof(key));
         if (shift == 0) *(Out*)a.out = Out(median * a.scale);
     }
-    for (int k = 0; k < share; ++k) own[k] = 0;
-"""
+    """
+)
 
 
 @wp.func_native("((unsigned*)a.state)[word] = 0;")

@@ -115,6 +115,8 @@ def pointwise_kernel(program: Program) -> Kernel:
             if halted(a.status):
                 return
         item = a.first + wp.tid()
+        if wp.static(scans and cuda):
+            item = a.items - 1 - item  # end where the work will start, and leave that in the cache
         s = State()
         begin(a, s, item)
         if wp.static(cuda):
