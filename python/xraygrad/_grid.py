@@ -17,8 +17,6 @@ from xraygrad_kernels.shell import pointwise_kernel
 #: The first stretch of scratch is left to numbers that one step computes for a later one.
 HEADER = Scratch(0, 256)
 _CPU_CHUNK = 2**14
-#: How many times over a scan's grid fills the GPU.
-TUNE = {"scan": 1}
 
 
 class Grid(NamedTuple):
@@ -45,7 +43,7 @@ def _waves(program: Program) -> int:
     """
     written = len(program.sums(Role.ELEMENT))
     if not program.outputs:
-        return TUNE["scan"]
+        return 32
     if written < len(program.outputs):
         return 1
     return 4 if any(x.role is Role.TRAILING for x in program.inputs) else 32 * written
@@ -79,7 +77,7 @@ def _grid(program: Program, size: int, sizes: Mapping[str, int], device: wp.Devi
     else:
         if program.sums(Role.LEADING):
             packs = -(-packs // 32) * 32  # no warp straddles two rows
-        segments = int(_waves(program) * device.sm_count * RESIDENT_THREADS) // packs
+        segments = _waves(program) * device.sm_count * RESIDENT_THREADS // packs
     return Grid(columns, rows, packs, max(1, min(segments, rows)))
 
 
