@@ -72,8 +72,11 @@ def test_the_centre_is_found_when_the_last_view_repeats_the_first(turn, columns)
     assert ct.find_center(scan) == pytest.approx(73.3 - columns.start, abs=0.3)
 
 
-def test_a_centre_that_cannot_be_found_is_asked_for():
-    scan = part(ct.simulate_scan(64, views=60)[0], slice(0, 30), slice(20, 50))
+@pytest.mark.parametrize(
+    ("views", "columns"), [(30, slice(20, 50)), (1, slice(64)), (2, slice(64))]
+)
+def test_a_centre_that_cannot_be_found_is_asked_for(views, columns):
+    scan = part(ct.simulate_scan(64, views=60)[0], slice(views), columns)
     with pytest.raises(ct.ScanError, match="give it with --center"):
         ct.reconstruct(scan)
 

@@ -48,6 +48,7 @@ def test_what_is_assumed_is_noted(tmp_path):
         ({}, {"theta": PLAIN["theta"] * np.nan}, "angle 0 is not finite"),
         ({}, {"data_dark": np.zeros((2, 3, 31))}, r"data_dark has shape \(2, 3, 31\)"),
         ({}, {"data": PLAIN["data"][0]}, r"exchange/data has shape \(3, 32\)"),
+        ({}, {"data": PLAIN["data"] * 0}, "no count is above the dark field"),
         ({}, {"data": "counts"}, "must hold real numbers"),
         ({}, {"data_dark": PLAIN["data_white"], "data_white": PLAIN["data_dark"]}, "swapped"),
         ({"theta": {"units": "mm"}}, {}, "neither degrees nor radians"),

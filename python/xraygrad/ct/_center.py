@@ -34,7 +34,7 @@ def _by_centroid(sinogram: Floats, angles: Floats) -> float | None:
     ):
         return None
     design = np.stack([np.ones_like(angles), np.cos(angles), np.sin(angles)], axis=1)
-    if np.linalg.cond(design) > 100:
+    if len(angles) < 3 or np.linalg.cond(design) > 100:
         return None
     middle = (width - 1) / 2
     centroids = middle + depth @ (columns - middle) / np.maximum(mass, mass.mean() / 2)

@@ -105,6 +105,10 @@ class Scan:
                 "the flat field is no brighter than the dark, or the counts are not finite, in "
                 f"{self.dead.sum()} of {self.dead.size} pixels: are flat and dark swapped?"
             )
+        if not (self.mask & (self.counts > self.dark)).any():
+            raise ScanError(
+                "no count is above the dark field: was the beam off, or the scan aborted?"
+            )
         negative = self.mask & (self.counts < 0)
         self.counts[negative] = 0
         self.notes = list(notes)
