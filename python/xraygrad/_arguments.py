@@ -76,6 +76,11 @@ def require_three_axes(
     return array
 
 
+def reduced_type(name: str, value: object, real: DType) -> DType:
+    """The type of a reduced result or its seed: ``real``, unless it is given as float64."""
+    return real if value is None else require_array(name, value, (real, wp.float64), (1,)).dtype
+
+
 def require_number(name: str, value: object, domain: Domain = FINITE) -> float:
     """Return ``value`` as a float if it is a number in the domain."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):

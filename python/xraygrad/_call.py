@@ -26,7 +26,8 @@ R = TypeVar("R")
 
 #: Recipes that a workspace remembers; the oldest makes way.
 _REMEMBERED = 256
-_PROTOCOL = ("workspace", "stream", "tape", "validate")
+#: The keywords that every operator takes, with their defaults.
+PROTOCOL = {"workspace": None, "stream": None, "tape": None, "validate": True}
 
 
 class Prepared(Generic[R]):
@@ -148,7 +149,7 @@ class Definition(Generic[R]):
             if isinstance(value, wp.array):
                 arrays[name] = value
                 looks.append((name, value.dtype, value.shape, value.strides, id(value.device)))
-            elif name not in _PROTOCOL:
+            elif name not in PROTOCOL:
                 looks.append((name, type(value), value, None, 0))
         key: Hashable = (self, *looks)
         try:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias, cast
 import warp as wp
 
 from xraygrad._arguments import FLOATS, Array, listing, require_choice
-from xraygrad._call import operator
+from xraygrad._call import PROTOCOL, operator
 from xraygrad._errors import ContractError
 from xraygrad._loss import REDUCTIONS, Loss
 from xraygrad._pointwise import BROADCAST, Elements
@@ -20,8 +20,7 @@ from xraygrad_kernels.loss import Signature, condition_formula, loss_formula
 from xraygrad_kernels.program import Role
 
 Domains: TypeAlias = Mapping[str, str | tuple[Any, str]]
-_PROTOCOL = {"workspace": None, "stream": None, "tape": None, "validate": True}
-_RESERVED = {"weight", "mask", "reduction", "out", "seed", *_PROTOCOL}
+_RESERVED = {"weight", "mask", "reduction", "out", "seed", *PROTOCOL}
 
 
 class LossOperator(Protocol):
@@ -41,10 +40,10 @@ def _interval(name: str, text: object) -> Domain:
         ) from None
 
 
-def _argument_types(role: str, function: object) -> dict[str, Any]:
+def _argument_names(role: str, function: object) -> tuple[str, ...]:
     if not isinstance(function, wp.Function):
         raise ContractError(f"{role} must be a function decorated with @wp.func, not {function!r}")
-    return dict(function.input_types)
+    return tuple(function.input_types)
 
 
 def _require_type(name: str, function: Any, elements: Elements) -> None:
@@ -106,7 +105,7 @@ class _LossDefinition:
                 elements.add(name, values[name], domains[name], (Role.SCALAR, *BROADCAST), either)
         if values["weight"] is not None:
             elements.add("weight", values["weight"], FINITE, BROADCAST, either)
-        elements.add_mask(values["mask"], BROADCAST)
+        elements.add_mask(values["mask"])
         return elements
 
     def loss(self, values: Mapping[str, Any]) -> Loss:
@@ -131,7 +130,7 @@ class _LossDefinition:
         defaults |= dict.fromkeys(
             ("seed" if is_vjp else "out", *map(gradient_name, self.differentiable))
         )
-        defaults |= {k: v for k, v in _PROTOCOL.items() if not (is_vjp and k == "tape")}
+        defaults |= {k: v for k, v in PROTOCOL.items() if not (is_vjp and k == "tape")}
         leading = [k for k in self.arguments if k not in self.parameters] + list(positional)
         signature = inspect.Signature(
             [
@@ -200,8 +199,8 @@ def define_loss(
     """
     if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
         raise ContractError(f"name={name!r} must be an ASCII identifier")
-    arguments, defaults = tuple(_argument_types("value", value)), dict(parameters or {})
-    if len(_argument_types("derivative", derivative)) != len(arguments):
+    arguments, defaults = _argument_names("value", value), dict(parameters or {})
+    if len(_argument_names("derivative", derivative)) != len(arguments):
         raise ContractError(f"derivative must take the same arguments as value: {arguments}")
     for taken in (k for k in arguments if k in _RESERVED or k.startswith("out_grad_")):
         raise ContractError(f"value has an argument {taken!r}, a keyword of every loss: rename it")

@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
 
-import warp as wp
-
-from xraygrad._arguments import Array, given, require_array, require_choice, require_some
+from xraygrad._arguments import Array, given, reduced_type, require_choice, require_some
 from xraygrad._pointwise import Elements
 from xraygrad._recipe import Recipe, Step, gradient_name, no_result
 from xraygrad_kernels.domains import FINITE
@@ -39,8 +37,7 @@ class Loss:
         elements = self._elements
         if self._reduction == "none":
             return elements.elementwise({name: array})[0]
-        dtypes = (elements.real, wp.float64)
-        dtype = elements.real if array is None else require_array(name, array, dtypes, (1,)).dtype
+        dtype = reduced_type(name, array, elements.real)
         return Operand(name, Role.DEVICE_SCALAR, dtype, averaged=True)
 
     def _steps(self, outputs: Sequence[Operand], seed: Operand) -> list[Step]:

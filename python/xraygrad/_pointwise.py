@@ -118,10 +118,10 @@ class Elements:
         """Have validation blame the input that the result is named for, unless it is above 0."""
         self._conditions.append((condition, POSITIVE._replace(rule=rule)))
 
-    def add_mask(self, mask: object, roles: Sequence[Role] = (Role.ELEMENT,)) -> None:
+    def add_mask(self, mask: object) -> None:
         """Add the mask, if there is one."""
         if mask is not None:
-            self.add("mask", mask, None, roles, MASKS)
+            self.add("mask", mask, None, BROADCAST, MASKS)
             self.operands["mask"] = Operand("mask", self.operands["mask"].role, wp.uint8, gate=True)
 
     def arrays(self, *names: str) -> tuple[str, ...]:

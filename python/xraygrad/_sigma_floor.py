@@ -4,7 +4,7 @@ from operator import itemgetter
 
 import warp as wp
 
-from xraygrad._arguments import FLOATS, Array, arithmetic_type, require_array
+from xraygrad._arguments import FLOATS, Array, arithmetic_type, reduced_type, require_array
 from xraygrad._call import operator
 from xraygrad._grid import HEADER
 from xraygrad._recipe import CONDITIONED, Layout, Recipe, Step
@@ -29,7 +29,7 @@ def sigma_floor(
     See :doc:`/losses`.
     """
     real = arithmetic_type(require_array("sigma", sigma, FLOATS).dtype)
-    dtype = real if out is None else require_array("out", out, (real, wp.float64), (1,)).dtype
+    dtype = reduced_type("out", out, real)
     # Every block adds a histogram to the common one, so few blocks do much each.
     if (device := wp.get_device(sigma.device)).is_cuda:
         items = 256 * min(sigma.size // 2048 + 1, 8 * device.sm_count)

@@ -8,6 +8,7 @@ from xraygrad._arguments import (
     REALS,
     Array,
     given,
+    reduced_type,
     require_array,
     require_number,
     require_some,
@@ -78,7 +79,7 @@ def total_variation(
         out_grad_volume: Receives the gradient from the same pass.
     """
     variation = _Variation(volume, smoothing, out_grad_volume, workspace)
-    dtype = wp.float32 if out is None else require_array("out", out, REALS, (1,)).dtype
+    dtype = reduced_type("out", out, wp.float32)
     writes = {"out": Layout((1,), dtype)} | variation.writes
     return Recipe(
         f"float32/{'+'.join(writes)}",

@@ -10,7 +10,7 @@ from xraygrad._arguments import Array, given, require_choice, require_some
 from xraygrad._call import operator
 from xraygrad._errors import ContractError, TransmissionError
 from xraygrad._loss import Loss
-from xraygrad._pointwise import BROADCAST, Elements
+from xraygrad._pointwise import Elements
 from xraygrad._recipe import CONDITIONED, Recipe, Step, no_result, seed_name
 from xraygrad._transmission_spec import BEAM_ROLES, add_beam, check_size, under_spec
 from xraygrad._workspace import Workspace
@@ -217,7 +217,7 @@ def _likelihood(
         elements.add("exposure", exposure, NON_NEGATIVE, (Role.LEADING,))
     if background is not None:
         elements.add("background", background, NON_NEGATIVE, BEAM_ROLES)
-    elements.add_mask(mask, BROADCAST)
+    elements.add_mask(mask)
     return Loss(elements, nll_formula(exposure is not None, background is not None), reduction)
 
 

@@ -18,13 +18,16 @@ def _sinogram(scan: Scan) -> tuple[Floats, Floats]:
 
 def _by_centroid(sinogram: Floats, angles: Floats) -> float | None:
     """An object's centre of mass circles the axis. None unless air shows on both sides of it."""
+    design = np.stack([np.ones_like(angles), np.cos(angles), np.sin(angles)], axis=1)
+    if len(angles) < 3 or np.linalg.cond(design) > 100:
+        return None
     width = sinogram.shape[1]
     margin, columns = max(1, width // 32), np.arange(width)
     left, right = sinogram[:, :margin].mean(axis=1), sinogram[:, -margin:].mean(axis=1)
     air = np.mean(left + right) / 2
     depth = sinogram - air
     mass = depth.sum(axis=1)
-    noise = np.median(np.abs(np.diff(left - right))) if len(angles) > 1 else 0.0
+    noise = np.median(np.abs(np.diff(left - right)))
     peak = depth.mean(axis=0).max()
     # An object that leaves the detector shows as sides that are dark, or unequal.
     if not (
@@ -32,9 +35,6 @@ def _by_centroid(sinogram: Floats, angles: Floats) -> float | None:
         and abs(air) < 0.1 * peak
         and np.abs(left - right).max() < 0.03 * peak + 6 * noise
     ):
-        return None
-    design = np.stack([np.ones_like(angles), np.cos(angles), np.sin(angles)], axis=1)
-    if len(angles) < 3 or np.linalg.cond(design) > 100:
         return None
     middle = (width - 1) / 2
     centroids = middle + depth @ (columns - middle) / np.maximum(mass, mass.mean() / 2)
