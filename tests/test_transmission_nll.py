@@ -200,3 +200,16 @@ def test_the_largest_size_is_right_to_its_last_element(cuda):
     value = xg.transmission_nll(L, y, 2.0, out=wp.zeros(1, dtype=wp.float64), out_grad_L=grad)
     assert value.numpy()[0] == 2 * (size - 1)
     np.testing.assert_allclose(grad[size - 3 :].numpy(), [-2, -2, 0], atol=1e-30)
+
+
+def test_a_large_masked_mean_adds_to_a_scalar_gradient():
+    rng = np.random.default_rng(3)
+    L, y = rng.uniform(0, 3, 2**23 + 5).astype("f4"), rng.uniform(1, 50, 2**23 + 5).astype("f4")
+    mask, n0 = rng.random(L.size) < 0.7, put([100], grad=True)
+    n0.grad.fill_(2.0)
+    with wp.Tape() as tape:
+        loss = xg.transmission_nll(put(L), put(y), n0, mask=put(mask, bool), reduction="mean")
+    tape.backward(loss)
+    rate, y = 100 * np.exp(-L[mask].astype("f8")), y[mask].astype("f8")
+    np.testing.assert_allclose(loss.numpy(), np.mean(rate - y + y * np.log(y / rate)), rtol=1e-6)
+    np.testing.assert_allclose(n0.grad.numpy(), 2 + np.mean(rate - y) / 100, rtol=1e-6)

@@ -5,12 +5,12 @@ from typing import Any
 
 import warp as wp
 
-from xraygrad_kernels.build import DType, Kernel, arguments, kernel, per_backend
+from xraygrad_kernels.build import DType, Kernel, arguments, kernel, on_cuda, per_backend
 from xraygrad_kernels.memory import loader, storer
 from xraygrad_kernels.status import arrives_last, halted, raise_flags
 
 #: Partial sums set aside for each total, whatever the size of the data.
-MAX_PARTIALS = 8448
+MAX_PARTIALS = 16896
 
 _load = loader(wp.float64)
 _store = storer(wp.float64, wp.float64, False)
@@ -19,6 +19,16 @@ _store = storer(wp.float64, wp.float64, False)
 @wp.func_native(per_backend("return blockDim.x;", "return 1;"))
 def block_size() -> int:
     """The number of work items in a block."""
+
+
+@wp.func
+def share(item: int, items: int, size: int) -> tuple[wp.int64, wp.int64, wp.int64]:
+    """The start, stop and step of an item's terms: interleaved on CUDA, one stretch on the CPU."""
+    k = wp.int64(item)
+    if on_cuda():
+        return k, wp.int64(size), wp.int64(items)
+    start = wp.int64(size) * k // wp.int64(items)
+    return start, wp.int64(size) * (k + wp.int64(1)) // wp.int64(items), wp.int64(1)
 
 
 @wp.func_native(
@@ -55,12 +65,19 @@ def _share_of_partials(partials: wp.uint64, count: int) -> wp.float64: ...
 # region book:grid_sum
 @wp.func
 def grid_sum(
-    value: wp.float64, item: int, items: int, partials: wp.uint64, status: wp.uint64, slot: int
+    value: wp.float64,
+    item: int,
+    items: int,
+    partials: wp.uint64,
+    status: wp.uint64,
+    slot: int,
+    folded_later: bool = False,
 ) -> tuple[wp.float64, bool]:
     """The sum of ``value`` over all work items, and whether this thread is the one that holds it.
 
     Each block stores its own sum. Whichever block finishes last adds those up in index order,
-    so the result does not depend on which one that is.
+    so the result does not depend on which one that is. A large grid leaves them to a later
+    kernel, so that no block waits to be counted.
     """
     size = block_size()
     blocks = (items + size - 1) // size
@@ -68,15 +85,29 @@ def grid_sum(
     total = block_sum(value)
     if leads:
         _store(partials, wp.int64(item // size), total)
+    if folded_later:
+        return total, False
     if not arrives_last(status, slot, blocks):
         return total, False
     return block_sum(_share_of_partials(partials, blocks)), leads
     # endregion book:grid_sum
 
 
+@wp.func
+def mean_divisor(divisor: wp.float64, count: wp.uint64) -> wp.float64:
+    """``divisor`` times the number at the address ``count``, unless that is 0; at least 1."""
+    product = divisor
+    if count != wp.uint64(0):
+        product *= _load(count, wp.int64(0))
+    return wp.max(product, wp.float64(1))
+
+
 @cache
 def fold_kernel(dtype: DType, accumulate: bool, by_block: bool) -> Kernel:
-    """out[j] = Σ partials[j·out_stride + k·term_stride] over k < terms, a block or thread per j."""
+    """out[j] = Σ partials[j·out_stride + k·term_stride] over k < terms, a block or thread per j.
+
+    The sum is divided by the ``mean_divisor``, which is 1 unless its fields are set.
+    """
     store = storer(dtype, wp.float64, accumulate)
     Arguments: Any = arguments(
         partials=wp.uint64,
@@ -85,10 +116,12 @@ def fold_kernel(dtype: DType, accumulate: bool, by_block: bool) -> Kernel:
         terms=wp.int64,
         out_stride=wp.int64,
         term_stride=wp.int64,
+        divisor=wp.float64,
+        count=wp.uint64,
         flag=wp.int32,
     )
 
-    @kernel("fold", Arguments)
+    @kernel("fold", Arguments, launch_bounds=1024)
     def fold(a: Arguments) -> None:
         item = a.first + wp.tid()
         team = wp.where(by_block, block_size(), 1)
@@ -103,6 +136,7 @@ def fold_kernel(dtype: DType, accumulate: bool, by_block: bool) -> Kernel:
         if wp.static(by_block):
             total = block_sum(total)
         if item % team == 0:
+            total /= mean_divisor(a.divisor, a.count)
             raise_flags(a.status, wp.where(store(a.out, wp.int64(j), total), 0, a.flag))
 
     return fold

@@ -16,7 +16,7 @@ import warp as wp
 from xraygrad_kernels.build import Kernel, arguments, kernel, struct
 from xraygrad_kernels.memory import storer
 from xraygrad_kernels.program import RESIDENT_THREADS, Program, Role
-from xraygrad_kernels.reduction import grid_sum
+from xraygrad_kernels.reduction import grid_sum, mean_divisor
 from xraygrad_kernels.shell_source import ShellSource
 from xraygrad_kernels.status import halted, raise_flags, report_offender
 
@@ -36,7 +36,8 @@ def _publisher(program: Program, slot: int, source: ShellSource, Arguments: Any,
     @wp.func
     def publish(a: Arguments, s: wp.ref[State], item: int) -> None:
         at = addresses(a)
-        value, holds = grid_sum(own_share(s), item, a.items, at[1], a.status, slot)
+        later = a.folded_later != 0
+        value, holds = grid_sum(own_share(s), item, a.items, at[1], a.status, slot, later)
         if holds:
             if wp.static(averaged):
                 value /= s.divisor
@@ -60,7 +61,7 @@ def pointwise_kernel(program: Program) -> Kernel:
         _publisher(program, slot, source, Arguments, State)
         for slot in range(len(program.sums(Role.DEVICE_SCALAR)))
     ]
-    totals = len(publishers)
+    totals, averages = len(publishers), any(x.averaged for x in program.inputs + program.outputs)
 
     @wp.func_native(source.begin())
     def begin(a: Arguments, s: wp.ref[State], item: int) -> None: ...
@@ -118,6 +119,8 @@ def pointwise_kernel(program: Program) -> Kernel:
         if wp.static(scans and cuda):
             item = a.items - 1 - item  # end where the work will start, and leave that in the cache
         s = State()
+        if wp.static(averages):
+            s.divisor = mean_divisor(a.divisor, a.count)
         begin(a, s, item)
         if wp.static(cuda):
             walk(a, s, True)  # aligned, whole rows need no test for each lane

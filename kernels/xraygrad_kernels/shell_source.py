@@ -56,6 +56,7 @@ class ShellSource:
             "divisor": wp.float64,
             "count": wp.uint64,  # 0, or the address of a float64 that multiplies the divisor
             "first_operand": wp.uint32,
+            "folded_later": wp.int32,  # whether another kernel adds up the totals' partial sums
         }
         for operand in self.program.inputs + self.program.outputs:
             fields[f"of_{operand.name}"] = wp.float64 if operand.role is Role.SCALAR else wp.uint64
@@ -148,10 +149,6 @@ class ShellSource:
     def begin(self) -> str:
         """Place this item, and load what is the same in every row."""
         lines = self._place()
-        if any(operand.averaged for operand in self.program.inputs + self.program.outputs):
-            lines.append(
-                "s.divisor = wp::max(a.divisor * (a.count ? *(double*)a.count : 1.0), 1.0);"
-            )
         for x in self._inputs(Role.SCALAR) + self._inputs(Role.DEVICE_SCALAR):
             value = f"a.of_{x.name}" if x.role is Role.SCALAR else f"*{_pointer(x)}"
             mean = f" / {self.real}(s.divisor)" if x.averaged else ""

@@ -6,9 +6,9 @@ from typing import Any
 import warp as wp
 
 from xraygrad_kernels.bits import exponent, pow2
-from xraygrad_kernels.build import Kernel, arguments, kernel, on_cuda
+from xraygrad_kernels.build import Kernel, arguments, kernel
 from xraygrad_kernels.memory import loader, storer
-from xraygrad_kernels.reduction import grid_sum
+from xraygrad_kernels.reduction import grid_sum, share
 from xraygrad_kernels.status import Flag, halted, raise_flags
 
 _load = loader(wp.float32)
@@ -59,11 +59,7 @@ def total_variation_kernel(
         if halted(a.status):
             return
         item = a.first + wp.tid()
-        size = wp.int64(a.nz * a.ny * a.nx)
-        # CUDA's work items interleave, and the CPU's each take one stretch.
-        items = wp.int64(a.items)
-        index = wp.where(on_cuda(), wp.int64(item), size * wp.int64(item) // items)
-        stop = wp.where(on_cuda(), size, size * wp.int64(item + 1) // items)
+        index, stop, step = share(item, a.items, a.nz * a.ny * a.nx)
         seed = float(1.0)
         if wp.static(has_seed):
             seed = float(load_seed(a.seed, wp.int64(0)))
@@ -88,7 +84,7 @@ def total_variation_kernel(
                     grad += slope[2]
                 finite = store_gradient(a.out_grad_volume, index, seed * grad)
                 flags |= wp.where(finite, 0, _GRADIENT)
-            index += wp.where(on_cuda(), items, wp.int64(1))
+            index += step
         if wp.static(has_value):
             total, holds = grid_sum(total, item, a.items, a.partials, a.status, 0)
             if holds:

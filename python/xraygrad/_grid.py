@@ -28,28 +28,39 @@ class Grid(NamedTuple):
     segments: int
 
 
-def summing_items(size: int, device: wp.Device) -> int:
-    """The work items of a kernel that sums this many elements; on CUDA, in blocks of 256."""
-    if device.is_cuda:
-        return 256 * max(1, min(-(-size // 256), device.sm_count * RESIDENT_THREADS // 256))
-    return max(1, min(size // _CPU_CHUNK, MAX_PARTIALS))
+def _one_wave(device: wp.Device) -> int:
+    """The threads that fill a GPU once."""
+    return int(device.sm_count * RESIDENT_THREADS)
 
 
-def _waves(program: Program) -> int:
-    """How many times over a CUDA grid fills the GPU.
+def summing_items(size: int, device: wp.Device, cost: int = 1) -> int:
+    """The work items of a kernel that sums this many terms; on CUDA, in blocks of 256.
 
-    A thread that ends with a sum, or starts by fetching a trailing input, should live long. The
-    others do best with about four loads for each store.
+    A term takes as long as ``cost`` elements of a simple loss.
     """
-    written = len(program.sums(Role.ELEMENT))
-    if not program.outputs:
-        return 32
-    if written < len(program.outputs):
-        return 1
-    return 4 if any(x.role is Role.TRAILING for x in program.inputs) else 32 * written
+    if device.is_cuda:
+        return 256 * max(1, min(-(-size // 256), _one_wave(device) // 256))
+    return max(1, min(size * cost // _CPU_CHUNK, size, MAX_PARTIALS))
 
 
-def _grid(program: Program, size: int, sizes: Mapping[str, int], device: wp.Device) -> Grid:
+def _threads(program: Program, size: int, workspace: Workspace) -> int:
+    """The most threads in a CUDA grid.
+
+    Threads that load about four times each keep the memory busiest. Those that start by fetching
+    a trailing input, or end with a sum for each row or column, should live longer.
+    """
+    wave, written = _one_wave(workspace.device), len(program.sums(Role.ELEMENT))
+    if program.sums(Role.TRAILING) or program.sums(Role.LEADING):
+        return wave
+    fetches = program.outputs and any(x.role is Role.TRAILING for x in program.inputs)
+    if not program.sums(Role.DEVICE_SCALAR):
+        return wave * (4 if fetches else 32 * max(written, 1))
+    waves = min(4 if fetches else 32, round(size / (4 * program.width * wave)))
+    # A few waves would not pay for the launch that folds their sums.
+    return min(wave * (waves if waves >= 4 else 1), MAX_PARTIALS * workspace._block_dim)
+
+
+def _grid(program: Program, size: int, sizes: Mapping[str, int], workspace: Workspace) -> Grid:
     width, operands = program.width, program.inputs + program.outputs
     periods, leading = (
         [sizes[x.name] for x in operands if x.role is role]
@@ -71,31 +82,35 @@ def _grid(program: Program, size: int, sizes: Mapping[str, int], device: wp.Devi
         columns = period * max(1, width // period)
     rows, packs = -(-size // columns), -(-columns // width)
     if not program.cuda:
-        segments = summing_items(size, device) // packs
+        segments = summing_items(size, workspace.device) // packs
         if program.sums(Role.TRAILING):
             segments = min(segments, 2**15 // columns)
     else:
         if program.sums(Role.LEADING):
             packs = -(-packs // 32) * 32  # no warp straddles two rows
-        segments = _waves(program) * device.sm_count * RESIDENT_THREADS // packs
+        segments = _threads(program, size, workspace) // packs
     return Grid(columns, rows, packs, max(1, min(segments, rows)))
 
 
-def _fold(output: Operand, partials: Scratch, size: int, terms: int, cuda: bool) -> Step:
+def _fold(
+    output: Operand, partials: Scratch, size: int, terms: int, cuda: bool, bound: Mapping[str, Any]
+) -> Step:
     """Add up the partial sums: [term][element] for a trailing sum, the reverse for a leading."""
-    by_block = cuda and terms > 64
+    by_block, block_dim = cuda and terms > 64, 1024 if terms > 2048 else 256
     strides = (1, size) if output.role is Role.TRAILING else (terms, 1)
     fields: dict[str, float | str | Scratch] = {
         "partials": partials,
-        "out": output.name,
+        "out": bound[f"of_{output.name}"],
         "size": size,
         "terms": terms,
         "out_stride": strides[0],
         "term_stride": strides[1],
         "flag": output.flag.value,
     }
+    if output.averaged:
+        fields |= {name: bound[name] for name in ("divisor", "count") if name in bound}
     kernel = fold_kernel(output.dtype, output.accumulate, by_block)
-    return Step(kernel, size * (256 if by_block else 1), fields, size * terms)
+    return Step(kernel, size * (block_dim if by_block else 1), fields, size * terms, block_dim)
 
 
 def pointwise_steps(
@@ -115,11 +130,12 @@ def pointwise_steps(
     """
     operands, sizes = program.inputs + program.outputs, sizes or {}
     size, block_dim = math.prod(shape), workspace._block_dim
-    grid = _grid(program, size, sizes, workspace.device)
+    grid = _grid(program, size, sizes, workspace)
     items = grid.packs * grid.segments
     bound: dict[str, Any] = grid._asdict() | {"size": size, "divisor": 1.0} | settings
     bound |= {f"of_{x.name}": (values or {}).get(x.name, x.name) for x in operands}
     bound |= {f"period_{x.name}": sizes[x.name] for x in program.inputs if x.role is Role.TRAILING}
+    bound["folded_later"] = program.cuda and items > _one_wave(workspace.device)
 
     folds, scratch = [], HEADER
     for output in program.outputs:
@@ -128,6 +144,8 @@ def pointwise_steps(
         if output.role is Role.DEVICE_SCALAR:
             blocks = -(-items // block_dim) if program.cuda else items
             scratch = scratch.then(8 * max(blocks, MAX_PARTIALS))
+            if bound["folded_later"]:
+                folds.append(_fold(output, scratch, 1, blocks, program.cuda, bound))
         else:
             length = sizes[output.name]
             if output.role is Role.TRAILING:
@@ -135,6 +153,6 @@ def pointwise_steps(
             else:
                 terms = grid.packs // (32 if program.cuda else 1) if size else 0
             scratch = scratch.then(8 * max(length * terms, grid.columns))
-            folds.append(_fold(output, scratch, length, terms, program.cuda))
+            folds.append(_fold(output, scratch, length, terms, program.cuda, bound))
         bound[f"partials_{output.name}"] = scratch
     return [Step(pointwise_kernel(program), items, bound, size, block_dim), *folds]

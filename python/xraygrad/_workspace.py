@@ -13,7 +13,7 @@ from xraygrad._errors import ContractError, GradientRangeError, NumericalError
 from xraygrad_kernels.status import STATUS_WORDS, Flag
 
 #: Room for the partial sums of every total that one kernel can compute.
-_REDUCTION_BYTES = 2**19
+_REDUCTION_BYTES = 2**20
 _defaults = threading.local()
 
 

@@ -1,15 +1,9 @@
 """Each loss's sum and gradient beside a device copy, JAX, PyTorch and TorchRef."""
 
-import importlib
-import importlib.util
-import sys
-import types
-from pathlib import Path
-
 import numpy as np
 import torch
 import warp as wp
-from timing import agree, copier, race, torch_step
+from timing import agree, copier, race, torch_graph, torch_step, torchref, warp_graph
 
 import xraygrad as xg
 from loss_oracles import VARIANTS, fitted_names, input_names, ordinary_inputs, torch_loss
@@ -108,19 +102,8 @@ def compiled(function):
     return torch.compile(function, dynamic=False)
 
 
-def torchref_nll():
-    """TorchRef's Triton loss, without its packages' other imports."""
-    root = Path(importlib.util.find_spec("torchref").origin).parent
-    for folder in ("", "utils", "base", "base/targets", "base/targets/triton"):
-        package = types.ModuleType(".".join(Path("torchref", folder).parts))
-        package.__path__, sys.modules[package.__name__] = [str(root / folder)], package
-    return importlib.import_module(
-        "torchref.base.targets.triton.xray_nll"
-    ).nll_sigma_obs_math_triton
-
-
 def with_median(report, device):
-    peer = torchref_nll()
+    peer = torchref("targets.triton.xray_nll").nll_sigma_obs_math_triton
     for size, label in ((2**24, "2^24"), (50_000, "50,000")):
         work = Work("gaussian_xray_nll", size, device)
         work.tensors[1].abs_()  # TorchRef takes the size of f_calc
@@ -134,14 +117,9 @@ def with_median(report, device):
             times = race({"ours": work.ours, "TorchRef": theirs})
             report.add(title, times["ours"], "TorchRef", times["TorchRef"], 4.0)
             continue
-        with wp.ScopedCapture(device) as capture:
-            plan.run()
-        graph, theirs_again = torch.cuda.CUDAGraph(), torch_step(peer, [*work.tensors, mask], 1)
-        with torch.cuda.graph(graph):
-            theirs_again()
         replays = {
-            "graph": lambda c=capture: wp.capture_launch(c.graph),
-            "TorchRef, graph": graph.replay,
+            "graph": warp_graph(plan.run, device),
+            "TorchRef, graph": torch_graph(torch_step(peer, [*work.tensors, mask], 1)),
         }
         times = race({"plan": plan.run, "TorchRef": theirs} | replays)
         report.add(f"{title}, plan", times["plan"], "TorchRef", times["TorchRef"], 10.0)

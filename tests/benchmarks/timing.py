@@ -1,11 +1,25 @@
 """Clocks, and the table of results and targets."""
 
+import importlib
+import importlib.util
 import statistics
+import sys
 import time
+import types
+from pathlib import Path
 
 import numpy as np
 import torch
 import warp as wp
+
+_TORCHREF_PACKAGES = (
+    "",
+    "utils",
+    "base",
+    "base/targets",
+    "base/targets/triton",
+    "base/direct_summation",
+)
 
 
 def race(contenders, batch_seconds=0.03, batches=7):
@@ -45,14 +59,42 @@ def copier(nbytes, device):
 
 
 def torch_step(function, tensors, fitted=0):
-    """PyTorch's value and gradient in one of the tensors."""
+    """PyTorch's value and gradient in one of the tensors.
+
+    Backward stays on this thread: waking PyTorch's own costs up to a millisecond on some hosts.
+    """
     inputs = [x.detach().requires_grad_(k == fitted) for k, x in enumerate(tensors)]
 
     def step():
-        value = function(*inputs)
-        return value.detach(), torch.autograd.grad(value, inputs[fitted])[0]
+        with torch.autograd.set_multithreading_enabled(False):
+            value = function(*inputs)
+            return value.detach(), torch.autograd.grad(value, inputs[fitted])[0]
 
     return step
+
+
+def torch_graph(step):
+    """The function that replays a step as a CUDA graph."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def warp_graph(step, device):
+    with wp.ScopedCapture(device) as capture:
+        step()
+    return lambda: wp.capture_launch(capture.graph)
+
+
+def torchref(path):
+    """A module of TorchRef's Triton kernels, without its packages' other imports."""
+    if "torchref" not in sys.modules:
+        root = Path(importlib.util.find_spec("torchref").origin).parent
+        for folder in _TORCHREF_PACKAGES:
+            package = types.ModuleType(".".join(Path("torchref", folder).parts))
+            package.__path__, sys.modules[package.__name__] = [str(root / folder)], package
+    return importlib.import_module(f"torchref.base.{path}")
 
 
 def agree(ours, theirs, tolerance, what):
