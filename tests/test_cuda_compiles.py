@@ -2,16 +2,20 @@
 
 import re
 
+import numpy as np
 import pytest
 import warp as wp
 
 import xraygrad as xg
+from arrays import put
 from loss_oracles import IDS, VARIANTS, fitted_names, input_names
+from restraint_oracles import ARITY, parameters
 from test_transmission import MASKS
 from xraygrad import _grid
 from xraygrad._projector import _tiling
 from xraygrad_kernels import median, parallel_beam, stacks
 from xraygrad_kernels.reduction import fold_kernel
+from xraygrad_kernels.restraints import atoms_kernel
 from xraygrad_kernels.shell import pointwise_kernel
 from xraygrad_kernels.total_variation import total_variation_kernel
 
@@ -117,10 +121,25 @@ def test_the_projectors(slices, ptx):
         assert slices < 4 or wide_accesses("ld", ptx(kernel)) >= 2 * stacks.RUN
 
 
+@pytest.mark.parametrize("name", ARITY)
+def test_each_restraint(name, ptx):
+    for real in (np.float32, np.float64):
+        x, rng = put(np.eye(5, 3), real), np.random.default_rng(0)
+        columns = [put(c, c.dtype) for c in parameters(name, 1, rng, real)]
+        moved = {"transforms": put(np.ones((1, 3, 4)), real)} if name == "repulsion_nll" else {}
+        topology = xg.Topology([range(ARITY[name])], 5)
+        plan = xg.plan(
+            getattr(xg, name), x, topology, *columns, **moved, out_grad_xyz=wp.ones_like(x)
+        )
+        text = ptx(plan._prepared.recipe.steps[0].kernel)
+        assert ARITY[name] != 4 or wide_accesses("st", text) >= 3
+
+
 def test_the_remaining_kernels(ptx):
     for kernel in (
         parallel_beam.table_kernel(wp.float32, wp.float64),
         total_variation_kernel(wp.float32, wp.float64, True, True),
+        *(atoms_kernel(wp.float32, crowded, crowded) for crowded in (True, False)),
         median.clear_kernel(),
         *(median.pass_kernel(t, wp.float64) for t in (wp.bfloat16, wp.float32, wp.float64)),
         fold_kernel(wp.float32, True, True),

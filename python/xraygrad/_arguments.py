@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import warp as wp
@@ -21,6 +21,14 @@ MAX_SIZE = 2**31 - 1
 REALS = (wp.float32, wp.float64)
 FLOATS = (wp.float16, wp.bfloat16, *REALS)
 MASKS = (wp.bool, wp.uint8)
+
+
+class Tabled:
+    """An argument that stands for an array. One recipe serves all that look the same."""
+
+    __slots__ = ()
+    _table: Array
+    _look: Hashable
 
 
 def arithmetic_type(dtype: DType) -> DType:
@@ -74,6 +82,22 @@ def require_three_axes(
             "reshape it, with 1 for a single slice"
         )
     return array
+
+
+def scalars_of(array: Array) -> tuple[Shape, DType]:
+    """An array's shape and dtype, with a vector's or matrix's components as last axes."""
+    dtype = array.dtype
+    return array.shape + getattr(dtype, "_shape_", ()), getattr(dtype, "_wp_scalar_type_", dtype)
+
+
+def require_coordinates(name: str, value: object) -> DType:
+    """Return the float type of ``value`` if it is an array of positions."""
+    shape, real = scalars_of(require_array(name, value, (*REALS, wp.vec3f, wp.vec3d)))
+    if shape[1:] != (3,):
+        raise ContractError(
+            f"{name} has shape {shape} in numbers, and must be (atoms, 3) or one axis of wp.vec3"
+        )
+    return real
 
 
 def reduced_type(name: str, value: object, real: DType) -> DType:

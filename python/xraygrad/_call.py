@@ -9,11 +9,11 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
 import warp as wp
 
-from xraygrad._arguments import Array, byte_size, find_overlap, require_array
+from xraygrad._arguments import Array, Tabled, byte_size, find_overlap, require_array
 from xraygrad._errors import ContractError
 from xraygrad._launch import Launches, compiling
 from xraygrad._recipe import Arrays, Recipe, gradient_name
@@ -23,6 +23,8 @@ from xraygrad._workspace import Workspace, default_workspace, same_stream
 
 P = ParamSpec("P")
 R = TypeVar("R")
+#: Replaces arguments whose contents decide the recipe, before anything else looks at them.
+Adapter: TypeAlias = Callable[[dict[str, Any], Workspace], dict[str, Any]]
 
 #: Recipes that a workspace remembers; the oldest makes way.
 _REMEMBERED = 256
@@ -106,8 +108,10 @@ class Prepared(Generic[R]):
 class Definition(Generic[R]):
     """An operator: its signature and the function that writes its recipes."""
 
-    def __init__(self, write: Callable[..., Recipe[R]], error: type[ContractError]) -> None:
-        self.name, self.error, self.write = write.__name__, error, write
+    def __init__(
+        self, write: Callable[..., Recipe[R]], error: type[ContractError], adapt: Adapter | None
+    ) -> None:
+        self.name, self.error, self.write, self.adapt = write.__name__, error, write, adapt
         self.signature = inspect.signature(write)
         parameters = self.signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
@@ -144,11 +148,16 @@ class Definition(Generic[R]):
     def prepare(self, arguments: dict[str, Any]) -> tuple[Prepared[R], dict[str, Array]]:
         """The checked recipe for these arguments, and the arrays among them."""
         workspace = self._workspace(arguments)
+        if self.adapt is not None:
+            arguments = self.adapt(arguments, workspace)
         arrays, looks = {}, []
         for name, value in arguments.items():
             if isinstance(value, wp.array):
                 arrays[name] = value
                 looks.append((name, value.dtype, value.shape, value.strides, id(value.device)))
+            elif isinstance(value, Tabled):
+                arrays[name] = table = value._table
+                looks.append((name, type(value), value._look, None, id(table.device)))
             elif name not in PROTOCOL:
                 looks.append((name, type(value), value, None, 0))
         key: Hashable = (self, *looks)
@@ -201,12 +210,15 @@ class Definition(Generic[R]):
 
 
 def operator(
-    error: type[ContractError] = ContractError,
+    error: type[ContractError] = ContractError, adapt: Adapter | None = None, vjp_of: Any = None
 ) -> Callable[[Callable[P, Recipe[R]]], Callable[P, R]]:
-    """Turn a function that writes recipes into a public operator that raises ``error``."""
+    """Turn a function that writes recipes into a public operator that raises ``error``.
+
+    A VJP names its operator, and becomes that one's ``vjp`` attribute.
+    """
 
     def decorate(write: Callable[P, Recipe[R]]) -> Callable[P, R]:
-        definition = Definition(write, error)
+        definition = Definition(write, error, adapt)
 
         @functools.wraps(write)
         def call(*args: P.args, **keywords: P.kwargs) -> R:
@@ -222,6 +234,8 @@ def operator(
             _definition=definition,
         )
         del call.__wrapped__
+        if vjp_of is not None:
+            vjp_of.vjp = call
         return call
 
     return decorate

@@ -1,7 +1,6 @@
 """Making a pointwise loss from its value, its derivative and its domains."""
 
 import dataclasses
-import inspect
 import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -10,9 +9,10 @@ from typing import Any, Protocol, TypeAlias, cast
 import warp as wp
 
 from xraygrad._arguments import FLOATS, Array, listing, require_choice
-from xraygrad._call import PROTOCOL, operator
+from xraygrad._call import PROTOCOL
 from xraygrad._errors import ContractError
 from xraygrad._loss import REDUCTIONS, Loss
+from xraygrad._pair import operator_pair
 from xraygrad._pointwise import BROADCAST, Elements
 from xraygrad._recipe import CONDITIONED, Recipe, gradient_name
 from xraygrad_kernels.domains import FINITE, Domain, interval
@@ -122,42 +122,22 @@ class _LossDefinition:
         formula = loss_formula(self.name, self.functions, signature, results, weighted)
         return Loss(elements, formula, values["reduction"], self.reductions)
 
-    def operator(self, is_vjp: bool, positional: Sequence[str], doc: str, module: str) -> Any:
-        """The loss or its VJP, with a real signature."""
-        name, Parameter = self.name + "_vjp" * is_vjp, inspect.Parameter
+    def operators(self, positional: Sequence[str], doc: str, module: str) -> tuple[Any, Any]:
+        """The loss and its VJP."""
         defaults = {k: None if isinstance(v, tuple) else v for k, v in self.parameters.items()}
         defaults |= {"weight": None, "mask": None, "reduction": self.reductions[0]}
-        defaults |= dict.fromkeys(
-            ("seed" if is_vjp else "out", *map(gradient_name, self.differentiable))
-        )
-        defaults |= {k: v for k, v in PROTOCOL.items() if not (is_vjp and k == "tape")}
         leading = [k for k in self.arguments if k not in self.parameters] + list(positional)
-        signature = inspect.Signature(
-            [
-                Parameter(
-                    k,
-                    Parameter.POSITIONAL_OR_KEYWORD if k in leading else Parameter.KEYWORD_ONLY,
-                    default=defaults.get(k, Parameter.empty),
-                )
-                for k in dict.fromkeys([*leading, *defaults])
-            ],
-            return_annotation=Recipe[None] if is_vjp else Recipe[Array],
-        )
 
-        def write(**given: Any) -> Recipe[Any]:
-            values = defaults | given
-            loss, gradients = (
-                self.loss(values),
-                {k: values[gradient_name(k)] for k in self.differentiable},
-            )
-            make, value = (loss.vjp, "seed") if is_vjp else (loss.forward, "out")
+        def write(values: Mapping[str, Any]) -> Recipe[Any]:
+            loss = self.loss(values)
+            gradients = {k: values[gradient_name(k)] for k in self.differentiable}
+            make, value = (loss.vjp, "seed") if "seed" in values else (loss.forward, "out")
             guarantee = CONDITIONED._replace(error_bound=self.error_bound)
             return dataclasses.replace(make(values[value], gradients), guarantee=guarantee)
 
-        write.__name__ = write.__qualname__ = name
-        write.__doc__, write.__module__, write.__annotations__ = doc, module, {}
-        vars(write)["__signature__"] = signature
-        return operator()(write)
+        return operator_pair(
+            self.name, write, leading, defaults, self.differentiable, doc, "losses", module
+        )
 
 
 def define_loss(
@@ -233,8 +213,5 @@ def define_loss(
         raise ContractError(f"value must take its switches, {definition.switches}, last")
     definition._domains(defaults)
     module = sys._getframe(1).f_globals.get("__name__", __name__)
-    loss = definition.operator(False, positional, doc or value.__doc__ or "", module)
-    vjp_doc = f"The VJP of :func:`{name}`; ``seed`` is like its result. See :doc:`/losses`."
-    loss.vjp = definition.operator(True, positional, vjp_doc, module)
-    loss.vjp.__qualname__ = f"{name}.vjp"  # so that pickle finds it
+    loss, _ = definition.operators(positional, doc or value.__doc__ or "", module)
     return cast(LossOperator, loss)

@@ -9,7 +9,15 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import warp as wp
 
-from xraygrad._arguments import MAX_SIZE, REALS, Array, find_overlap, require_array, span
+from xraygrad._arguments import (
+    MAX_SIZE,
+    REALS,
+    Array,
+    find_overlap,
+    require_array,
+    scalars_of,
+    span,
+)
 from xraygrad._errors import ContractError
 from xraygrad._grid import pointwise_steps
 from xraygrad._launch import Launches, compiling
@@ -33,15 +41,10 @@ class Measures(NamedTuple):
     x_square: float
 
 
-def _scalar_type(array: Array) -> DType:
-    scalar: DType = getattr(array.dtype, "_wp_scalar_type_", array.dtype)
-    return scalar
-
-
 def _scalars(array: Array) -> Array:
     """The array as a row of scalars, whether it holds scalars, vectors or matrices."""
     size = array.size * wp.types.type_size(array.dtype)
-    return wp.array(ptr=array.ptr, dtype=_scalar_type(array), shape=size, device=array.device)
+    return wp.array(ptr=array.ptr, dtype=scalars_of(array)[1], shape=size, device=array.device)
 
 
 def _bound(name: str, bound: object, x: Array, outward: float) -> float | Array:
@@ -54,7 +57,7 @@ def _bound(name: str, bound: object, x: Array, outward: float) -> float | Array:
         return outward
     if isinstance(bound, bool) or not isinstance(bound, numbers.Real):
         raise ContractError(f"{name} must be a number or a Warp array, not {type(bound).__name__}")
-    real = wp.dtype_to_numpy(_scalar_type(x))
+    real = wp.dtype_to_numpy(scalars_of(x)[1])
     with np.errstate(over="ignore"):
         rounded = real(bound)
     loosened = (float(rounded) - float(bound)) * outward > 0
@@ -65,7 +68,7 @@ class _Variable:
     """One of the caller's arrays, with its bounds and its place in the joined vectors."""
 
     def __init__(self, name: str, x: Array, lower: object, upper: object, start: int) -> None:
-        if _scalar_type(x) not in REALS:
+        if scalars_of(x)[1] not in REALS:
             require_array(name, x, REALS)
         if x.grad is None:
             raise ContractError(f"{name} has no .grad: create it with requires_grad=True")

@@ -114,7 +114,7 @@ def project(
     return _LinearMap("volume", volume, geometry, None, workspace).apply(out)
 
 
-@operator()
+@operator(vjp_of=project)
 def project_vjp(
     volume: Array,
     geometry: ParallelBeam,
@@ -149,7 +149,7 @@ def backproject(
     return _LinearMap("projections", projections, geometry, volume_shape, workspace).apply(out)
 
 
-@operator()
+@operator(vjp_of=backproject)
 def backproject_vjp(
     projections: Array,
     geometry: ParallelBeam,

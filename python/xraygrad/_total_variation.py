@@ -92,7 +92,7 @@ def total_variation(
     )
 
 
-@operator()
+@operator(vjp_of=total_variation)
 def total_variation_vjp(
     volume: Array,
     *,

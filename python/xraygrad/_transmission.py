@@ -109,7 +109,7 @@ def transmit(
     return under_spec(recipe, workspace)
 
 
-@operator(TransmissionError)
+@operator(TransmissionError, vjp_of=transmit)
 def transmission_vjp(
     L: Array,
     n0: float | Array | None = None,
@@ -174,7 +174,7 @@ def optical_depth_from_removed(
     # endregion book:inverse
 
 
-@operator(TransmissionError)
+@operator(TransmissionError, vjp_of=optical_depth_from_removed)
 def optical_depth_from_removed_vjp(
     delta: Array,
     seed_L: Array | None = None,
@@ -261,7 +261,7 @@ def transmission_nll(
     return under_spec(loss.forward(out, dict(zip(FITTED, gradients, strict=True))), workspace)
 
 
-@operator(TransmissionError)
+@operator(TransmissionError, vjp_of=transmission_nll)
 def transmission_nll_vjp(
     L: Array,
     counts: Array,

@@ -1,34 +1,38 @@
 """Checking the contents of inputs on the device, and naming the first offender."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import warp as wp
 
-from xraygrad._arguments import Array, byte_size
+from xraygrad._arguments import Array, scalars_of
 from xraygrad._errors import ContractError
 from xraygrad._grid import pointwise_steps
 from xraygrad._launch import Launches, compiling
 from xraygrad._recipe import Arrays, Scan
 from xraygrad._workspace import Workspace, raise_for
-from xraygrad_kernels.domains import FINITE
+from xraygrad_kernels.domains import FINITE, Domain
 from xraygrad_kernels.program import Operand, Program, Role
 from xraygrad_kernels.status import decode_offender
 
 
-def finite_scan(name: str, array: Array, workspace: Workspace) -> Scan:
-    """The scan of one float array that has only to be finite."""
-    inputs, shape = (Operand(name, Role.ELEMENT, array.dtype, FINITE),), array.shape
-    program = Program(None, array.dtype, inputs, (), workspace.device.is_cuda)
+def finite_scan(name: str, array: Array, workspace: Workspace, domain: Domain = FINITE) -> Scan:
+    """The scan of one float array on its own."""
+    shape, real = scalars_of(array)
+    inputs = (Operand(name, Role.ELEMENT, real, domain),)
+    program = Program(None, real, inputs, (), workspace.device.is_cuda)
     return Scan(
-        array.size, inputs, lambda k: pointwise_steps(program, shape, workspace, first_operand=k)
+        math.prod(shape),
+        inputs,
+        lambda k: pointwise_steps(program, shape, workspace, first_operand=k),
     )
 
 
 def _element(array: Array, index: int) -> str:
     """One element as text, with no more digits than its type has."""
-    itemsize = byte_size(array) // array.size
-    stored = wp.uint16 if array.dtype is wp.bfloat16 else array.dtype
+    stored = wp.uint16 if array.dtype is wp.bfloat16 else scalars_of(array)[1]
+    itemsize = wp.types.type_size_in_bytes(stored)
     one = wp.array(ptr=array.ptr + index * itemsize, dtype=stored, shape=1, device=array.device)
     value = one.numpy()
     if array.dtype is wp.bfloat16:
@@ -75,7 +79,7 @@ class Validator:
         if operand.name not in arrays:
             return f"{operand.name} must be {rule}"
         array = arrays[operand.name]
-        leading = operand.role is Role.LEADING
-        index = element // (size // array.size) if leading else element % array.size
-        where = ", ".join(str(k) for k in np.unravel_index(index, array.shape))
+        shape, leading = scalars_of(array)[0], operand.role is Role.LEADING
+        index = element // (size // array.size) if leading else element % math.prod(shape)
+        where = ", ".join(str(k) for k in np.unravel_index(index, shape))
         return f"{operand.name}[{where}]={_element(array, index)} must be {rule}"

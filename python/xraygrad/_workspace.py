@@ -113,6 +113,8 @@ class Workspace:
         self._scratch = self._bytes(_REDUCTION_BYTES)
         self._prepared: dict[Hashable, Any] = {}
         self._captured: dict[int, Array] = {}
+        #: What the last call made for itself, and queued work may still be reading.
+        self._borrowed: object = None
 
     @property
     def device(self) -> wp.Device:

@@ -1,0 +1,36 @@
+"""The modified Bessel function I₀, scaled so that it stays in range."""
+
+import math
+
+import warp as wp
+
+from xraygrad_kernels.bits import constant, polynomial
+from xraygrad_kernels.build import Real
+from xraygrad_kernels.elementary import exp
+
+#: From here up the asymptotic series is good to the type's precision, so the branches meet.
+_large = constant(9.0, 20.0)
+_two_pi = constant(2 * math.pi)
+
+
+def _power_series(order: int, terms: int) -> list[float]:
+    """I(x) / (x/2)^order, in powers of (x/16)²: the scale keeps every coefficient in range."""
+    return [64**k / (math.factorial(k) * math.factorial(k + order)) for k in range(terms)]
+
+
+def _asymptotic_series(order: int, terms: int) -> list[float]:
+    """√(2πx)·e^-x·I(x), in powers of 1/x."""
+    ratios = [((2 * k - 1) ** 2 - 4 * order**2) / (8 * k) for k in range(1, terms)]
+    return [float(math.prod(ratios[:k])) for k in range(terms)]
+
+
+_i0_near = polynomial(_power_series(0, 18), _power_series(0, 37))
+_i0_far = polynomial(_asymptotic_series(0, 12), _asymptotic_series(0, 26))
+
+
+@wp.func
+def scaled_i0(x: Real) -> Real:
+    """e^-x·I₀(x), for x ≥ 0."""
+    if x < _large(x):
+        return exp(-x) * _i0_near(x * x * type(x)(0.00390625))
+    return _i0_far(type(x)(1) / x) / wp.sqrt(_two_pi(x) * x)
