@@ -1,4 +1,5 @@
 import os
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -40,9 +41,18 @@ def cpu(device):
     return device
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def data():
     """The folder of real measurements."""
     if not os.environ.get("XRAYGRAD_DATA"):
         pytest.skip("set XRAYGRAD_DATA to a folder of real measurements, as the book describes")
     return Path(os.environ["XRAYGRAD_DATA"])
+
+
+@pytest.fixture(scope="session")
+def monomers(data, tmp_path_factory):
+    """The folder of a monomer library."""
+    folder = tmp_path_factory.mktemp("library")
+    with tarfile.open(data / "crystal/monomers.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "monomers"

@@ -1,3 +1,4 @@
+from xraygrad import crystal as crystal
 from xraygrad import ct as ct
 from xraygrad._define_loss import define_loss as define_loss
 from xraygrad._errors import ContractError as ContractError

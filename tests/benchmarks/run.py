@@ -33,7 +33,8 @@ def main():
         print(device.name if device.is_cuda else f"CPU, {torch.get_num_threads()} threads")
         for family in options.families:
             module = importlib.import_module(f"bench_{family}")
-            (module.cuda if device.is_cuda else module.cpu)(report, device)
+            if measure := getattr(module, "cuda" if device.is_cuda else "cpu", None):
+                measure(report, device)
     if options.json:
         options.json.write_text(json.dumps(report.rows, indent=1))
 

@@ -1,13 +1,11 @@
 """Writing a reconstruction: the TIFF stack, its picture and its report, all or nothing."""
 
-import json
 import os
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
-import xraygrad as xg
+from xraygrad._saving import drafts, writable, write_report
 from xraygrad.ct._fit import Reconstruction
 from xraygrad.ct._scan import ScanError
 
@@ -20,14 +18,7 @@ def output_paths(path: str | os.PathLike[str]) -> list[Path]:
     stack = Path(path)
     if stack.suffix.lower() not in (".tif", ".tiff"):
         raise ScanError(f"{stack}: the output is a TIFF stack, so its name must end in .tif")
-    if not stack.parent.is_dir():
-        raise ScanError(f"{stack}: the folder {stack.parent} does not exist")
-    if not os.access(stack.parent, os.W_OK):
-        raise ScanError(f"{stack}: the folder {stack.parent} is not writable")
-    paths = [stack, stack.with_suffix(".png"), stack.with_suffix(".json")]
-    for taken in filter(Path.is_dir, paths):
-        raise ScanError(f"{taken}: a folder of that name is in the way")
-    return paths
+    return writable([stack, stack.with_suffix(".png"), stack.with_suffix(".json")], ScanError)
 
 
 def _draw(result: Reconstruction, path: Path) -> None:
@@ -65,12 +56,8 @@ def save(result: Reconstruction, path: str | os.PathLike[str]) -> list[Path]:
     import tifffile
 
     paths = output_paths(path)
-    with tempfile.TemporaryDirectory(prefix=".xraygrad-", dir=paths[0].parent) as folder:
-        stack, picture, report = drafts = [Path(folder, final.name) for final in paths]
+    with drafts(paths) as (stack, picture, report):
         tifffile.imwrite(stack, result.volume, photometric="minisblack", metadata={"axes": "ZYX"})
         _draw(result, picture)
-        contents = {"format": _FORMAT, "xraygrad": xg.__version__, **result.report}
-        report.write_text(json.dumps(contents, indent=2) + "\n", encoding="utf-8")
-        for draft, final in zip(drafts, paths, strict=True):
-            draft.replace(final)
+        write_report(report, _FORMAT, result.report)
     return paths

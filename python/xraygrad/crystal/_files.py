@@ -1,0 +1,71 @@
+"""Opening crystallographic files by what they hold, whatever they are called."""
+
+import codecs
+import gzip
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import TypeAlias
+
+import gemmi
+
+import xraygrad as xg
+
+PathLike: TypeAlias = str | os.PathLike[str]
+#: What gemmi raises for input that it cannot use.
+GEMMI_ERRORS = (ValueError, RuntimeError, IndexError)
+_BLOCK = re.compile(r"(?im)^[ \t]*data_")
+
+
+class CrystalError(xg.ContractError):
+    """A model, dictionary or data set cannot be used, for the reason given."""
+
+
+def read_bytes(path: PathLike) -> bytes:
+    """A file's contents, unzipped."""
+    try:
+        contents = Path(path).read_bytes()
+    except OSError as failure:
+        raise CrystalError(f"{path}: {(failure.strerror or 'unreadable').lower()}") from None
+    if contents.startswith(b"\x1f\x8b"):
+        try:
+            contents = gzip.decompress(contents)
+        except (EOFError, OSError, zlib.error):
+            raise CrystalError(f"{path}: the gzip file is truncated or damaged") from None
+    if not contents.strip():
+        raise CrystalError(f"{path}: the file is empty")
+    return contents
+
+
+def as_text(contents: bytes) -> str:
+    """ASCII text with plain line ends. Any other character becomes one '?', so columns stay."""
+    if contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = contents.decode("utf-16", "replace")
+    else:
+        text = contents.decode("utf-8-sig", "replace")
+    text = re.sub(r"\r*\n|\r", "\n", text.replace("\N{NO-BREAK SPACE}", " "))
+    return text.encode("ascii", "replace").decode()
+
+
+def is_cif(text: str) -> bool:
+    """Whether a text opens a CIF data block."""
+    return _BLOCK.search(text) is not None
+
+
+def parse_cif(text: str, path: PathLike) -> gemmi.cif.Document:
+    """The CIF document in a file's text. What precedes the first block is passed over."""
+    if not (first := _BLOCK.search(text)):
+        raise CrystalError(f"{path}: not a CIF file: it has no data_ block")
+    try:
+        return gemmi.cif.read_string(
+            "\n" * text.count("\n", 0, first.start()) + text[first.start() :]
+        )
+    except GEMMI_ERRORS as failure:
+        reason = re.sub(r"^\w+:(\d+)\S*", r"line \1:", one_line(failure))
+        raise CrystalError(f"{path}: truncated, or not valid CIF: {reason}") from None
+
+
+def one_line(failure: Exception) -> str:
+    """A library's complaint, fit for the end of ours."""
+    return " ".join(str(failure).split())

@@ -1,0 +1,86 @@
+"""Finding and reading a CCP4 monomer library, and ligand dictionaries."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import gemmi
+
+from xraygrad.crystal._files import (
+    GEMMI_ERRORS,
+    CrystalError,
+    PathLike,
+    as_text,
+    one_line,
+    parse_cif,
+    read_bytes,
+)
+from xraygrad.crystal._standard_links import standard_links
+
+_DEBIAN = Path("/usr/share/refmac/monomers")
+_AMINO_ACIDS = gemmi.expand_one_letter_sequence("ACDEFGHIKLMNPQRSTVWY", gemmi.ResidueKind.AA)
+_HOW_TO_GET_ONE = (
+    "pass its folder as monomers (--monomers) or set CLIBD_MON. It comes with CCP4, from "
+    "github.com/MonomerLibrary/monomers, or in an older form as Debian's refmac-dictionary "
+    f"({_DEBIAN})"
+)
+
+
+def _folder(monomers: PathLike | None) -> Path:
+    named = monomers or os.environ.get("CLIBD_MON")
+    if not named:
+        raise CrystalError(f"restraints need the CCP4 monomer library: {_HOW_TO_GET_ONE}")
+    for folder in (Path(named), Path(named, "monomers")):
+        if any(folder.glob("?/*.cif")):
+            return folder
+    raise CrystalError(f"{named} is not an unpacked monomer library: {_HOW_TO_GET_ONE}")
+
+
+def _add(library: gemmi.MonLib, path: PathLike) -> None:
+    """Add a file's definitions. The first of any name stays."""
+    text = as_text(read_bytes(path)).replace(" sinlge ", " single ")  # in Debian's tryptophan
+    document = parse_cif(text, path)
+    try:
+        library.read_monomer_doc(document)
+    except GEMMI_ERRORS as failure:
+        raise CrystalError(f"{path}: not a restraint dictionary: {one_line(failure)}") from None
+
+
+def read_library(
+    names: Sequence[str], monomers: PathLike | None, ligands: Sequence[PathLike]
+) -> tuple[gemmi.MonLib, list[str]]:
+    """The definitions of these residues and of the links between them, and notes on those."""
+    folder, library, notes = _folder(monomers), gemmi.MonLib(), []
+    for path in ligands:
+        _add(library, path)
+        if not library.monomers and not library.links:
+            raise CrystalError(f"{path}: not a restraint dictionary: it defines no residue or link")
+    lists = [folder / "links_and_mods.cif", folder / "list" / "mon_lib_list.cif"]
+    listed = next(filter(Path.is_file, lists), None)
+    if listed:
+        _add(library, listed)
+    else:
+        library.read_monomer_doc(gemmi.cif.read_string(standard_links()))
+        notes.append(f"{folder} defines no links, so built-in polymer and disulfide links are used")
+    for name in names:
+        path = folder / library.path(name)
+        if name not in library.monomers and path.is_file():
+            _add(library, path)
+    if missing := sorted(name for name in names if name not in library.monomers):
+        raise CrystalError(
+            f"there is no dictionary for {', '.join(missing)} in {folder}: pass a restraint file "
+            "from AceDRG, Grade or eLBOW in ligands (--ligand CIF)"
+        )
+    for name in names:
+        component = library.monomers[name]
+        if any(not bond.value > 0 for bond in component.rt.bonds):
+            raise CrystalError(
+                f"the dictionary of {name} has no bond lengths: a wwPDB component file is not "
+                "enough, so make restraints from it with AceDRG, Grade or eLBOW"
+            )
+        if not listed and name in _AMINO_ACIDS and component.find_atom("OXT"):
+            # These describe the free acid, and need the library's own changes to fit a chain.
+            raise CrystalError(f"{folder} is incomplete: it has no {lists[0].name} or list folder")
+        if not listed and name in ("PRO", "HYP"):  # such libraries do not tell imino acids apart
+            component.group = gemmi.ChemComp.Group.PPeptide
+    return library, notes

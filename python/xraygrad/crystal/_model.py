@@ -1,0 +1,191 @@
+"""Atomic models: reading, writing, and their atoms as arrays."""
+
+import gzip
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import gemmi
+import numpy as np
+import numpy.typing as npt
+
+from xraygrad._saving import drafts, writable
+from xraygrad.crystal._files import (
+    GEMMI_ERRORS,
+    CrystalError,
+    PathLike,
+    as_text,
+    is_cif,
+    one_line,
+    parse_cif,
+    read_bytes,
+)
+
+Floats = npt.NDArray[np.float64]
+_NUMBER = re.compile(r" *[-+]?(\d+\.?\d*|\.\d+) *")
+_COLUMNS = {"x": (30, 38), "y": (38, 46), "z": (46, 54), "occupancy": (54, 60), "B": (60, 66)}
+_SUFFIXES = {".pdb": False, ".ent": False, ".cif": True, ".mmcif": True}
+
+
+class Model:
+    """One model's atoms, in a fixed order. See :doc:`/restraints`.
+
+    Args:
+        structure: A ``gemmi.Structure`` with one model. It is copied.
+        notes: What a reader should know of how it was understood.
+    """
+
+    def __init__(self, structure: gemmi.Structure, notes: Sequence[str] = ()) -> None:
+        if len(structure) > 1:
+            raise CrystalError(f"it holds {len(structure)} models: keep the one that you want")
+        if not len(structure) or not structure[0].count_atom_sites():
+            raise CrystalError("it holds no atoms: give a model in PDB or mmCIF format")
+        #: The ``gemmi.Structure``. Treat it as read-only.
+        self.structure = structure.clone()
+        self.structure.setup_entities()
+        #: What a reader should know of how it was understood.
+        self.notes = list(notes)
+        self._sites = list(self.structure[0].all())
+        self._atoms = [site.atom for site in self._sites]
+        numbers = np.column_stack([self.xyz, self.b_factors, self.occupancies])
+        for atom in np.flatnonzero(~np.isfinite(numbers).all(axis=1)):
+            raise CrystalError(f"atom {self.label(atom)} lacks a coordinate, B or occupancy")
+        for unknown in (k for k, atom in enumerate(self._atoms) if not atom.element.atomic_number):
+            raise CrystalError(f"atom {self.label(unknown)} is of no known element")
+
+    def __len__(self) -> int:
+        return len(self._atoms)
+
+    def _column(self, values: list[Any]) -> npt.NDArray[Any]:
+        column = np.array(values)
+        column.flags.writeable = False
+        return column
+
+    @cached_property
+    def xyz(self) -> Floats:
+        """The positions in Å, (atoms, 3)."""
+        return self._column([atom.pos.tolist() for atom in self._atoms])
+
+    @cached_property
+    def b_factors(self) -> Floats:
+        """The isotropic B of each atom, in Å²."""
+        return self._column([atom.b_iso for atom in self._atoms])
+
+    @cached_property
+    def occupancies(self) -> Floats:
+        """Each atom's occupancy."""
+        return self._column([atom.occ for atom in self._atoms])
+
+    @cached_property
+    def elements(self) -> npt.NDArray[np.str_]:
+        """Each atom's chemical symbol."""
+        return self._column([atom.element.name for atom in self._atoms])
+
+    @cached_property
+    def _hydrogen(self) -> npt.NDArray[np.bool_]:
+        return np.isin(self.elements, ("H", "D"))
+
+    @cached_property
+    def _altlocs(self) -> npt.NDArray[np.int64]:
+        return self._column([ord(atom.altloc) for atom in self._atoms])
+
+    def label(self, atom: int | np.integer[Any]) -> str:
+        """An atom's name in full, such as ``A/GLU 213/CA``."""
+        return str(self._sites[atom])
+
+    def moved(self, xyz: npt.ArrayLike) -> "Model":
+        """A copy with these positions."""
+        positions = np.asarray(xyz, np.float64)
+        if positions.shape != self.xyz.shape:
+            raise CrystalError(f"xyz has shape {positions.shape}, not {self.xyz.shape}")
+        structure = self.structure.clone()
+        for site, position in zip(structure[0].all(), positions.tolist(), strict=True):
+            site.atom.pos = gemmi.Position(*position)
+        return Model(structure, self.notes)
+
+
+def _name_elements(structure: gemmi.Structure) -> None:
+    """With no element column gemmi goes by where a name starts, which programs get wrong."""
+    for site in (site for model in structure for site in model.all()):
+        kind = gemmi.find_tabulated_residue(site.residue.name)
+        if kind is not None and (kind.is_standard() or kind.is_water()):
+            site.atom.element = gemmi.Element(site.atom.name.lstrip("0123456789")[:1])
+
+
+def _parse_pdb(text: str) -> tuple[gemmi.Structure, list[str]]:
+    """gemmi reads a field that is no number as 0, so look at them first."""
+    lines = text.split("\n")
+    records = [(n, line) for n, line in enumerate(lines, 1) if line.startswith(("ATOM", "HETATM"))]
+    for number, line in records:
+        if number == len(lines) and len(line.rstrip()) < min(len(records[0][1].rstrip()), 78):
+            raise CrystalError(f"the file is truncated: it ends within line {number}")
+        for field, (start, stop) in _COLUMNS.items():
+            found = line[start:stop]
+            if not _NUMBER.fullmatch(found) and (start < 54 or found.strip()):
+                raise CrystalError(
+                    f"line {number} has {found!r} in columns {start + 1}-{stop}, where the PDB "
+                    f"format puts the atom's {field}"
+                )
+    for number, line in enumerate(lines, 1):
+        if re.match(r"\s+(ATOM|HETATM) *\d+ ", line):
+            raise CrystalError(f"line {number} is indented, but the PDB format has fixed columns")
+    ends = [n for n, line in enumerate(lines, 1) if line.rstrip() == "END"]
+    if ends and records and ends[0] < records[-1][0]:
+        raise CrystalError(f"atoms follow the END on line {ends[0]}: remove it to join the parts")
+    structure = gemmi.read_pdb_string(text)
+    structure.merge_chain_parts()
+    if not all(line[76:78].strip().isalpha() for _, line in records):
+        _name_elements(structure)
+    return structure, [] if ends else ["The model has no END record: check that it is whole"]
+
+
+def _parse_mmcif(document: gemmi.cif.Document) -> gemmi.Structure:
+    blocks = [block for block in document if len(block.find_values("_atom_site.Cartn_x"))]
+    structure = gemmi.make_structure_from_block(blocks[0]) if blocks else gemmi.Structure()
+    structure.merge_chain_parts()
+    return structure
+
+
+def read_model(path: PathLike, *, hydrogens: bool = True) -> Model:
+    """Read a PDB or mmCIF file, gzipped or not. See :doc:`/restraints`.
+
+    Args:
+        hydrogens: Whether to keep the file's hydrogen atoms.
+    """
+    text = as_text(read_bytes(path))
+    document = parse_cif(text, path) if is_cif(text) else None
+    try:
+        structure, notes = _parse_pdb(text) if document is None else (_parse_mmcif(document), [])
+        structure.name = structure.name if document else Path(path).name.split(".")[0]
+        if not hydrogens:
+            structure.remove_hydrogens()
+        return Model(structure, notes)
+    except GEMMI_ERRORS as failure:
+        raise CrystalError(f"{path}: {one_line(failure)}") from None
+
+
+def model_bytes(model: Model, path: Path) -> bytes:
+    """The model in the format that a file of this name should hold."""
+    zipped = path.suffix.lower() == ".gz"
+    suffix = (path.with_suffix("") if zipped else path).suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise CrystalError(f"{path}: a model's name must end in .pdb or .cif")
+    structure = model.structure.clone()
+    if _SUFFIXES[suffix]:
+        structure.assign_label_seq_id()
+        text = structure.make_mmcif_document().as_string()
+    else:
+        for site in structure[0].all():
+            if len(site.chain.name) > 2 or len(site.residue.name) > 3 or len(site.atom.name) > 4:
+                raise CrystalError(f"{path}: {site} has too long a name for PDB: write a .cif")
+        text = structure.make_pdb_string()
+    return gzip.compress(text.encode(), mtime=0) if zipped else text.encode()
+
+
+def write_model(model: Model, path: PathLike) -> None:
+    """Write a model as PDB or mmCIF, by the name's ending. See :doc:`/restraints`."""
+    contents = model_bytes(model, Path(path))
+    with drafts(writable([Path(path)], CrystalError)) as (draft,):
+        draft.write_bytes(contents)
