@@ -6,6 +6,7 @@ import pytest
 import warp as wp
 from hypothesis import HealthCheck, settings
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU
 wp.config.log_level = wp.LOG_WARNING
 settings.register_profile(
     "seeded",

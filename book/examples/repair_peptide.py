@@ -15,7 +15,7 @@ lengths = wp.array(np.resize([1.458, 1.525, 1.329], len(pairs)), dtype=float)
 bends = wp.array(np.resize([111.2, 116.2, 121.7], len(triples)), dtype=float)
 
 zigzag = np.c_[1.2 * chain, 0.8 * (chain % 2), 0 * chain]
-distorted = zigzag + np.random.default_rng(0).normal(0, 0.2, zigzag.shape)
+distorted = zigzag + np.random.default_rng(1).normal(0, [0.15, 0.15, 0.4], zigzag.shape)
 xyz = wp.array(distorted, dtype=wp.vec3, requires_grad=True)
 
 

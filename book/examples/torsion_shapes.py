@@ -29,7 +29,8 @@ for (top, bottom), (op, curves) in zip(
         top.plot(degrees, value, label=label)
         bottom.plot(degrees, slope)
     top.set(title=op.__name__, ylabel="value")
-    top.legend(loc="upper left")
+    top.set_ylim(top=1.25 * top.get_ylim()[1])
+    top.legend(loc="upper center", ncols=2)
     bottom.set(
         xlabel="dihedral angle, degrees", ylabel="slope per radian", xticks=range(-60, 271, 60)
     )

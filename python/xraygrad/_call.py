@@ -80,7 +80,7 @@ class Prepared(Generic[R]):
         if self._missing:
             active = recording and bool(active_inputs(self.recipe, arrays))
             device = self.workspace.device
-            for name, (shape, dtype) in self._missing.items():
+            for name, (shape, dtype, *_) in self._missing.items():
                 arrays[name] = wp.empty(shape, dtype=dtype, device=device, requires_grad=active)
             self.workspace._after_allocation()
 
@@ -113,6 +113,8 @@ class Definition(Generic[R]):
     ) -> None:
         self.name, self.error, self.write, self.adapt = write.__name__, error, write, adapt
         self.signature = inspect.signature(write)
+        #: The inputs of a loss that pairs them element by element, so that they may be broadcast.
+        self.paired: tuple[str, ...] = ()
         parameters = self.signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         self._names = frozenset(self.signature.parameters)

@@ -214,4 +214,5 @@ def define_loss(
     definition._domains(defaults)
     module = sys._getframe(1).f_globals.get("__name__", __name__)
     loss, _ = definition.operators(positional, doc or value.__doc__ or "", module)
+    loss._definition.paired = tuple(inputs)
     return cast(LossOperator, loss)

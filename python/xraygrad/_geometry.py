@@ -9,6 +9,7 @@ import warp as wp
 
 from xraygrad._arguments import REALS, Array, require_array, require_count, require_number
 from xraygrad._errors import ContractError
+from xraygrad._registry import Registered
 from xraygrad_kernels.domains import POSITIVE
 
 
@@ -36,7 +37,7 @@ def _angles(angles: Any) -> npt.NDArray[np.float64] | Array:
     return values
 
 
-class ParallelBeam:
+class ParallelBeam(Registered):
     """A parallel-beam scan about the z axis, in which detector row r sees slice r.
 
     It is immutable. See :doc:`/projection` for the axes.

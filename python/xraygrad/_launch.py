@@ -114,14 +114,17 @@ class Launches:
         """Fill in the addresses. Returns the scratch, which must outlive the runs."""
         scratch = self._workspace._reserve(self.scratch_bytes)
         self._status = status
+        self._fill({name: array.ptr for name, array in arrays.items()}, status.address, scratch.ptr)
+        return scratch
+
+    def _fill(self, addresses: Mapping[str, int | None], status: int, scratch: int) -> None:
         for launcher in self._launchers:
             block = launcher.block
-            block.status = status.address
+            block.status = status
             for field, name in launcher.arrays:
-                setattr(block, field, arrays[name].ptr or 0)
+                setattr(block, field, addresses[name] or 0)
             for field, stretch in launcher.scratch:
-                setattr(block, field, scratch.ptr + stretch.start)
-        return scratch
+                setattr(block, field, scratch + stretch.start)
 
     def assign(self, numbers: Mapping[str, float]) -> None:
         """Give new values to scalars of the first step."""
@@ -132,11 +135,25 @@ class Launches:
         """Queue the steps on CUDA, or run them on the CPU."""
         if self._stream is None:
             self._status.reset_arrivals()
-            for launcher in self._launchers:
+        self._run_on(self._stream)
+
+    def _run_on(self, stream: wp.Stream | None) -> None:
+        for launcher in self._launchers:
+            if stream is None:
                 launcher.run_on_cpu()
-        else:
-            for launcher in self._launchers:
-                launcher.launch.launch(self._stream)
+            else:
+                launcher.launch.launch(stream)
+
+    def run_at(
+        self,
+        addresses: Mapping[str, int | None],
+        status: int,
+        scratch: int,
+        stream: wp.Stream | None,
+    ) -> None:
+        """Run in memory and on a stream that another library owns."""
+        self._fill(addresses, status, scratch)
+        self._run_on(stream)
 
     def __call__(self, arrays: Arrays, status: StatusBlock) -> None:
         """Bind and run."""

@@ -170,7 +170,7 @@ class Elements:
             name = gradient_name(source)
             if source not in self._layouts:
                 raise ContractError(f"{name} was given, but {source} is not an array: pass one")
-            shape, dtype = self._layouts[source]
+            shape, dtype = self._layouts[source][:2]
             if array is not None:
                 dtype = require_array(name, array, (dtype, self.real), shape).dtype
             role = self.operands[source].role
@@ -180,12 +180,15 @@ class Elements:
     def writes(self, outputs: Sequence[Operand]) -> dict[str, Layout]:
         """The layout of each output."""
         sources = {gradient_name(name): layout.shape for name, layout in self._layouts.items()}
-        return {
-            y.name: Layout(
-                sources.get(y.name, self.shape if y.role is Role.ELEMENT else (1,)), y.dtype
-            )
-            for y in outputs
-        }
+
+        def layout(y: Operand) -> Layout:
+            if y.name in sources:
+                return Layout(sources[y.name], y.dtype)
+            if y.role is Role.ELEMENT:
+                return Layout(self.shape, y.dtype, like=self.name)
+            return Layout((1,), y.dtype, total=True)
+
+        return {y.name: layout(y) for y in outputs}
 
     def _run(
         self,

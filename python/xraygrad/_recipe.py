@@ -46,6 +46,10 @@ class Layout(NamedTuple):
 
     shape: Shape
     dtype: DType
+    #: Whether it is one number whatever the inputs' sizes, which other libraries give no axis.
+    total: bool = False
+    #: The input whose shape it always has, if there is one.
+    like: str | None = None
 
 
 class Scan(NamedTuple):

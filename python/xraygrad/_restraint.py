@@ -130,7 +130,7 @@ class _Rows:
     def _value(self, name: str, array: Array | None) -> Layout:
         """The layout of the result, or of its seed."""
         if self._reduction != "none":
-            return Layout((1,), reduced_type(name, array, self._real))
+            return Layout((1,), reduced_type(name, array, self._real), total=True)
         if array is not None:
             require_array(name, array, (self._real,), (self._sections.rows,))
         return Layout((self._sections.rows,), self._real)

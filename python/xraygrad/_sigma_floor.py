@@ -44,7 +44,7 @@ def sigma_floor(
     return Recipe(
         f"{sigma.dtype.__name__}/out",
         [Step(clear_kernel(), STATE_BYTES // 4, state, 0), *passes],
-        {"out": Layout((1,), dtype)},
+        {"out": Layout((1,), dtype, total=True)},
         itemgetter("out"),
         scans=[],
         adjoint=lambda active: [],

@@ -7,8 +7,17 @@ import numpy as np
 import numpy.typing as npt
 import warp as wp
 
-from xraygrad._arguments import MAX_SIZE, Array, Tabled, require_array, require_count, scalars_of
+from xraygrad._arguments import (
+    MAX_SIZE,
+    Array,
+    Shape,
+    Tabled,
+    require_array,
+    require_count,
+    scalars_of,
+)
 from xraygrad._errors import ContractError
+from xraygrad._registry import Registered
 from xraygrad._workspace import resolve_device
 from xraygrad_kernels.restraints import CROWD
 
@@ -32,6 +41,13 @@ class Sections(NamedTuple):
     row_starts: int
 
 
+def _require_rows(shape: Shape) -> None:
+    if len(shape) != 2:
+        raise ContractError(
+            f"indices has shape {shape} and must have two axes, (restraints, atoms)"
+        )
+
+
 def _flattened(indices: Any) -> tuple[Integers, Integers, int | None]:
     """Every row's atoms end to end, each row's length, and the length if it is always the same."""
     if isinstance(indices, wp.array):
@@ -50,10 +66,7 @@ def _flattened(indices: Any) -> tuple[Integers, Integers, int | None]:
         arity = int(lengths[0]) if len(set(lengths.tolist())) == 1 else None
     else:
         atoms = np.asarray(indices)
-        if atoms.ndim != 2:
-            raise ContractError(
-                f"indices has shape {atoms.shape} and must have two axes, (restraints, atoms)"
-            )
+        _require_rows(atoms.shape)
         lengths, arity = np.full(len(atoms), atoms.shape[1]), atoms.shape[1]
     if atoms.size and atoms.dtype.kind not in "iu":
         raise ContractError(f"indices must be whole numbers, not {atoms.dtype}")
@@ -62,7 +75,7 @@ def _flattened(indices: Any) -> tuple[Integers, Integers, int | None]:
     return atoms.ravel().astype(np.int64), lengths, arity
 
 
-class Topology(Tabled):
+class Topology(Tabled, Registered):
     """The atoms of each restraint, checked once and inverted for the per-atom sums.
 
     It is immutable, and keeps a copy of the indices. See :doc:`/restraints`.
@@ -129,7 +142,7 @@ class Topology(Tabled):
         """This topology on a device."""
         if resolve_device(device) == self.device:
             return self
-        moved = object.__new__(Topology)
+        moved = Topology.__new__(Topology)
         moved._look, moved._table = self._look, _uploaded(self._table.numpy(), device)
         return moved
 
@@ -138,6 +151,14 @@ class Topology(Tabled):
 
     def __repr__(self) -> str:
         return f"<Topology of {len(self)} restraints on {self.n_atoms} atoms, on {self.device}>"
+
+
+def outline(shape: Shape, n_atoms: int) -> Topology:
+    """A stand-in for the topology of indices of this shape, good only for checking a call."""
+    _require_rows(shape)
+    stand_in = Topology.__new__(Topology)
+    stand_in._look = Sections(shape[0], shape[1], shape[0] * shape[1], n_atoms, 0, 0, 0)
+    return stand_in
 
 
 def _uploaded(table: npt.NDArray[np.int32], device: wp.DeviceLike) -> Array:

@@ -80,7 +80,7 @@ def total_variation(
     """
     variation = _Variation(volume, smoothing, out_grad_volume, workspace)
     dtype = reduced_type("out", out, wp.float32)
-    writes = {"out": Layout((1,), dtype)} | variation.writes
+    writes = {"out": Layout((1,), dtype, total=True)} | variation.writes
     return Recipe(
         f"float32/{'+'.join(writes)}",
         variation.steps(dtype, None),

@@ -1,0 +1,23 @@
+"""Every operator as a function on PyTorch tensors. See :doc:`/frameworks`."""
+
+from typing import TYPE_CHECKING, Any
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as absent:
+    raise ModuleNotFoundError(
+        "xraygrad.torch needs PyTorch: pip install 'xraygrad[torch]'", name=absent.name
+    ) from absent
+
+from xraygrad._bridge import public_operators as _public_operators
+from xraygrad.torch import _functional
+from xraygrad.torch._ops import wrap
+
+_FUNCTIONS = {name: wrap(op) for name, op in _public_operators().items()}
+_FUNCTIONS |= {name: getattr(_functional, name) for name in _functional.__all__}
+globals().update(_FUNCTIONS)
+__all__ = ["wrap", *sorted(_FUNCTIONS)]
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...

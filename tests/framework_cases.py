@@ -1,0 +1,88 @@
+"""One small call of every operator, in NumPy, and what the Warp operator makes of it."""
+
+import inspect
+
+import numpy as np
+import warp as wp
+
+import xraygrad as xg
+from loss_oracles import VARIANTS, fitted_names, input_names, ordinary_inputs
+from restraint_oracles import ARITY, parameters
+
+GEOMETRY = xg.ParallelBeam(np.linspace(0, 3, 5), 7, center=3.2)
+#: These are float32 only.
+SINGLE = ("project", "backproject", "total_variation")
+OPERATORS = [k for k in xg.__all__ if hasattr(getattr(xg, k), "_definition") and "_vjp" not in k]
+
+
+def case(name):
+    """The arguments by name, and the names of those to differentiate."""
+    rng = np.random.default_rng(0)
+
+    def between(low, high, *shape):
+        return rng.uniform(low, high, shape).astype("f4" if name in SINGLE else "f8")
+
+    if name in dict(VARIANTS):
+        inputs = ordinary_inputs(name, {}, (2, 3), rng)
+        return dict(zip(input_names(name), inputs, strict=True)), fitted_names(name)
+    if name in ARITY:
+        rows = np.array([rng.permutation(6)[: ARITY[name]] for _ in range(3)])
+        values = between(-2, 2, 6, 3), rows, *parameters(name, 3, rng)
+        return dict(zip(inspect.signature(getattr(xg, name)).parameters, values, strict=False)), [
+            "xyz"
+        ]
+    beam = {"L": between(0.1, 2, 2, 3), "n0": between(5, 9, 3)}
+    measured = {
+        "counts": between(1, 5, 2, 3),
+        "exposure": between(1, 2, 2),
+        "background": between(1, 2),
+    }
+    return {
+        "transmit": (beam, list(beam)),
+        "transmission_nll": (beam | measured, [*beam, "exposure", "background"]),
+        "optical_depth_from_removed": ({"delta": between(0.1, 0.9, 4)}, ["delta"]),
+        "sigma_floor": ({"sigma": between(1, 2, 5)}, []),
+        "project": ({"volume": between(0, 1, 2, 4, 4), "geometry": GEOMETRY}, ["volume"]),
+        "backproject": (
+            {"projections": between(0, 1, 5, 2, 7), "geometry": GEOMETRY, "shape": (2, 4, 4)},
+            ["projections"],
+        ),
+        "total_variation": ({"volume": between(0, 1, 2, 3, 4), "smoothing": 0.1}, ["volume"]),
+    }[name]
+
+
+def main_result(result):
+    return result.counts if isinstance(result, xg.Transmission) else result
+
+
+def on_a_tape(name):
+    """The case's value, a seed, and the gradients for that seed."""
+    values, fitted = case(name)
+    arrays = {
+        k: wp.array(np.atleast_1d(v), requires_grad=k in fitted) if isinstance(v, np.ndarray) else v
+        for k, v in values.items()
+    }
+    with wp.Tape() as tape:
+        out = main_result(getattr(xg, name)(**arrays))
+    value = out.numpy().copy()
+    seed = np.random.default_rng(1).uniform(1, 2, value.shape).astype(value.dtype)
+    if fitted:
+        tape.backward(grads={out: wp.array(seed)})
+    return value, seed, [arrays[k].grad.numpy().reshape(values[k].shape) for k in fitted]
+
+
+@wp.func
+def quartic(input: wp.Float, target: wp.Float, scale: wp.Float):
+    """A user's loss."""
+    return scale * (input - target) ** type(input)(4)
+
+
+@wp.func
+def quartic_slopes(input: wp.Float, target: wp.Float, scale: wp.Float):
+    slope = type(input)(4) * scale * (input - target) ** type(input)(3)
+    return wp.vector(slope, -slope)
+
+
+def users_loss(scale):
+    """It has the name of a built-in loss, which must confuse nothing."""
+    return xg.define_loss("mse", quartic, quartic_slopes, parameters={"scale": scale})
