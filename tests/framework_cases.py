@@ -10,6 +10,9 @@ from loss_oracles import VARIANTS, fitted_names, input_names, ordinary_inputs
 from restraint_oracles import ARITY, parameters
 
 GEOMETRY = xg.ParallelBeam(np.linspace(0, 3, 5), 7, center=3.2)
+DIFFRACTION = xg.Diffraction(
+    [[1, 2, 3], [0, 2, -1], [4, 0, 0]], (9, 10, 11, 90, 99, 90), "P 21", ["C", "O"]
+)
 #: These are float32 only.
 SINGLE = ("project", "backproject", "total_variation")
 OPERATORS = [k for k in xg.__all__ if hasattr(getattr(xg, k), "_definition") and "_vjp" not in k]
@@ -41,6 +44,20 @@ def case(name):
         "transmit": (beam, list(beam)),
         "transmission_nll": (beam | measured, [*beam, "exposure", "background"]),
         "optical_depth_from_removed": ({"delta": between(0.1, 0.9, 4)}, ["delta"]),
+        "rice_xray_nll": (
+            {k: between(1, 5, 4) for k in ("f_obs", "f_calc", "variance")}
+            | {"centric": np.array([True, False] * 2)},
+            ["f_calc", "variance"],
+        ),
+        "structure_factors": (
+            {
+                "xyz": between(0, 9, 2, 3),
+                "adp": between(9, 20, 2),
+                "occupancies": between(0, 1, 2),
+                "diffraction": DIFFRACTION,
+            },
+            ["xyz", "adp", "occupancies"],
+        ),
         "sigma_floor": ({"sigma": between(1, 2, 5)}, []),
         "project": ({"volume": between(0, 1, 2, 4, 4), "geometry": GEOMETRY}, ["volume"]),
         "backproject": (

@@ -13,7 +13,7 @@ from restraint_oracles import ARITY, parameters
 from test_transmission import MASKS
 from xraygrad import _grid
 from xraygrad._projector import _tiling
-from xraygrad_kernels import median, parallel_beam, stacks
+from xraygrad_kernels import median, parallel_beam, stacks, structure_factors
 from xraygrad_kernels.reduction import fold_kernel
 from xraygrad_kernels.restraints import atoms_kernel
 from xraygrad_kernels.shell import pointwise_kernel
@@ -133,6 +133,23 @@ def test_each_restraint(name, ptx):
         )
         text = ptx(plan._prepared.recipe.steps[0].kernel)
         assert ARITY[name] != 4 or wide_accesses("st", text) >= 3
+
+
+@pytest.mark.parametrize(("real", "size"), [(wp.float32, 4), (wp.float32, 9), (wp.float64, 9)])
+def test_structure_factors(real, size, ptx):
+    ptx(structure_factors.images_kernel(real, size))
+    ptx(structure_factors.gradients_kernel(real, size, True))
+    for backward in (False, True):
+        text = ptx(structure_factors.pairs_kernel(real, size, True, backward))
+        assert ".local" not in text, "sums have spilled out of registers"
+
+
+def test_the_rice_likelihood(cuda_ptx_of):
+    def calls(workspace):
+        inputs, centric = [wp.ones(8) for _ in range(3)], wp.ones(8, dtype=wp.bool)
+        xg.rice_xray_nll(*inputs, centric, out_grad_f_calc=wp.ones(8), workspace=workspace)
+
+    assert wide_accesses("ld", cuda_ptx_of(calls)[0]) == 3
 
 
 def test_the_remaining_kernels(ptx):

@@ -1,6 +1,7 @@
-"""The modified Bessel function I₀, scaled so that it stays in range."""
+"""The modified Bessel functions I₀ and I₁, in forms that stay in range."""
 
 import math
+from operator import sub
 
 import warp as wp
 
@@ -26,6 +27,17 @@ def _asymptotic_series(order: int, terms: int) -> list[float]:
 
 _i0_near = polynomial(_power_series(0, 18), _power_series(0, 37))
 _i0_far = polynomial(_asymptotic_series(0, 12), _asymptotic_series(0, 26))
+_i1_near = polynomial(_power_series(1, 18), _power_series(1, 37))
+# e^x·(I₀ - I₁) in powers of x/16. It is Kummer's M(½, 2, 2x), whose terms are all positive.
+_gap_near = polynomial(
+    *(
+        [math.comb(2 * k, k) * 8**k / math.factorial(k + 1) for k in range(terms)]
+        for terms in (46, 104)
+    )
+)
+_gap_far = polynomial(
+    *(list(map(sub, _asymptotic_series(0, n), _asymptotic_series(1, n))) for n in (16, 34))
+)
 
 
 @wp.func
@@ -34,3 +46,16 @@ def scaled_i0(x: Real) -> Real:
     if x < _large(x):
         return exp(-x) * _i0_near(x * x * type(x)(0.00390625))
     return _i0_far(type(x)(1) / x) / wp.sqrt(_two_pi(x) * x)
+
+
+@wp.func
+def bessel_ratio(x: Real) -> tuple[Real, Real]:
+    """I₁(x) / I₀(x) and one minus that, for x ≥ 0."""
+    one = type(x)(1)
+    if x < _large(x):
+        square = x * x * type(x)(0.00390625)
+        i0 = _i0_near(square)
+        gap = exp(-x) * _gap_near(x * type(x)(0.0625)) / i0
+        return type(x)(0.5) * x * _i1_near(square) / i0, gap
+    gap = _gap_far(one / x) / _i0_far(one / x)
+    return one - gap, gap

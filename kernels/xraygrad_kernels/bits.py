@@ -82,6 +82,14 @@ def rounded_integer(x: Real) -> int:
     """The integer that adding ``rounder`` left in x."""
 
 
+@_bitwise.func_native("""
+const U sign = U(bits(odd)) << (8 * sizeof(T) - 1);
+return real(I((U(bits(k)) + BIAS) << WIDTH | sign));
+""")
+def signed_pow2(k: Real, odd: Real) -> Real:
+    """±2^k, negative if ``odd`` is; both are integers as adding ``rounder`` leaves them."""
+
+
 def constant(single: float, double: float | None = None) -> Any:
     """Make ``f(like)``, a constant in the type of its argument and to that type's precision."""
 

@@ -35,3 +35,20 @@ def storer(dtype: DType, real: DType, accumulate: bool) -> Any:
     def store(address: wp.uint64, index: wp.int64, value: real) -> bool: ...
 
     return store
+
+
+@cache
+def block_loader(kind: Any) -> Any:
+    """Make ``load(address, index)`` for vectors or matrices."""
+
+    @wp.func_native(f"return ((const {ctype(kind)}*)address)[index];")
+    def load(address: wp.uint64, index: int) -> kind: ...
+
+    return load
+
+
+def ctype(kind: Any) -> str:
+    """The C++ name of a vector or matrix type."""
+    template = "mat_t" if len(kind._shape_) == 2 else "vec_t"
+    shape = ", ".join(map(str, kind._shape_))
+    return f"wp::{template}<{shape}, wp::{kind._wp_scalar_type_.__name__}>"

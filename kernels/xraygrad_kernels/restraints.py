@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import warp as wp
 
 from xraygrad_kernels.build import DType, Kernel, arguments, kernel, per_backend
-from xraygrad_kernels.memory import loader, storer
+from xraygrad_kernels.memory import block_loader, ctype, loader, storer
 from xraygrad_kernels.reduction import block_size, block_sum, grid_sum, share
 from xraygrad_kernels.status import Flag, halted, raise_flags
 
@@ -54,26 +54,10 @@ class Binding(NamedTuple):
 
 
 @cache
-def _block_loader(kind: Any) -> Any:
-    """Make ``load(address, index)`` for vectors or matrices."""
-
-    @wp.func_native(f"return ((const {_ctype(kind)}*)address)[index];")
-    def load(address: wp.uint64, index: int) -> kind: ...
-
-    return load
-
-
-def _ctype(kind: Any) -> str:
-    template = "mat_t" if len(kind._shape_) == 2 else "vec_t"
-    shape = ", ".join(map(str, kind._shape_))
-    return f"wp::{template}<{shape}, wp::{kind._wp_scalar_type_.__name__}>"
-
-
-@cache
 def position_loader(real: DType) -> Any:
     """Make ``position(group, member)``."""
     Vector = wp.types.vector(3, real)
-    load = _block_loader(Vector)
+    load = block_loader(Vector)
 
     @wp.func
     def position(group: Group, member: int) -> Vector:
@@ -87,7 +71,7 @@ def force_storer(real: DType) -> Any:
     """Make ``push(group, member, force)``."""
     Vector = wp.types.vector(3, real)
 
-    @wp.func_native(f"if (group.forces) (({_ctype(Vector)}*)group.forces)[member] = force;")
+    @wp.func_native(f"if (group.forces) (({ctype(Vector)}*)group.forces)[member] = force;")
     def push(group: Group, member: int, force: Vector) -> None: ...
 
     return push
@@ -106,7 +90,7 @@ def _row_access(arity: int, real: DType) -> tuple[Any, Any]:
     @wp.func_native(f"""
         {aligned("Row", "int", arity, 4)}
         const Row atoms = ((const Row*)table)[row];
-        {_ctype(Matrix)} x;
+        {ctype(Matrix)} x;
         for (int k = 0; k < {3 * arity}; ++k)
             x.data[k / 3][k % 3] = ((const {scalar}*)xyz)[3ll * atoms.c[k / 3] + k % 3];
         return x;
@@ -136,7 +120,7 @@ def _evaluator(binding: Binding, Arguments: Any) -> Any:
     )
     assignments = "".join(f"p[{k}] = {load};\n" for k, load in enumerate(loads))
 
-    @wp.func_native(f"{_ctype(Parameters)} p;\n{assignments}return p;")
+    @wp.func_native(f"{ctype(Parameters)} p;\n{assignments}return p;")
     def parameters(a: Arguments, row: int) -> Parameters: ...
 
     if not arity:
@@ -151,7 +135,7 @@ def _evaluator(binding: Binding, Arguments: Any) -> Any:
         return evaluate_group
 
     load_row, store_row = _row_access(arity, real)
-    load_transform = _block_loader(wp.types.matrix((3, 4), real))
+    load_transform = block_loader(wp.types.matrix((3, 4), real))
 
     @wp.func(inline=True)
     def evaluate(a: Arguments, row: int, seed: real) -> real:
@@ -221,7 +205,7 @@ def rows_kernel(binding: Binding) -> Kernel:
 @cache
 def atoms_kernel(real: DType, accumulate: bool, crowded: bool) -> Kernel:
     """Each atom's gradient: by a thread, or for the ``crowded`` ones by a block."""
-    load_force = _block_loader(wp.types.vector(3, real))
+    load_force = block_loader(wp.types.vector(3, real))
     store = storer(real, wp.float64, accumulate)
     Arguments: Any = arguments(
         **dict.fromkeys(("indices", "forces", "out_grad_xyz"), wp.uint64),

@@ -1,6 +1,7 @@
 from xraygrad import crystal as crystal
 from xraygrad import ct as ct
 from xraygrad._define_loss import define_loss as define_loss
+from xraygrad._diffraction import Diffraction as Diffraction
 from xraygrad._errors import ContractError as ContractError
 from xraygrad._errors import GradientRangeError as GradientRangeError
 from xraygrad._errors import NumericalError as NumericalError
@@ -25,6 +26,8 @@ from xraygrad._losses import mse as mse
 from xraygrad._losses import mse_vjp as mse_vjp
 from xraygrad._losses import poisson_nll as poisson_nll
 from xraygrad._losses import poisson_nll_vjp as poisson_nll_vjp
+from xraygrad._losses import rice_xray_nll as rice_xray_nll
+from xraygrad._losses import rice_xray_nll_vjp as rice_xray_nll_vjp
 from xraygrad._losses import smooth_l1 as smooth_l1
 from xraygrad._losses import smooth_l1_vjp as smooth_l1_vjp
 from xraygrad._losses import soft_margin as soft_margin
@@ -55,6 +58,8 @@ from xraygrad._restraints import repulsion_nll_vjp as repulsion_nll_vjp
 from xraygrad._restraints import torsion_nll as torsion_nll
 from xraygrad._restraints import torsion_nll_vjp as torsion_nll_vjp
 from xraygrad._sigma_floor import sigma_floor as sigma_floor
+from xraygrad._structure_factors import structure_factors as structure_factors
+from xraygrad._structure_factors import structure_factors_vjp as structure_factors_vjp
 from xraygrad._topology import Topology as Topology
 from xraygrad._total_variation import total_variation as total_variation
 from xraygrad._total_variation import total_variation_vjp as total_variation_vjp

@@ -72,6 +72,7 @@ class Bridge:
         self.forward: Definition[Any] = op._definition
         self.backward: Definition[None] | None = op.vjp._definition if hasattr(op, "vjp") else None
         self.name, self.paired, self._doc = self.forward.name, self.forward.paired, op.__doc__
+        self.flags = self.forward.flags
         given = self.forward.signature.parameters
         self.outputs = tuple(
             k for k in given if k.split("_")[0] == "out" and not k.startswith(gradient_name(""))
@@ -141,17 +142,18 @@ class Bridge:
         first = values[inputs[0]]
         shape, dtype = first.shape, first.dtype
         if len(shape) <= 4 and all(
-            values[k].shape == shape and (values[k].dtype == dtype or k == "mask") for k in arrays
+            values[k].shape == shape and (values[k].dtype == dtype or k in self.flags)
+            for k in arrays
         ):
             return None
         for name in inputs:  # a variance, say, may be shared along the last axis
             if name in self.paired[2:] and len(shape) > 1 and values[name].shape == shape[:-1]:
                 values[name] = values[name][..., None]
         shape = tuple(library.broadcast_shapes(*[values[k].shape for k in inputs]))
-        dtype = library.common_type([values[k] for k in inputs])
+        dtype = library.common_type([values[k] for k in inputs if k not in self.flags])
         for name in arrays:
             array = values[name]
-            if name != "mask" and array.dtype != dtype:
+            if name not in self.flags and array.dtype != dtype:
                 narrow = name not in inputs and dtype.itemsize < 4
                 array = library.cast(array, library.float32 if narrow else dtype)
             trailing = (

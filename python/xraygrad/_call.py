@@ -115,6 +115,8 @@ class Definition(Generic[R]):
         self.signature = inspect.signature(write)
         #: The inputs of a loss that pairs them element by element, so that they may be broadcast.
         self.paired: tuple[str, ...] = ()
+        #: Such a loss's arguments that hold truth values.
+        self.flags: tuple[str, ...] = ()
         parameters = self.signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         self._names = frozenset(self.signature.parameters)

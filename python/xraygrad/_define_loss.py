@@ -75,6 +75,13 @@ class _LossDefinition:
     def switches(self) -> tuple[str, ...]:
         return tuple(k for k in self.arguments if isinstance(self.parameters.get(k), bool))
 
+    @property
+    def flags(self) -> tuple[str, ...]:
+        declared = self.domains
+        if callable(declared):
+            declared = declared(**{name: self.parameters[name] for name in self.switches})
+        return tuple(name for name, rule in declared.items() if rule == "bool")
+
     def _domains(self, values: Mapping[str, Any]) -> tuple[dict[str, Domain], dict[str, Any]]:
         """Each argument's interval, and the conditions that involve several arguments."""
         switches = {name: values[name] for name in self.switches}
@@ -84,7 +91,9 @@ class _LossDefinition:
         for name in declared.keys() - self.arguments:
             raise ContractError(f"domains names {name!r}, which is not {listing(self.arguments)}")
         joint = {name: rule for name, rule in declared.items() if isinstance(rule, tuple)}
-        intervals = {k: _interval(k, text) for k, text in declared.items() if k not in joint}
+        intervals = {
+            k: _interval(k, text) for k, text in declared.items() if k not in (*joint, *self.flags)
+        }
         return dict.fromkeys(self.arguments, FINITE) | intervals, joint
 
     def _elements(self, values: Mapping[str, Any], domains: Mapping[str, Domain]) -> Elements:
@@ -95,7 +104,10 @@ class _LossDefinition:
             elements.add(name, values[name], domains[name])
         for name in others[1:]:
             roles = (Role.SCALAR, Role.ELEMENT, Role.LEADING)
-            elements.add(name, values[name], domains[name], roles, leading_axes=-1)
+            if name in self.flags:
+                elements.add_flags(name, values[name])
+            else:
+                elements.add(name, values[name], domains[name], roles, leading_axes=-1)
         for name, default in self.parameters.items():
             if isinstance(default, bool):
                 elements.switches += [name] * values[name]
@@ -168,7 +180,8 @@ def define_loss(
             A bool is a switch, compiled in; the functions take those last. A pair such as
             ``(sigma_floor, "sigma")`` has that operator compute the default from that input.
         domains: An interval such as ``"[0, 1)"`` for each argument that must be more than just
-            finite. For a condition on several, give a pair: a ``wp.func`` of all the arguments
+            finite; or ``"bool"`` for an input after the second that is a bool or uint8 array, which
+            the functions get as a number. For a condition on several, give a pair: a ``wp.func`` of all the arguments
             that must be positive, and the rule in words. If domains depend on the switches,
             pass a function that takes those by name and returns the mapping.
         differentiable: The inputs that get gradients; all by default.
@@ -212,7 +225,10 @@ def define_loss(
     if definition.switches != arguments[len(arguments) - len(definition.switches) :]:
         raise ContractError(f"value must take its switches, {definition.switches}, last")
     definition._domains(defaults)
+    for key in definition.flags:
+        require_choice("bool input", key, [k for k in inputs[2:] if k not in wanted] or [None])
     module = sys._getframe(1).f_globals.get("__name__", __name__)
     loss, _ = definition.operators(positional, doc or value.__doc__ or "", module)
     loss._definition.paired = tuple(inputs)
+    loss._definition.flags = ("mask", *definition.flags)
     return cast(LossOperator, loss)

@@ -28,7 +28,7 @@ class Grid(NamedTuple):
     segments: int
 
 
-def _one_wave(device: wp.Device) -> int:
+def one_wave(device: wp.Device) -> int:
     """The threads that fill a GPU once."""
     return int(device.sm_count * RESIDENT_THREADS)
 
@@ -39,7 +39,7 @@ def summing_items(size: int, device: wp.Device, cost: int = 1) -> int:
     A term takes as long as ``cost`` elements of a simple loss.
     """
     if device.is_cuda:
-        return 256 * max(1, min(-(-size // 256), _one_wave(device) // 256))
+        return 256 * max(1, min(-(-size // 256), one_wave(device) // 256))
     return max(1, min(size * cost // _CPU_CHUNK, size, MAX_PARTIALS))
 
 
@@ -49,7 +49,7 @@ def _threads(program: Program, size: int, workspace: Workspace) -> int:
     Threads that load about four times each keep the memory busiest. Those that start by fetching
     a trailing input, or end with a sum for each row or column, should live longer.
     """
-    wave, written = _one_wave(workspace.device), len(program.sums(Role.ELEMENT))
+    wave, written = one_wave(workspace.device), len(program.sums(Role.ELEMENT))
     if program.sums(Role.TRAILING) or program.sums(Role.LEADING):
         return wave
     fetches = program.outputs and any(x.role is Role.TRAILING for x in program.inputs)
@@ -135,7 +135,7 @@ def pointwise_steps(
     bound: dict[str, Any] = grid._asdict() | {"size": size, "divisor": 1.0} | settings
     bound |= {f"of_{x.name}": (values or {}).get(x.name, x.name) for x in operands}
     bound |= {f"period_{x.name}": sizes[x.name] for x in program.inputs if x.role is Role.TRAILING}
-    bound["folded_later"] = program.cuda and items > _one_wave(workspace.device)
+    bound["folded_later"] = program.cuda and items > one_wave(workspace.device)
 
     folds, scratch = [], HEADER
     for output in program.outputs:

@@ -7,11 +7,14 @@ from xraygrad._recipe import CONDITIONED
 from xraygrad._sigma_floor import sigma_floor
 from xraygrad_kernels import probability_losses as probability
 from xraygrad_kernels import regression_losses as regression
+from xraygrad_kernels import rice
 
 
-def _built_in(kernels: Any, name: str, doc: str, **options: Any) -> LossOperator:
+def _built_in(
+    kernels: Any, name: str, doc: str, chapter: str = "losses", **options: Any
+) -> LossOperator:
     value, slopes = getattr(kernels, name), getattr(kernels, f"{name}_slopes")
-    options |= {"doc": f"{doc}\n\nSee :doc:`/losses`.", "error_bound": CONDITIONED.error_bound}
+    options |= {"doc": f"{doc}\n\nSee :doc:`/{chapter}`.", "error_bound": CONDITIONED.error_bound}
     return define_loss(name, value, slopes, **options)
 
 
@@ -107,7 +110,22 @@ poisson_nll = _built_in(
     },
 )
 
+rice_xray_nll = _built_in(
+    rice,
+    "rice_xray_nll",
+    "The negative log-likelihood of the amplitude ``f_obs``, whose structure factor is that of the "
+    "model, of amplitude ``f_calc``, plus a Gaussian error of this ``variance``.\n\n"
+    "``centric`` is bool or uint8, and true where symmetry confines that error to a line. The "
+    "acentric density is 0 at ``f_obs`` = 0, so there its factor ``f_obs`` is left out.",
+    chapter="refinement",
+    domains={"f_obs": "[0, inf)", "f_calc": "[0, inf)", "variance": "(0, inf)", "centric": "bool"},
+    differentiable=["f_calc", "variance"],
+    reductions=["sum", "mean", "none"],
+    positional=["mask"],
+)
+
 mse_vjp = mse.vjp
+rice_xray_nll_vjp = rice_xray_nll.vjp
 l1_vjp = l1.vjp
 huber_vjp = huber.vjp
 smooth_l1_vjp = smooth_l1.vjp

@@ -19,6 +19,7 @@ def operator_pair(
     chapter: str,
     module: str,
     adapt: Adapter | None = None,
+    one_pass: bool = True,
 ) -> tuple[Any, Any]:
     """Make an operator with one output, and its VJP, which is also its ``vjp`` attribute.
 
@@ -26,10 +27,12 @@ def operator_pair(
         write: Takes every argument by name; the VJP's have a ``seed`` in place of ``out``.
         leading: The arguments that may be given by position.
         defaults: Those of the operator's own arguments that have one.
+        one_pass: Whether the operator itself takes arrays for gradients.
     """
 
     def make(value: str, suffix: str, text: str, returns: Any, of: Any) -> Any:
-        optional = {**defaults, **dict.fromkeys((value, *map(gradient_name, differentiable)))}
+        gradients = map(gradient_name, differentiable if of or one_pass else ())
+        optional = {**defaults, **dict.fromkeys((value, *gradients))}
         optional |= {k: v for k, v in PROTOCOL.items() if not (of and k == "tape")}
         parameters = [
             Parameter(

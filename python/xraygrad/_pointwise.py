@@ -118,11 +118,18 @@ class Elements:
         """Have validation blame the input that the result is named for, unless it is above 0."""
         self._conditions.append((condition, POSITIVE._replace(rule=rule)))
 
+    def add_flags(self, name: str, flags: object, gate: bool = False) -> None:
+        """Add truth values: a bool or uint8 array, or unless they are a gate, one bool for all."""
+        if isinstance(flags, bool) and not gate:
+            self.add(name, float(flags), None, (Role.SCALAR,))
+        else:
+            self.add(name, flags, None, BROADCAST, MASKS)
+            self.operands[name] = Operand(name, self.operands[name].role, wp.uint8, gate=gate)
+
     def add_mask(self, mask: object) -> None:
         """Add the mask, if there is one."""
         if mask is not None:
-            self.add("mask", mask, None, BROADCAST, MASKS)
-            self.operands["mask"] = Operand("mask", self.operands["mask"].role, wp.uint8, gate=True)
+            self.add_flags("mask", mask, gate=True)
 
     def arrays(self, *names: str) -> tuple[str, ...]:
         """Those of the names that were given as arrays."""
