@@ -5,9 +5,9 @@ half turns, or Miller indices, so their dot product is the phase. The dot produc
 displacement factor's base-2 logarithm: one number each if isotropic, and six if not. An image's row
 ends with its occupancy.
 
-Images are sorted by element into runs of ``RUN``, padded with empty ones. The forward pass gives each
-work item some reflections and walks over images; the VJP does the reverse. Sums are kept in the
-arrays' type for one run, and in FP64 from there on.
+Images are sorted by element into runs of ``RUN``, padded with empty ones. The forward pass gives
+each work item some reflections and walks over images; the VJP does the reverse. Sums are kept in
+the arrays' type for one run, and in FP64 from there on.
 """
 
 import math

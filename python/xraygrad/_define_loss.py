@@ -180,10 +180,11 @@ def define_loss(
             A bool is a switch, compiled in; the functions take those last. A pair such as
             ``(sigma_floor, "sigma")`` has that operator compute the default from that input.
         domains: An interval such as ``"[0, 1)"`` for each argument that must be more than just
-            finite; or ``"bool"`` for an input after the second that is a bool or uint8 array, which
-            the functions get as a number. For a condition on several, give a pair: a ``wp.func`` of all the arguments
-            that must be positive, and the rule in words. If domains depend on the switches,
-            pass a function that takes those by name and returns the mapping.
+            finite; or ``"bool"`` for an input after the second that is a bool or uint8 array,
+            which the functions get as a number. For a condition on several, give a pair: a
+            ``wp.func`` of all the arguments that must be positive, and the rule in words. If
+            domains depend on the switches, pass a function that takes those by name and returns
+            the mapping.
         differentiable: The inputs that get gradients; all by default.
         reductions: Those allowed, the default first. ``"batchmean"`` may be among them.
         positional: Keywords that may also follow the inputs by position.

@@ -106,7 +106,7 @@ class Diffraction(Registered):
         return f"<Diffraction of {self.n_atoms} atoms into {len(self._hkl)} reflections>"
 
     def _maps(self, anisotropic: bool) -> npt.NDArray[np.float64]:
-        """For each operation, the affine map from an atom's position and B or U to its image's row."""
+        """Each operation's affine map from an atom's position and B or U to its image's row."""
         size = 9 if anisotropic else 4
         frames = self._operations[:, :3] @ np.vstack([self._frame, [0, 0, 0, 1]])
         maps = np.zeros((len(frames), size, size + 1))

@@ -18,9 +18,7 @@ from xraygrad_kernels.reduction import fold_kernel
 from xraygrad_kernels.status import Flag
 
 _INPUTS = ("xyz", "adp", "occupancies")
-_GUARANTEE = CONDITIONED._replace(
-    error_bound="32·u times the sum over terms of each one's size times (1 + its phase + its exponent)"
-)
+_GUARANTEE = CONDITIONED._replace(error_bound="32·u·Σ|term|·(1 + |its phase| + |its exponent|)")
 
 
 class _Summation:

@@ -8,6 +8,7 @@ import gemmi
 import numpy as np
 import pytest
 import warp as wp
+from crystal_oracles import shaken
 from scipy.spatial.distance import cdist
 
 import xraygrad as xg
@@ -35,10 +36,6 @@ def protein(data):
 def peptide(data):
     """Six residues and a water, as a structure to edit."""
     return crystal.read_model(data / "crystal/5e5z.pdb").structure
-
-
-def shaken(model, sigma, seed=0):
-    return model.moved(model.xyz + np.random.default_rng(seed).normal(0, sigma, model.xyz.shape))
 
 
 def of_atoms(cell, *atoms):
@@ -86,7 +83,7 @@ def test_angles_and_rmsd_match_gemmis(protein, monomers):
 
 
 def test_a_shaken_protein_keeps_its_links_and_is_repaired(protein, monomers):
-    model = shaken(protein, 0.3)
+    model = shaken(protein, 0.3 * 3**0.5)  # 0.3 Å along each axis
     restraints = crystal.build_restraints(model, monomers)
     assert len(restraints.terms["omega_nll"].indices) == 226
     before = restraints.geometry(model.xyz)
@@ -103,7 +100,7 @@ def test_the_sequence_decides_the_links(peptide, monomers):
     chain = peptide[0][0]
     for residue, number in zip(chain, ["-1", "1", "1A", "1B", "2", "9"], strict=False):
         residue.seqid = gemmi.SeqId(number)
-    assert links(shaken(crystal.Model(peptide), 0.3).structure, monomers) == 5
+    assert links(shaken(crystal.Model(peptide), 0.5).structure, monomers) == 5
     peptide.clear_sequences()
     for atom in chain[0]:
         atom.pos += gemmi.Position(9, 0, 0)

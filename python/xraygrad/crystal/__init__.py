@@ -1,17 +1,26 @@
-"""Crystal structures, built on the public operators. See :doc:`/restraints`."""
+"""Crystal structures, on the public operators. See :doc:`/restraints` and :doc:`/refinement`."""
 
 from xraygrad.crystal._files import CrystalError
 from xraygrad.crystal._model import Model, read_model, write_model
+from xraygrad.crystal._output import save
+from xraygrad.crystal._refine import Cycle, Refinement, refine
+from xraygrad.crystal._reflections import Reflections, read_reflections
 from xraygrad.crystal._restraints import Geometry, Restraints, build_restraints
 from xraygrad.crystal._terms import Term
 
 __all__ = [
     "CrystalError",
+    "Cycle",
     "Geometry",
     "Model",
+    "Refinement",
+    "Reflections",
     "Restraints",
     "Term",
     "build_restraints",
     "read_model",
+    "read_reflections",
+    "refine",
+    "save",
     "write_model",
 ]

@@ -1,10 +1,12 @@
 """Opening crystallographic files by what they hold, whatever they are called."""
 
 import codecs
+import contextlib
 import gzip
 import os
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -64,6 +66,15 @@ def parse_cif(text: str, path: PathLike) -> gemmi.cif.Document:
     except GEMMI_ERRORS as failure:
         reason = re.sub(r"^\w+:(\d+)\S*", r"line \1:", one_line(failure))
         raise CrystalError(f"{path}: truncated, or not valid CIF: {reason}") from None
+
+
+@contextlib.contextmanager
+def blaming(path: PathLike) -> Iterator[None]:
+    """Name a file in any complaint about its contents, ours or gemmi's."""
+    try:
+        yield
+    except GEMMI_ERRORS as failure:
+        raise CrystalError(f"{path}: {one_line(failure)}") from None
 
 
 def one_line(failure: Exception) -> str:

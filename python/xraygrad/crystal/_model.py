@@ -13,12 +13,11 @@ import numpy.typing as npt
 
 from xraygrad._saving import drafts, writable
 from xraygrad.crystal._files import (
-    GEMMI_ERRORS,
     CrystalError,
     PathLike,
     as_text,
+    blaming,
     is_cif,
-    one_line,
     parse_cif,
     read_bytes,
 )
@@ -70,8 +69,13 @@ class Model:
 
     @cached_property
     def b_factors(self) -> Floats:
-        """The isotropic B of each atom, in Å²."""
-        return self._column([atom.b_iso for atom in self._atoms])
+        """Each atom's B in Å², or the equivalent of its U if it has one."""
+        return self._column([a.b_eq() if a.aniso.nonzero() else a.b_iso for a in self._atoms])
+
+    @cached_property
+    def u_tensors(self) -> Floats:
+        """Each atom's anisotropic U in Å², as 11, 22, 33, 12, 13, 23; zeros if it has none."""
+        return self._column([atom.aniso.elements_pdb() for atom in self._atoms])
 
     @cached_property
     def occupancies(self) -> Floats:
@@ -95,14 +99,22 @@ class Model:
         """An atom's name in full, such as ``A/GLU 213/CA``."""
         return str(self._sites[atom])
 
-    def moved(self, xyz: npt.ArrayLike) -> "Model":
-        """A copy with these positions."""
+    def moved(self, xyz: npt.ArrayLike, b_factors: npt.ArrayLike | None = None) -> "Model":
+        """A copy with these positions, and these B. A U swells alike in all directions to match."""
         positions = np.asarray(xyz, np.float64)
         if positions.shape != self.xyz.shape:
             raise CrystalError(f"xyz has shape {positions.shape}, not {self.xyz.shape}")
         structure = self.structure.clone()
         for site, position in zip(structure[0].all(), positions.tolist(), strict=True):
             site.atom.pos = gemmi.Position(*position)
+        if b_factors is not None:
+            if np.shape(b_factors) != (len(self),):
+                raise CrystalError(f"b_factors has shape {np.shape(b_factors)}, not ({len(self)},)")
+            for site, b in zip(structure[0].all(), np.asarray(b_factors).tolist(), strict=True):
+                atom = site.atom
+                if atom.aniso.nonzero():
+                    atom.aniso = atom.aniso.added_kI((b - atom.b_eq()) / (8 * np.pi**2))
+                atom.b_iso = b
         return Model(structure, self.notes)
 
 
@@ -156,14 +168,12 @@ def read_model(path: PathLike, *, hydrogens: bool = True) -> Model:
     """
     text = as_text(read_bytes(path))
     document = parse_cif(text, path) if is_cif(text) else None
-    try:
+    with blaming(path):
         structure, notes = _parse_pdb(text) if document is None else (_parse_mmcif(document), [])
         structure.name = structure.name if document else Path(path).name.split(".")[0]
         if not hydrogens:
             structure.remove_hydrogens()
         return Model(structure, notes)
-    except GEMMI_ERRORS as failure:
-        raise CrystalError(f"{path}: {one_line(failure)}") from None
 
 
 def model_bytes(model: Model, path: Path) -> bytes:

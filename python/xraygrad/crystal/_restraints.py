@@ -26,6 +26,8 @@ class Geometry:
     bond_rmsd: float
     #: In degrees, over the angles without hydrogen.
     angle_rmsd: float
+    #: The greater of those two, with each deviation in units of its sigma.
+    strain: float
     #: The centres that have the wrong hand.
     inverted: list[str]
     #: The nitrogens of the peptide bonds that are nearer cis than trans.
@@ -54,13 +56,20 @@ class Restraints:
     """The restraints on one model; :func:`build_restraints` makes them. See :doc:`/restraints`."""
 
     def __init__(
-        self, model: Model, terms: dict[str, Term], contacts: Contacts, notes: list[str]
+        self, model: Model, terms: dict[str, Term], across: list[tuple[int, int]], notes: list[str]
     ) -> None:
         #: The arguments of each operator but ``repulsion_nll``, by its name.
         self.terms = terms
         #: What was assumed in making them.
         self.notes = notes
-        self._model, self._contacts = model, contacts
+        self._model, self._across = model, across
+        self._contacts = Contacts(model, terms["bond_nll"].indices, across)
+
+    def _for(self, model: Model) -> "Restraints":
+        """These restraints on the same atoms, in another model's cell."""
+        if not np.array_equal(model.elements, self._model.elements):
+            raise CrystalError("the restraints were built for a model with other atoms")
+        return Restraints(model, self.terms, self._across, self.notes)
 
     def _positions(self, xyz: Any) -> Floats:
         positions = np.asarray(xyz.numpy() if isinstance(xyz, wp.array) else xyz, np.float64)
@@ -103,6 +112,7 @@ class Restraints:
         stretch = np.linalg.norm(arms(bonds, 0)[1], axis=1) - bonds.parameters["references"]
         a, _, b = arms(angles, 1)
         bend = np.degrees(np.arctan2(np.linalg.norm(np.cross(a, b), axis=1), (a * b).sum(axis=1)))
+        bend -= angles.parameters["references_deg"]
         volumes = np.linalg.det(arms(centres, 0)[1:].swapaxes(0, 1))
         inverted = (volumes * centres.parameters["references"] < 0) & ~centres.parameters[
             "either_hand"
@@ -111,7 +121,11 @@ class Restraints:
         cis = (np.cross(a, axis) * np.cross(b, axis)).sum(axis=1) > 0
         return Geometry(
             rms(bonds, stretch),
-            rms(angles, bend - angles.parameters["references_deg"]),
+            rms(angles, bend),
+            max(
+                rms(bonds, stretch / bonds.parameters["sigmas"]),
+                rms(angles, bend / angles.parameters["sigmas_deg"]),
+            ),
             [model.label(atom) for atom in centres.indices[inverted, 0]],
             [model.label(atom) for atom in peptides.indices[cis, 2]],
             [" - ".join(map(model.label, pair)) for pair in bonds.indices[np.abs(stretch) > 0.3]],
@@ -131,5 +145,4 @@ def build_restraints(
     library, notes = read_library(model.structure[0].get_all_residue_names(), monomers, paths)
     linked = link(model, library)
     terms, remarks = list_terms(linked.topology, model)
-    contacts = Contacts(model, terms["bond_nll"].indices, linked.across)
-    return Restraints(model, terms, contacts, notes + linked.notes + remarks)
+    return Restraints(model, terms, linked.across, notes + linked.notes + remarks)

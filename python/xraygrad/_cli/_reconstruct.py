@@ -1,18 +1,10 @@
-"""The ``xraygrad`` command."""
+"""``xraygrad reconstruct``."""
 
 import argparse
-import os
-import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
-import xraygrad as xg
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"xraygrad: error: {message} (see {self.prog} --help)\n")
+from xraygrad._cli._device import add_device, start
 
 
 def _slices(text: str) -> slice:
@@ -23,13 +15,11 @@ def _slices(text: str) -> slice:
     return slice(start, stop)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="xraygrad", description="Fit models to X-ray measurements.")
-    parser.add_argument("--version", action="version", version=f"xraygrad {xg.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+def add_to(commands: Any) -> None:
+    """Declare the command."""
     purpose = "fit a volume to the photon counts of a parallel-beam scan"
     command = commands.add_parser("reconstruct", help=purpose, description=purpose)
-    command.set_defaults(run=_reconstruct)
+    command.set_defaults(run=_run)
     add = command.add_argument
     add("scan", nargs="?", metavar="SCAN", help="a Data Exchange HDF5 file (default: simulate one)")
     add(
@@ -39,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         default="reconstruction.tif",
         help="the TIFF stack, with a .png and a .json beside it (default: %(default)s)",
     )
-    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add_device(command)
     add("--center", type=float, metavar="X", help="the axis's column (default: find it)")
     add("--size", type=int, metavar="N", help="voxels a side (default: the detector's width)")
     add("--slices", type=_slices, metavar="A:B", help="detector rows A to B-1 (default: all)")
@@ -51,24 +41,9 @@ def _parser() -> argparse.ArgumentParser:
         default=1.0,
         help="the prior's weight, as a multiple of the one chosen from the data; 0 for none",
     )
-    return parser
 
 
-def _start_warp() -> None:
-    """Start Warp with its remarks on drivers sent to standard output: stderr is for failures."""
-    import warp as wp
-
-    wp.config.log_level = wp.LOG_WARNING
-    stderr = os.dup(2)
-    try:
-        os.dup2(1, 2)
-        wp.init()
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
-
-
-def _reconstruct(options: argparse.Namespace) -> None:
+def _run(options: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from xraygrad import ct
@@ -83,8 +58,7 @@ def _reconstruct(options: argparse.Namespace) -> None:
         scan = ct.read_scan(options.scan, slices=options.slices)
         if any(path.exists() and path.samefile(options.scan) for path in outputs):
             raise ct.ScanError(f"{options.scan}: the output would overwrite the scan")
-    _start_warp()
-    device = xg.default_workspace(options.device).device
+    device = start(options.device)
     source = options.scan or "No scan was given, so this is a simulated noisy scan of a phantom"
     print("{}: {} views of {} × {} pixels".format(source, *scan.counts.shape))
     print(
@@ -108,17 +82,3 @@ def _reconstruct(options: argparse.Namespace) -> None:
         result.report["error"] = error = phantom_error(result.volume, truth)
         print(f"Error against the true phantom: {error:.2%} (relative L2)")
     print("Wrote {}, {} and {}".format(*ct.save(result, options.output)))
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit status."""
-    options = _parser().parse_args(arguments)
-    try:
-        options.run(options)
-    except (xg.XraygradError, OSError, MemoryError) as failure:
-        print(f"xraygrad: error: {str(failure) or 'out of memory'}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("xraygrad: interrupted", file=sys.stderr)
-        return 130
-    return 0

@@ -1,0 +1,37 @@
+"""The ``xraygrad`` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import xraygrad as xg
+from xraygrad._cli import _reconstruct, _refine
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"xraygrad: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="xraygrad", description="Fit models to X-ray measurements.")
+    parser.add_argument("--version", action="version", version=f"xraygrad {xg.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (_reconstruct, _refine):
+        command.add_to(commands)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except (xg.XraygradError, OSError, MemoryError) as failure:
+        print(f"xraygrad: error: {str(failure) or 'out of memory'}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("xraygrad: interrupted", file=sys.stderr)
+        return 130
+    return 0

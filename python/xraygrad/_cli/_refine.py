@@ -1,0 +1,126 @@
+"""``xraygrad refine``."""
+
+import argparse
+import os
+from typing import TYPE_CHECKING, Any
+
+from xraygrad._cli._device import add_device, start
+
+if TYPE_CHECKING:
+    from xraygrad.crystal import Cycle
+
+
+def add_to(commands: Any) -> None:
+    """Declare the command."""
+    purpose = "refine a crystal structure's positions and B factors against its diffraction data"
+    command = commands.add_parser("refine", help=purpose, description=purpose)
+    command.set_defaults(run=_run)
+    add = command.add_argument
+    add("model", metavar="MODEL", help="PDB or mmCIF, gzipped or not")
+    add("data", metavar="DATA", help="MTZ or structure-factor mmCIF, gzipped or not")
+    add(
+        "-o",
+        "--output",
+        metavar="OUT",
+        help="the model, .pdb or .cif, with a .mtz, a .png and a .json beside it "
+        "(default: refined.pdb, or refined.cif for mmCIF input)",
+    )
+    add("--monomers", metavar="DIR", help="the CCP4 monomer library (default: $CLIBD_MON)")
+    add(
+        "--ligand",
+        metavar="CIF",
+        action="append",
+        default=[],
+        help="a restraint dictionary; may be repeated",
+    )
+    add(
+        "--cycles",
+        type=int,
+        metavar="N",
+        default=6,
+        help="0 only scores the model (default: %(default)s)",
+    )
+    add("--labels", metavar="F,SIGF,FREE", help="the data's columns (default: find them by type)")
+    add(
+        "--target",
+        choices=("rice", "gaussian"),
+        default="rice",
+        help="the X-ray loss (default: %(default)s)",
+    )
+    add(
+        "--weight",
+        type=float,
+        metavar="W",
+        help="of the X-ray loss beside the restraints (default: automatic)",
+    )
+    add_device(command)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)
+
+
+def _show(cycle: "Cycle") -> None:
+    if cycle.number == 0:
+        print("cycle       R  R-free  bonds, Å  angles, °  inverted  cis  weight")
+    free = "-" if cycle.r_free is None else f"{cycle.r_free:.4f}"
+    line = f"{cycle.number:5}{cycle.r_work:8.4f}{free:>8}"
+    if shape := cycle.geometry:
+        line += f"{shape.bond_rmsd:10.4f}{shape.angle_rmsd:11.2f}"
+        line += f"{len(shape.inverted):10}{len(shape.cis):5}"
+    print(line + ("" if cycle.weight is None else f"{cycle.weight:8.2g}"), flush=True)
+
+
+def _warn(first: "Cycle", last: "Cycle") -> None:
+    if (before := first.geometry) and (after := last.geometry):
+        for what, names in (
+            ("Inverted centres in the input", before.inverted if last is not first else []),
+            ("Inverted centres", after.inverted),
+            ("Cis peptides, at", [name for name in after.cis if name in before.cis]),
+            ("New cis peptides, at", [name for name in after.cis if name not in before.cis]),
+            (
+                "Cis peptides that became trans, at",
+                [name for name in before.cis if name not in after.cis],
+            ),
+            ("Bonds over 0.3 Å from their length", after.broken),
+        ):
+            if names:
+                print(f"{what}: {_some(names)}")
+    if last.r_work > 0.45:
+        print(
+            "R is near that of a random model: check the model's placement and the data's indexing"
+        )
+
+
+def _run(options: argparse.Namespace) -> None:
+    from xraygrad import crystal
+    from xraygrad.crystal._model import model_bytes
+    from xraygrad.crystal._output import output_paths
+    from xraygrad.crystal._placement import in_crystal
+
+    model = crystal.read_model(options.model)
+    data = crystal.read_reflections(options.data, options.labels, model=model)
+    model = in_crystal(model, data)
+    from_pdb = model.structure.input_format.name == "Pdb"
+    outputs = output_paths(options.output or ("refined.pdb" if from_pdb else "refined.cif"))
+    model_bytes(model, outputs[0])  # refuse now what could not be written later
+    for path in (options.model, options.data, *options.ligand):
+        if any(out.exists() and os.path.exists(path) and out.samefile(path) for out in outputs):
+            raise crystal.CrystalError(
+                f"{path}: the output would overwrite it: choose another with -o"
+            )
+    restraints, notes = None, ["There is no monomer library, so the geometry is not scored"]
+    if options.cycles or options.monomers or os.environ.get("CLIBD_MON"):
+        restraints = crystal.build_restraints(model, options.monomers, options.ligand)
+        notes = restraints.notes
+    device = start(options.device)
+
+    spacings = data.cell.calculate_d_array(data.hkl)
+    print(f"{options.model}: {len(model)} atoms in {data.space_group.xhm()}")
+    print(f"{options.data}: {len(data)} reflections to {spacings.min():.2f} Å")
+    print(*model.notes, *data.notes, *notes, sep="\n")
+    print(f"Target: {options.target}, on {device} (a first run compiles its kernels)", flush=True)
+    settings = {name: getattr(options, name) for name in ("cycles", "target", "weight")}
+    result = crystal.refine(model, data, restraints, device=device, callback=_show, **settings)
+    _warn(result.cycles[0], result.cycles[-1])
+    print("Wrote {}, {}, {} and {}".format(*crystal.save(result, outputs[0])))
