@@ -285,6 +285,18 @@ def test_a_step_never_waits_and_replays_in_a_cuda_graph(name, where, cuda):
     torch.testing.assert_close(captured, step(), rtol=0, atol=0)
 
 
+def test_compiled_code_may_keep_cuda_graphs_of_its_own(where, cuda):
+    (xyz, target), rows = pair(where, 9, 3), torch.arange(8, device=where).view(2, 4)
+
+    def loss(xyz):
+        return xt.torsion_nll(2 * xyz, rows, 60.0, 20.0, 3) + xt.mse(xyz, target)
+
+    compiled = torch.compile(loss, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same_step(compiled, loss, torch.rand_like(xyz).requires_grad_())
+
+
 def test_a_users_loss_needs_no_wrapper(where):
     for scale in (2.0, 3.0):
         function = xt.wrap(users_loss(scale))

@@ -16,7 +16,7 @@ import warp as wp
 from xraygrad_kernels.build import Kernel, arguments, kernel, struct
 from xraygrad_kernels.memory import storer
 from xraygrad_kernels.program import RESIDENT_THREADS, Program, Role
-from xraygrad_kernels.reduction import grid_sum, mean_divisor
+from xraygrad_kernels.reduction import block_size, grid_sum, mean_divisor
 from xraygrad_kernels.shell_source import ShellSource
 from xraygrad_kernels.status import halted, raise_flags, report_offender
 
@@ -57,6 +57,7 @@ def pointwise_kernel(program: Program) -> Kernel:
     formula: Any = program.formula.function if program.formula else None
     identity, packed = formula is None, bool(program.formula and program.formula.packed)
     scans, cuda, width = not program.outputs, program.cuda, program.width
+    only_reads = not program.sums(Role.ELEMENT)
     publishers = [
         _publisher(program, slot, source, Arguments, State)
         for slot in range(len(program.sums(Role.DEVICE_SCALAR)))
@@ -116,8 +117,10 @@ def pointwise_kernel(program: Program) -> Kernel:
             if halted(a.status):
                 return
         item = a.first + wp.tid()
-        if wp.static(scans and cuda):
-            item = a.items - 1 - item  # end where the work will start, and leave that in the cache
+        if wp.static(only_reads and cuda):
+            # End where the next kernel will start, and leave that in the cache.
+            size = block_size()
+            item = ((a.items - 1) // size - item // size) * size + item % size
         s = State()
         if wp.static(averages):
             s.divisor = mean_divisor(a.divisor, a.count)

@@ -89,7 +89,7 @@ class Bridge:
         self.arguments = tuple(p.name for p in own)
         slots = self.backward.signature.parameters if self.backward else {}
         self.differentiable = tuple(k for k in self.arguments if gradient_name(k) in slots)
-        #: The argument from which a topology is built, if there is one.
+        #: The argument from which a topology is built, if there is one; it follows ``xyz``.
         self.indexed = "indices" if self.forward.adapt else None
         options = (
             {"outputs": None, "validate": False} if len(self.outputs) > 1 else {"validate": False}
@@ -101,7 +101,7 @@ class Bridge:
         self._signature = inspect.Signature(own)
         self._positional = tuple(p.name for p in own if p.kind is not p.KEYWORD_ONLY)
         self._defaults = {p.name: p.default for p in own if p.default is not p.empty}
-        self._names = tuple(p.name for p in own)
+        self._names = {p.name for p in own}
         (self._several,) = typing.get_args(self.forward.signature.return_annotation)
 
     def function(self, call: Callable[[dict[str, Any]], Sequence[Any]], module: str) -> Any:
@@ -115,7 +115,7 @@ class Bridge:
         def function(*args: Any, **keywords: Any) -> Any:
             given = {**dict(zip(positional, args)), **keywords}  # noqa: B905
             values = {**defaults, **given}
-            if len(given) != len(args) + len(keywords) or values.keys() != set(names):
+            if len(given) != len(args) + len(keywords) or values.keys() != names:
                 signature.bind(*args, **keywords)  # raises Python's usual TypeError
             results = call(values)
             return results[0] if several is None else several(*results)

@@ -54,7 +54,8 @@ def _from_mtz(contents: bytes) -> Table:
             mtz = gemmi.read_mtz_file(str(path))
         except GEMMI_ERRORS:
             mtz = None
-    if mtz is None or [column.type for column in mtz.columns][:3] != ["H"] * 3:
+    whole = b"END".ljust(80) in contents  # gemmi makes do with part of the header
+    if mtz is None or not whole or [column.type for column in mtz.columns][:3] != ["H"] * 3:
         raise CrystalError("the MTZ file is truncated or damaged")
     if len(mtz.batches) or any(column.type in "BY" for column in mtz.columns):
         raise CrystalError(_UNMERGED)

@@ -20,7 +20,7 @@ from xraygrad_kernels.refinement import B_OFFSET, U_PER_B, place_atoms, swell
 
 _B_RANGE = (1.0, 999.0)
 #: The sigma of the difference in that logarithm: across a bond, and across an angle.
-_B_SIGMAS = (0.15, 0.25)
+_B_SIGMAS = (0.2, 0.35)
 
 
 def shapes_of(model: Model) -> Floats:

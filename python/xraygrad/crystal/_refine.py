@@ -18,8 +18,8 @@ from xraygrad.crystal._reflections import Reflections
 from xraygrad.crystal._restraints import Geometry, Restraints, prepared
 from xraygrad_kernels.refinement import amplitudes
 
+#: L-BFGS steps in a cycle.
 _STEPS = 20
-_START = 1.0
 #: The automatic weight falls if the bonds' or angles' rms deviation passes this many sigmas.
 _STRAIN = 1.0
 
@@ -71,8 +71,10 @@ class _Fit:
         )
         arrays = parameters.xyz, parameters.adp, self._upload(model.occupancies)
         self._atoms = xg.plan(xg.structure_factors, *arrays, diffraction).run
-        #: The automatic weight, as a multiple of the one that suits the target.
-        self.boost = _START
+        #: The automatic weight, as a multiple of the one that suits the target. The more
+        #: reflections there are for each atom, the less a high one overfits.
+        heavy = max(int(np.sum(~model._hydrogen)), 1)
+        self.boost = min(max(int(np.sum(~data.free)) / heavy / 2, 1.0), 4.0)
         self._terms: list[Callable[[], Any]] = []
 
     def _upload(self, values: Any, dtype: type = float) -> Any:

@@ -10,7 +10,7 @@ import torch
 from xraygrad._bridge import Bridge, Library, no_second_derivative
 from xraygrad._errors import ContractError
 from xraygrad.torch._form import decode, encode, objects
-from xraygrad.torch._kernels import OPTIONS, compute, dtype_of, spec
+from xraygrad.torch._kernels import OPTIONS, dtype_of, prepare, spec
 
 #: Keywords that TorchRef takes by position.
 _POSITIONAL = ("w_cis_proline", "w_cis_general")
@@ -89,7 +89,8 @@ class _Ops:
 
         def forward(ctx: Any, *inputs: Any) -> Any:
             self._save(ctx, inputs, None)
-            return self._forward(*inputs)
+            call, inverted = ctx.prepared = prepare(bridge, inputs[:-2], inputs[-2], inputs[-1])
+            return self._results(call(inputs, inverted))
 
         rules = {"forward": staticmethod(forward), "backward": staticmethod(self._backward)}
         #: The same without PyTorch's dispatcher, which costs more than the rest of a small call.
@@ -104,7 +105,8 @@ class _Ops:
         return tuple(arrays[k] if k in arrays else like.new_empty(_ABSENT) for k in outputs)
 
     def _forward(self, *args: Any) -> Any:
-        return self._results(compute(self._bridge, args[:-2], args[-2], args[-1]))
+        call, inverted = prepare(self._bridge, args[:-2], args[-2], args[-1])
+        return self._results(call(args, inverted))
 
     def _fake(self, *args: Any) -> Any:
         bridge = self._bridge
@@ -126,7 +128,8 @@ class _Ops:
         )
 
     def _vjp(self, *args: Any) -> list[torch.Tensor]:
-        return [*compute(self._bridge, args[:-3], *args[-3:]).values()]
+        call, inverted = prepare(self._bridge, args[:-3], *args[-3:])
+        return [*call(args, inverted).values()]
 
     def _fake_vjp(self, *args: Any) -> list[torch.Tensor]:
         return [
@@ -138,21 +141,30 @@ class _Ops:
         ctx.set_materialize_grads(False)
         ctx.rest = inputs[-2], inputs[-1], objects(inputs[-1])
 
+    def _gradients(self, ctx: Any, tensors: tuple[Any, ...], needed: tuple[bool, ...]) -> Any:
+        """Those needed, in order. After a direct call, what it looked up need not be again."""
+        prepared: Any = getattr(ctx, "prepared", None)
+        direct = prepared is not None and _unobserved(tensors)
+        key = needed, *[seed is None for seed in tensors[self._count :]]
+        if not (direct and key in prepared[0].vjps):
+            arguments = ctx.rest[0], ctx.rest[1], sum(need << k for k, need in enumerate(needed))
+            if not direct:
+                return self._vjp_op(*tensors, *arguments)
+            prepared[0].vjps[key] = prepare(self._bridge, tensors, *arguments)[0]
+        return prepared[0].vjps[key](tensors, prepared[1]).values()
+
     def _backward(self, ctx: Any, *seeds: Any) -> tuple[Any, ...]:
         if len(seeds) > 1:
             seeds = tuple(None if s is None or s.ndim == len(_ABSENT) else s for s in seeds)
-        needed, tensors = ctx.needs_input_grad, (*ctx.saved_tensors, *seeds)
-        if all(seed is None for seed in seeds):
+        needed, tensors = ctx.needs_input_grad, ctx.saved_tensors + seeds
+        if seeds[0] is None and all(seed is None for seed in seeds):
             return (None,) * len(needed)
-        vjp = self._vjp if _unobserved(tensors) else self._vjp_op
-        wanted = sum(1 << k for k, need in enumerate(needed) if need)
-        arguments = *tensors, ctx.rest[0], ctx.rest[1], wanted
         if torch.is_grad_enabled():  # for create_graph=True
             with torch.no_grad():
-                plain = vjp(*arguments)
+                plain = self._gradients(ctx, tensors, needed)
             gradients = iter([_Final.apply(self._bridge.name, g, *tensors) for g in plain])
         else:
-            gradients = iter(vjp(*arguments))
+            gradients = iter(self._gradients(ctx, tensors, needed))
         return tuple([next(gradients) if need else None for need in needed])
 
 

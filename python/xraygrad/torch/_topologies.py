@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -23,7 +24,13 @@ class Inverted:
         self.topology = Topology(
             indices.cpu().numpy(), n_atoms, allow_repeats=repeats, device="cpu"
         )
-        self.table = torch.from_numpy(self.topology._table.numpy()).to(indices.device)
+        self.table = torch.from_numpy(self.topology._table.numpy())
+        if indices.is_cuda:
+            # This thread may be allocating from a CUDA graph's pool, where nothing can be kept.
+            with ThreadPoolExecutor(1) as helper:
+                self.table = helper.submit(self.table.to, indices.device).result()
+            self.table.record_stream(torch.cuda.current_stream(indices.device))
+        self.address: int = self.table.data_ptr()
         self.version, self.uses = version, 0
 
     def holds(self, indices: torch.Tensor) -> bool:
@@ -32,19 +39,22 @@ class Inverted:
         return bool((self.table[: indices.numel()].view(indices.shape) == indices).all())
 
 
-def invert(
-    indices: torch.Tensor, n_atoms: int, repeats: bool, compiled: bool, capturing: bool
-) -> Inverted:
+def _capturing(indices: torch.Tensor) -> bool:
+    return bool(indices.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def invert(indices: torch.Tensor, n_atoms: int, repeats: bool, compiled: bool) -> Inverted:
     """The topology of a tensor, built anew only if the tensor is new or has changed."""
-    views = _known.setdefault(indices.untyped_storage(), {})
+    storage = indices.untyped_storage()
+    views = _known.get(storage) or _known.setdefault(storage, {})
     key = (indices.data_ptr(), indices.shape, indices.stride(), indices.dtype, n_atoms, repeats)
     version = None if indices.is_inference() else indices._version
     found = views.get(key)
     if found is not None and found.version == version:
         doubted = indices.is_cpu or version is None or (compiled and found.uses < _WATCHED_USES)
-        if capturing or not doubted or found.holds(indices):
+        if not doubted or _capturing(indices) or found.holds(indices):
             return found
-    if capturing:
+    if _capturing(indices):
         raise ContractError(
             "building a Topology waits for the device, which a CUDA graph cannot: "
             "make the same call, with the same index tensor, once before the capture"

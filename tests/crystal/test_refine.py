@@ -1,0 +1,230 @@
+"""Refinement, from Python and from the command line."""
+
+import dataclasses
+import json
+
+import gemmi
+import numpy as np
+import pytest
+from crystal_oracles import scored_by_gemmi, shaken
+
+from xraygrad import crystal
+from xraygrad._cli import main
+from xraygrad.crystal._agreement import Agreement
+
+
+@pytest.fixture(scope="module")
+def measured(data):
+    return crystal.read_reflections(data / "crystal/1g8a.mtz.gz")
+
+
+@pytest.fixture
+def peptide(data):
+    return crystal.read_model(data / "crystal/5e5z.pdb"), crystal.read_reflections(
+        data / "crystal/5e5z.mtz"
+    )
+
+
+@pytest.fixture
+def command(data, monomers, device, tmp_path, monkeypatch):
+    """Runs ``xraygrad refine`` in an empty folder, on 5E5Z unless told otherwise."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CLIBD_MON", str(monomers))
+
+    def run(*flags, model=data / "crystal/5e5z.pdb", reflections=data / "crystal/5e5z.mtz"):
+        return main(["refine", str(model), str(reflections), "--device", str(device), *flags])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("hydrogens", "expected"), [(True, (0.155, 0.188)), (False, (0.169, 0.202))]
+)
+def test_scores_match_gemmis(data, measured, hydrogens, expected):
+    model = crystal.read_model(data / "crystal/1g8a.pdb.gz", hydrogens=hydrogens)
+    (score,) = crystal.refine(model, measured, None, cycles=0).cycles
+    for reference in (expected, scored_by_gemmi(model.structure, measured)):
+        assert (score.r_work, score.r_free) == pytest.approx(reference, abs=0.005)
+
+
+def test_a_shaken_protein_refines(data, measured, monomers, device):
+    model = shaken(crystal.read_model(data / "crystal/1g8a.pdb.gz", hydrogens=False), 0.3)
+    restraints = crystal.build_restraints(model, monomers)
+    result = crystal.refine(model, measured, restraints, **{} if device.is_cuda else {"cycles": 2})
+    geometry = crystal.build_restraints(result.model, monomers).geometry(result.model.xyz)
+    assert scored_by_gemmi(result.model.structure, measured)[1] <= 0.203
+    assert geometry.bond_rmsd < 0.02
+    assert geometry.angle_rmsd < 2.3
+    assert (geometry.inverted, geometry.broken, geometry.cis) == ([], [], ["A/PRO 214/N"])
+    assert len(restraints.terms["omega_nll"].indices) == 226
+
+
+def test_the_finished_protein_gets_no_worse(data, measured, monomers, cuda):
+    model = crystal.read_model(data / "crystal/1g8a.pdb.gz")
+    first, *_, last = crystal.refine(
+        model, measured, crystal.build_restraints(model, monomers)
+    ).cycles
+    assert last.r_free <= first.r_free
+    assert last.geometry.bond_rmsd < first.geometry.bond_rmsd
+
+
+@pytest.mark.parametrize(("target", "r_work"), [("rice", 0.19), ("gaussian", 0.21)])
+def test_either_target_repairs_a_peptide_and_keeps_its_geometry_sound(
+    peptide, monomers, target, r_work
+):
+    model, data = peptide
+    model = shaken(model, 0.3)
+    result = crystal.refine(model, data, crystal.build_restraints(model, monomers), target=target)
+    first, *_, last = result.cycles
+    assert last.r_work < r_work < 0.25 < first.r_work
+    assert last.geometry.bond_rmsd < 0.02
+    assert last.geometry.angle_rmsd < 2.3
+    before, after = (m.u_tensors[1:] for m in (model, result.model))
+    np.testing.assert_allclose(after[:, 3:], before[:, 3:], atol=1e-7)
+    assert np.abs(after[:, 0] - before[:, 0]).max() > 1e-3
+
+
+def test_free_reflections_have_no_say(peptide, monomers):
+    model, data = peptide
+    factor = np.where(data.free, 3, 1)
+    altered = dataclasses.replace(
+        data, amplitudes=data.amplitudes * factor, sigmas=data.sigmas / factor
+    )
+    restraints = crystal.build_restraints(model, monomers)
+    for target in ("rice", "gaussian"):
+        a, b = (
+            crystal.refine(model, d, restraints, cycles=2, target=target) for d in (data, altered)
+        )
+        np.testing.assert_array_equal(a.model.xyz, b.model.xyz)
+        assert a.cycles[-1].r_free < b.cycles[-1].r_free
+
+
+def test_hydrogens_go_with_their_atoms(peptide, monomers):
+    model, data = peptide
+    structure, library = model.structure.clone(), gemmi.MonLib()
+    library.read_monomer_lib(str(monomers), structure[0].get_all_residue_names())
+    gemmi.prepare_topology(structure, library, h_change=gemmi.HydrogenChange.ReAddButWater)
+    model = crystal.Model(structure)
+    model = model.moved(model.xyz + np.array([0.35, 0, 0]))
+    restraints = crystal.build_restraints(model, monomers)
+    refined = crystal.refine(model, data, restraints).model
+    bonds = restraints.terms["bond_nll"]
+    lengths = np.linalg.norm(np.subtract(*refined.xyz[bonds.indices.T]), axis=1)
+    assert np.abs(lengths - bonds.parameters["references"]).max() < 0.05
+    assert np.mean((refined.xyz - model.xyz)[model.elements == "H", 0]) < -0.25
+
+
+def test_the_errors_of_simulated_data_are_recovered(data, measured):
+    rng, model = np.random.default_rng(0), crystal.read_model(data / "crystal/5e5z.pdb")
+    structure = model.structure.clone()
+    structure.cell, spread = measured.cell, np.sqrt(measured._epsilon * 50)
+    a, b, c, d = rng.normal(size=(4, len(measured)))
+    atoms, error = (
+        np.where(measured._centric, 2**0.5 * x, x + 1j * y) * spread
+        for x, y in ((2 * a, 2 * b), (c, d))
+    )
+    simulated = dataclasses.replace(measured, amplitudes=np.abs(atoms + error), sigmas=0 * a + 0.1)
+    agreement = Agreement(crystal.Model(structure), atoms, simulated)
+    assert np.mean(agreement.variance / measured._epsilon) == pytest.approx(100, rel=0.05)
+    assert np.mean(agreement.trust * agreement.scale) == pytest.approx(1, rel=0.02)
+    cosines = np.cos(np.angle(atoms + error) - np.angle(atoms))
+    assert agreement.merit().mean() == pytest.approx(cosines.mean(), abs=0.01)
+
+
+def test_the_maps_show_an_atom_that_was_left_out(peptide):
+    model, data = peptide
+    structure = model.structure.clone()
+    lost = structure[0][0][3]["OG"][0].pos
+    lost = gemmi.Position(*lost.tolist())
+    structure[0][0][3].remove_atom("OG", "*")
+    result = crystal.refine(crystal.Model(structure), data, None, cycles=0)
+    for name, sigmas in (("mFo-DFc", 5), ("2mFo-DFc", 2)):
+        values = gemmi.ComplexAsuData(
+            data.cell, data.space_group, data.hkl, result.coefficients[name].astype("c8")
+        )
+        density = values.transform_f_phi_to_map(sample_rate=4)
+        assert density.interpolate_value(lost) > sigmas * np.array(density).std()
+
+
+def test_the_command_writes_four_files_and_the_same_bytes_twice(command, tmp_path, capsys, peptide):
+    assert command("--cycles", "2") == command("--cycles", "2", "-o", "again.pdb") == 0
+    for suffix in ("pdb", "mtz", "png", "json"):
+        assert (tmp_path / f"refined.{suffix}").read_bytes() == (
+            tmp_path / f"again.{suffix}"
+        ).read_bytes()
+    report, printed = json.loads((tmp_path / "refined.json").read_text()), capsys.readouterr().out
+    assert (
+        f"    2{report['r_work']:8.4f}{report['r_free']:8.4f}{report['bond_rmsd']:10.4f}" in printed
+    )
+    assert "Free set: FREE = 0" in printed
+    model, written = peptide[0], crystal.read_model("refined.pdb")
+    assert [*map(written.label, range(len(written)))] == [*map(model.label, range(len(model)))]
+    assert written.u_tensors.any(axis=1).sum() == 46
+    assert "FREE R VALUE" not in (tmp_path / "refined.pdb").read_text()
+    labels = {column.label: column.type for column in gemmi.read_mtz_file("refined.mtz").columns}
+    assert [labels[k] for k in ("FWT", "PHWT", "DELFWT", "PHDELWT")] == list("FPFP")
+    assert (
+        command("--cycles", "0", "-o", "score.cif", model="refined.pdb", reflections="refined.mtz")
+        == 0
+    )
+    again = json.loads((tmp_path / "score.json").read_text())
+    for key in ("r_work", "r_free", "bond_rmsd"):
+        assert again[key] == pytest.approx(report[key], abs=5e-4)
+
+
+def test_a_seeded_free_set_is_saved_and_scoring_needs_no_library(
+    command, data, monkeypatch, capsys
+):
+    mtz = gemmi.read_mtz_file(str(data / "crystal/5e5z.mtz"))
+    mtz.remove_column(mtz.column_with_label("FREE").idx)
+    mtz.write_to_file("bare.mtz")
+    monkeypatch.delenv("CLIBD_MON")
+    assert command("--cycles", "0", reflections="bare.mtz") == 0
+    assert "geometry is not scored" in capsys.readouterr().out
+    seeded, saved = (crystal.read_reflections(name) for name in ("bare.mtz", "refined.mtz"))
+    np.testing.assert_array_equal(saved.free, seeded.free)
+    assert "FreeR_flag = 0, 40 flagged" in saved.notes[-1]
+
+
+def test_an_untidy_model_gives_the_same_result(command, data, tmp_path):
+    lines = (data / "crystal/5e5z.pdb").read_text().splitlines()
+    untidy = [
+        line[:66].replace("SER A   5 ", "SER A   4A").replace("ASN A   6", "ASN A   5")
+        if line.startswith(("ATOM", "HETATM"))
+        else line[:70].replace("SER A   5 ", "SER A   4A").replace("ASN A   6", "ASN A   5")
+        for line in lines
+    ]
+    (tmp_path / "untidy.pdb").write_bytes("\r\n".join(untidy).encode())
+    assert (
+        command("--cycles", "1") == command("--cycles", "1", "-o", "b.pdb", model="untidy.pdb") == 0
+    )
+    assert (tmp_path / "refined.mtz").read_bytes() == (tmp_path / "b.mtz").read_bytes()
+    assert "SER A   4A" in (tmp_path / "b.pdb").read_text()
+
+
+@pytest.mark.parametrize(
+    ("edit", "flags", "message"),
+    [
+        (("P 1 21 1 ", "P 1 2 1  "), [], "space group is P 1 2 1, but the data's is P 1 21 1"),
+        (("   9.643 ", "   9.943 "), [], "differs from the data's"),
+        (("HOH", "XYZ"), [], "no dictionary for XYZ"),
+        ((), ["--labels", "A,B"], "no column 'A'"),
+        ((), ["--monomers", "nowhere"], "not an unpacked monomer library"),
+        ((), ["--cycles", "-1"], "cycles=-1 must be"),
+        ((), ["--weight", "nan"], "weight=nan must be"),
+        ((), ["-o", "out.txt"], "must end in .pdb or .cif"),
+        ((), ["-o", "model.pdb"], "would overwrite"),
+        ((), ["-o", "no/such.pdb"], "does not exist"),
+    ],
+)
+def test_a_failure_is_one_line_and_leaves_earlier_output(
+    command, data, tmp_path, capsys, edit, flags, message
+):
+    text = (data / "crystal/5e5z.pdb").read_text()
+    (tmp_path / "model.pdb").write_text(text.replace(*edit) if edit else text)
+    (tmp_path / "refined.mtz").write_text("earlier")
+    assert command(*flags, model="model.pdb") == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.pdb", "refined.mtz"]
+    assert (tmp_path / "refined.mtz").read_text() == "earlier"
