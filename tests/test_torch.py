@@ -294,6 +294,7 @@ def test_compiled_code_may_keep_cuda_graphs_of_its_own(where, cuda):
     compiled = torch.compile(loss, fullgraph=True, mode="reduce-overhead")
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
+        rows.add_(1).remainder_(9)
         assert_same_step(compiled, loss, torch.rand_like(xyz).requires_grad_())
 
 

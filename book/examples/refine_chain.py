@@ -50,5 +50,5 @@ for cycle in range(4):
     variance = float(2 * np.mean(misses[working] ** 2))  # the model's error, as the data show it
     xg.minimize(objective, xyz, max_iterations=15)
 # endregion book:example
-assert r_free < 0.06
+assert r_free < 1.3 * 0.5 * np.sqrt(2 / np.pi) / measured.mean()  # what the noise alone gives
 assert error < 0.02

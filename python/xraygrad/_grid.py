@@ -55,7 +55,8 @@ def _threads(program: Program, size: int, workspace: Workspace) -> int:
     fetches = program.outputs and any(x.role is Role.TRAILING for x in program.inputs)
     if not program.sums(Role.DEVICE_SCALAR):
         return wave * (4 if fetches else 32 * max(written, 1))
-    waves = min(4 if fetches else 32, round(size / (4 * program.width * wave)))
+    most = 4 if fetches else 32 if written else 16
+    waves = min(most, round(size / (4 * program.width * wave)))
     # A few waves would not pay for the launch that folds their sums.
     return min(wave * (waves if waves >= 4 else 1), MAX_PARTIALS * workspace._block_dim)
 

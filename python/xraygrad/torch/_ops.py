@@ -54,10 +54,13 @@ def _define(name: str, tensors: Sequence[str], rest: str, kernel: Any, fake: Any
     names = itertools.chain([name], (f"{name}_{k}" for k in itertools.count(2)))
     name = next(free for free in names if not hasattr(torch.ops.xraygrad, free))
     slots = "".join(f"Tensor? {k}_, " for k in tensors)
+    tags = [torch.Tag.pt2_compliant_tag]
+    if "indices" in tensors:  # a compiler's own graph would replay a topology whatever they became
+        tags.append(torch.Tag.cudagraph_unsafe)
     torch.library.define(
         f"xraygrad::{name}",
         f"({slots}Scalar[] scalars, str form{rest}",
-        tags=torch.Tag.pt2_compliant_tag,
+        tags=tags,
     )
     op = getattr(torch.ops.xraygrad, name).default
     torch.library.register_kernel(op, None, kernel)
