@@ -10,7 +10,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 
 def install(session: nox.Session, group: str) -> None:
     """The project, editable, with one of its dependency groups."""
-    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, group))
+    session.install("--no-compile", "-e", ".", *nox.project.dependency_groups(PROJECT, group))
 
 
 @nox.session

@@ -1,13 +1,15 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import tifffile
-from exchange_files import write
+from scan_files import write
 
 from xraygrad import ct
 from xraygrad._cli import main
@@ -53,7 +55,7 @@ def test_it_writes_what_python_computes_with_the_same_bits_every_run():
     ("arguments", "message"),
     [
         ("absent.h5", "absent.h5: no such file"),
-        (".", "is a folder"),
+        (".", "holds no TIFF files"),
         ("reconstruction.json", "not an HDF5 file"),
         ("truncated.h5", "truncated"),
         ("flatless.h5", "no dataset exchange/data_white"),
@@ -66,7 +68,18 @@ def test_it_writes_what_python_computes_with_the_same_bits_every_run():
         ("scan.h5 --tv nan", "tv=nan"),
         ("scan.h5 --center 99", "must lie on the detector"),
         ("scan.h5 -o absent/out.tif", "does not exist"),
-        ("scan.h5 -o scan.h5", "must end in .tif"),
+        ("scan.h5 -o out.npy", "must end in .tif"),
+        ("scan.h5 -o scan.h5", "would overwrite the scan"),
+        ("scan.h5 --bin 0", "bin=0"),
+        ("scan.h5 --bin 33", "more than the detector's 32 columns"),
+        ("scan.h5 --slab 0", "slab=0"),
+        ("scan.h5 --workers 0", "workers=0"),
+        ("scan.h5 --workers 2 --scheduler tcp://127.0.0.1:1", "not both"),
+        ("scan.h5 --pixel-size 3furlongs", "not a positive length"),
+        ("scan.h5 --angles absent.txt", "absent.txt: no such file"),
+        ("scan.h5 --flat absent.tif", "--flat absent.tif: no such file"),
+        ("scan.h5 --logged --dark 3", "take no flat or dark"),
+        ("--angles 0:180", "--angles needs a SCAN"),
     ],
 )
 def test_a_fault_gets_one_line_and_leaves_earlier_output_alone(arguments, message, capsys):
@@ -106,4 +119,41 @@ def test_a_failure_while_writing_leaves_earlier_output_alone(failure, monkeypatc
     before = snapshot()
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", fail)
     assert main(["reconstruct", "scan.h5", "--iterations", "1"]) != 0
+    shutil.rmtree("reconstruction.tif.partial")
     assert snapshot() == before
+
+
+def test_info_says_what_was_understood(capsys):
+    assert main(["info", write("scan.h5"), "--angles", "-90:90", "--pixel-size", "650nm"]) == 0
+    printed = capsys.readouterr().out
+    for fact in ("Data Exchange", "24 of 3 × 32 pixels, uint16", "-90° to 82.5°", "0.00065 mm"):
+        assert fact in printed
+
+
+@pytest.mark.parametrize("method", ["fit", "fbp"])
+@pytest.mark.parametrize(("views", "binning"), [(90, 1), (360, 1), (90, 2)])
+def test_a_disc_reads_its_attenuation_per_millimetre(method, views, binning):
+    u = (np.arange(64) - 30.2) * 0.5
+    counts = 1e4 * np.exp(-0.02 * 2 * np.sqrt(np.maximum(100 - u**2, 0)))
+    flat, theta = np.full((2, 64), 1e4), np.linspace(0, 180, views, endpoint=False)
+    write("a.h5", data=np.tile(counts, (views, 2, 1)), data_white=flat, data_dark=None, theta=theta)
+    options = f"--method {method} --bin {binning} --pixel-size 0.5 -o out.h5"
+    assert main(["reconstruct", "a.h5", *options.split()]) == 0
+    with h5py.File("out.h5") as file:
+        assert file.attrs["format"] == 1
+        assert dict(file["volume"].attrs) == {"unit": "1/mm", "voxel_size": 0.5 * binning}
+        image = file["volume"][0]
+    radius = 0.5 * binning * np.hypot(*(np.indices(image.shape) - (len(image) - 1) / 2))
+    assert image[radius < 7.5].mean() == pytest.approx(0.02, rel=0.02)
+    assert image[radius < 2].mean() == pytest.approx(0.02, rel=0.02)
+    assert json.loads(Path("out.json").read_text())["center"] == pytest.approx(30.2, abs=0.1)
+
+
+def test_save_scales_by_the_pixel_size_and_says_so():
+    result = ct.reconstruct(ct.open_scan(write("a.h5"), pixel_size="5um").read(), method="fbp")
+    ct.save(result, "out.tif")
+    with tifffile.TiffFile("out.tif") as file:
+        np.testing.assert_allclose(file.asarray(), result.volume * 200, rtol=1e-6)
+        assert file.shaped_metadata[0]["unit"] == "1/mm"
+        assert file.pages[0].resolution == pytest.approx((2000, 2000))
+    assert json.loads(Path("out.json").read_text())["unit"] == "1/mm"

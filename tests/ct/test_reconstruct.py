@@ -1,6 +1,8 @@
+import h5py
 import numpy as np
 import pytest
 import warp as wp
+from scan_files import contents, write, write_nxtomo, write_tiffs
 
 import xraygrad as xg
 from xraygrad import ct
@@ -35,14 +37,74 @@ def test_the_detectors_gain_does_not_matter():
     assert error(ct.reconstruct(scaled).volume, ct.reconstruct(scan).volume) < 1e-3
 
 
-@pytest.mark.parametrize("views", [90, 360])
-def test_a_noiseless_disc_reads_its_attenuation(views):
-    u = (np.arange(64) - 31.5) * 0.5
-    counts = 1e4 * np.exp(-0.02 * 2 * np.sqrt(np.maximum(100 - u**2, 0)))
-    angles = np.linspace(0, np.pi, views, endpoint=False)
-    result = ct.reconstruct(ct.Scan(np.tile(counts, (views, 1, 1)), angles, np.full((1, 64), 1e4)))
-    assert disc(result.volume[0], 31.5, 31.5, 15) / 0.5 == pytest.approx(0.02, rel=0.02)
-    assert result.report["dead_pixels"] == 0
+def spoiled(scan, gain=1.0, drift=1.0):
+    counts = 5000 * scan.transmission() * gain * np.reshape(drift, (-1, 1, 1))
+    flat = np.full_like(scan.flat, 5000)
+    return ct.Scan(np.random.default_rng(1).poisson(counts), scan.angles, flat)
+
+
+def test_fitting_the_instrument_halves_the_error():
+    clean, truth = ct.simulate_scan(rows=1, photons=1e9)
+    gain = np.random.default_rng(0).normal(1, 0.02, clean.flat.shape)
+    drift = np.linspace(1, 0.95, 180)
+    scan = spoiled(clean, gain, drift)
+    result = ct.reconstruct(scan)
+    trusting = ct.reconstruct(scan, instrument=False)
+    assert error(result.volume, truth) < 0.5 * error(trusting.volume, truth)
+    assert np.std(result.report["exposure"] / drift) < 0.002
+    assert np.std(result.gain - gain) < 0.01
+
+
+@pytest.mark.parametrize("columns", [slice(0, 96), slice(20, 96)], ids=["both sides", "one side"])
+@pytest.mark.parametrize("beam", [0.7, 1.5])
+def test_air_sets_the_beams_strength(columns, beam):
+    scan = part(
+        spoiled(ct.simulate_scan(96, views=60, rows=1, photons=1e9)[0], drift=beam), columns=columns
+    )
+    report = ct.reconstruct(scan, center=49.13 - columns.start, method="fbp").report
+    assert np.mean(report["exposure"]) == pytest.approx(beam, rel=0.005)
+    assert report["notes"][-1].startswith("air transmits")
+
+
+def test_with_no_air_in_view_the_flat_field_is_believed_but_flicker_is_found():
+    flicker = np.random.default_rng(0).normal(1, 0.03, 90)
+    scan = spoiled(ct.simulate_scan(96, views=90, rows=1, photons=1e9)[0], drift=flicker)
+    report = ct.reconstruct(part(scan, columns=slice(22, 76)), center=27.13, method="fbp").report
+    assert np.mean(report["exposure"]) == pytest.approx(1)
+    assert np.std(report["exposure"] / flicker) < 0.015
+    assert report["notes"][-1].startswith("no air shows")
+
+
+def test_blank_views_and_hits_on_the_sensor_are_masked():
+    clean, truth = ct.simulate_scan(64, views=60, rows=1)
+    counts = clean.counts.copy()
+    counts[[7, 8, 40]], counts[20, 0, 30] = clean.dark, 65535
+    result = ct.reconstruct(ct.Scan(counts, clean.angles, clean.flat, clean.dark))
+    assert result.report["notes"] == [
+        "readings far above the open beam masked: 1",
+        "blank views masked: 3",
+    ]
+    assert error(result.volume, truth) < 1.2 * error(ct.reconstruct(clean).volume, truth)
+
+
+@pytest.mark.parametrize(
+    ("degrees", "columns", "center"),
+    [
+        (np.linspace(0, 180, 121), 64, 33.2),
+        (np.linspace(360, 0, 201), 64, 33.2),
+        (np.r_[0:90:0.75, 90:180:1.5], 64, 33.2),
+        (np.arange(240) * 1.5, 44, 8.4),
+    ],
+    ids=["a repeated view", "a whole turn", "uneven steps", "an offset axis"],
+)
+def test_fbp_counts_each_ray_once(degrees, columns, center):
+    x, y = np.indices((64, 64)) - 31.5
+    truth = 0.05 * np.exp(-((x - 9) ** 2 / 60 + (y + 5) ** 2 / 130))[None]
+    geometry = xg.ParallelBeam(np.radians(degrees), columns, center=center)
+    counts = np.exp(-xg.project(wp.array(truth, dtype=float), geometry).numpy())
+    scan = ct.Scan(counts, geometry.angles, np.ones((1, columns)))
+    result = ct.reconstruct(scan, center=center, size=64, method="fbp", instrument=False)
+    assert error(result.volume, truth) < 0.03
 
 
 def test_bad_pixels_are_masked_and_reported():
@@ -81,8 +143,11 @@ def test_a_centre_that_cannot_be_found_is_asked_for(views, columns):
         ct.reconstruct(scan)
 
 
-def test_the_tooth_reads_right_in_two_regions(data):
-    result = ct.reconstruct(ct.read_scan(data / "ct/tooth.h5"), size=384)
+@pytest.mark.parametrize(("method", "scale"), [("fit", 1.4), ("fbp", 1.4), ("fbp", 1)])
+def test_the_tooth_reads_right_in_two_regions_even_with_its_flats_scaled(data, method, scale):
+    scan = ct.read_scan(data / "ct/tooth.h5", slices=slice(1))
+    scan = ct.Scan(scan.counts, scan.angles, scale * scan.flat, scan.dark)
+    result = ct.reconstruct(scan, size=384, method=method)
     assert result.center == pytest.approx(295.8, abs=1)
     assert disc(result.volume[0], 170, 265, 12) == pytest.approx(0.00474, rel=0.02)
     assert disc(result.volume[0], 240, 108, 6) == pytest.approx(0.00753, rel=0.02)
@@ -95,3 +160,23 @@ def test_a_quarter_of_the_tooths_views_predict_the_rest(data):
     geometry = xg.ParallelBeam(scan.angles[unseen], 640, center=result.center)
     predicted = xg.project(wp.array(result.volume), geometry).numpy()
     assert error(predicted, scan.line_integrals()[unseen]) <= 0.020
+
+
+def test_the_tooth_gives_the_same_volume_in_every_form(data, tmp_path):
+    def volume(path, **options):
+        scan = ct.open_scan(path, **options).read(bin=2)
+        return ct.reconstruct(scan, size=192, method="fbp", instrument=False).volume
+
+    with h5py.File(data / "ct/tooth.h5") as file:
+        tooth = {name: file["exchange"][name][()] for name in contents()}
+    expected = volume(data / "ct/tooth.h5")
+    stacks = ("stack.tif", "white.tif", "dark.tif")
+    for path, options in (
+        (write_nxtomo(tmp_path / "a.nx", tooth, compression="gzip"), {}),
+        (write_tiffs(tmp_path / "folder", tooth), {}),
+        (write_tiffs(tmp_path / "stacks", tooth, stacks) / "stack.tif", {"angles": "0:180"}),
+    ):
+        assert error(volume(path, **options), expected) < 1e-5
+    depth = ct.read_scan(data / "ct/tooth.h5").line_integrals()
+    logged = write(tmp_path / "logged.h5", data=depth, theta=tooth["theta"])
+    assert error(volume(logged, logged=True), expected) < 0.002

@@ -1,7 +1,6 @@
-import h5py
 import numpy as np
 import pytest
-from exchange_files import contents, write
+from scan_files import contents, write
 
 from xraygrad import ct
 
@@ -60,12 +59,27 @@ def test_a_faulty_file_is_refused_with_the_cause(tmp_path, attributes, changes, 
         ct.read_scan(write(tmp_path / "scan.h5", attributes, **changes))
 
 
-def test_a_scan_too_large_for_memory_is_refused_before_it_is_read(tmp_path):
-    with h5py.File(tmp_path / "scan.h5", "w") as file:
-        for name in FRAMES:
-            file.create_dataset(f"exchange/{name}", (10**5,) * 3, "u2", chunks=(1, 9, 9))
+def test_a_scan_too_large_for_memory_is_refused_before_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("xraygrad.ct._memory.host_memory", lambda: 20_000)
     with pytest.raises(ct.ScanError, match="take fewer slices"):
-        ct.read_scan(tmp_path / "scan.h5")
+        ct.read_scan(write(tmp_path / "scan.h5"))
+    assert ct.read_scan(tmp_path / "scan.h5", slices=slice(1)).shape == (24, 1, 32)
+
+
+def test_binning_averages_live_pixels_and_keeps_a_centroid_in_its_place(tmp_path):
+    spot = np.exp(-0.5 * ((np.arange(641) - 295.8) / 5) ** 2)
+    counts = np.broadcast_to(1000 * (1 - spot / 2), (4, 3, 641)).copy()
+    flat = np.full((3, 641), 1000.0)
+    counts[:, 0, 10] = flat[0, 10] = 0
+    counts[2, 2, 20] = np.nan
+    path = write(
+        tmp_path / "a.h5", data=counts, data_white=flat, data_dark=None, theta=[0, 9, 18, 27]
+    )
+    scan = ct.open_scan(path, pixel_size=0.1).read(bin=2)
+    assert (scan.shape, scan.pixel_size) == ((4, 2, 320), 0.2)
+    assert np.argwhere(~scan.mask).tolist() == [[2, 1, 10]]
+    taken = np.nan_to_num(1 - scan.transmission())
+    np.testing.assert_allclose(taken @ np.arange(320) / taken.sum(axis=-1), 147.65, atol=1e-3)
 
 
 def test_uint16_counts_below_the_dark_level_give_finite_line_integrals():

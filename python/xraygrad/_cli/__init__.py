@@ -1,15 +1,20 @@
 """The ``xraygrad`` command."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import xraygrad as xg
-from xraygrad._cli import _reconstruct, _refine
+from xraygrad._cli import _info, _reconstruct, _refine
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # -90:90 is a value, not a flag
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"xraygrad: error: {message} (see {self.prog} --help)\n")
 
@@ -18,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="xraygrad", description="Fit models to X-ray measurements.")
     parser.add_argument("--version", action="version", version=f"xraygrad {xg.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (_reconstruct, _refine):
+    for command in (_reconstruct, _info, _refine):
         command.add_to(commands)
     return parser
 

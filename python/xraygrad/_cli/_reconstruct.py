@@ -1,10 +1,16 @@
 """``xraygrad reconstruct``."""
 
 import argparse
-from pathlib import Path
+import contextlib
 from typing import Any
 
 from xraygrad._cli._device import add_device, start
+from xraygrad._cli._scan_options import SCAN, add_scan_options, given, open_scan
+
+_SETTINGS = (
+    *("center", "size", "iterations", "tv", "method", "instrument"),
+    *("slices", "bin", "slab", "workers", "scheduler"),
+)
 
 
 def _slices(text: str) -> slice:
@@ -21,13 +27,13 @@ def add_to(commands: Any) -> None:
     command = commands.add_parser("reconstruct", help=purpose, description=purpose)
     command.set_defaults(run=_run)
     add = command.add_argument
-    add("scan", nargs="?", metavar="SCAN", help="a Data Exchange HDF5 file (default: simulate one)")
+    add("scan", nargs="?", metavar="SCAN", help=f"{SCAN} (default: simulate one)")
     add(
         "-o",
         "--output",
         metavar="OUT.tif",
         default="reconstruction.tif",
-        help="the TIFF stack, with a .png and a .json beside it (default: %(default)s)",
+        help="the volume, .tif or .h5, with a .png and a .json beside it (default: %(default)s)",
     )
     add_device(command)
     add("--center", type=float, metavar="X", help="the axis's column (default: find it)")
@@ -41,44 +47,90 @@ def add_to(commands: Any) -> None:
         default=1.0,
         help="the prior's weight, as a multiple of the one chosen from the data; 0 for none",
     )
+    add(
+        "--method", choices=("fit", "fbp"), default="fit", help="fbp is a quick look (default: fit)"
+    )
+    add("--bin", type=int, metavar="K", default=1, help="average K × K pixels first")
+    add(
+        "--no-instrument",
+        dest="instrument",
+        action="store_false",
+        help="trust the flat field, rather than fit the beam's drift and the pixels' gains",
+    )
+    add_scan_options(command)
+    add = command.add_argument_group("large scans").add_argument
+    add("--slab", type=int, metavar="N", help="slices at a time (default: to suit the device)")
+    add("--workers", type=int, metavar="N", help="share the slabs among N local Dask workers")
+    add("--scheduler", metavar="ADDRESS", help="share them among a running Dask cluster's")
+
+
+class _Progress:
+    """A bar, which appears once the slabs are known."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def __call__(self, finished: float, slabs: int) -> None:
+        from tqdm import tqdm
+
+        if self._bar is None:
+            if finished:
+                print(f"Resuming: {finished:.0f} of {slabs} slabs are finished", flush=True)
+            form = "{l_bar}{bar}| {n:.2f}/{total} slabs [{elapsed}<{remaining}]"
+            self._bar = tqdm(total=slabs, initial=finished, bar_format=form, smoothing=0.05)
+        self._bar.update(min(finished, slabs) - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _simulated(options: argparse.Namespace, settings: dict[str, Any]) -> dict[str, Any]:
+    """Reconstruct the phantom, and add its error to the report."""
+    from xraygrad import ct
+    from xraygrad.ct._phantom import score
+
+    if unused := given(options):
+        raise ct.ScanError(f"--{next(iter(unused)).replace('_', '-')} needs a SCAN")
+    scan, truth = ct.simulate_scan()
+    source = "No scan was given, so this is a simulated noisy scan of a phantom"
+    print("{}: {} views of {} × {} pixels".format(source, *scan.shape))
+    report = _reconstruct(scan, options, settings)
+    error = score(options.output, report, truth[options.slices or slice(None)])
+    print(f"Error against the true phantom: {error:.2%} (relative L2)")
+    return report
+
+
+def _reconstruct(scan: Any, options: argparse.Namespace, settings: dict[str, Any]) -> Any:
+    from xraygrad import ct
+
+    device = options.device if options.scheduler else start(options.device)
+    where = "Dask workers" if options.workers or options.scheduler else device
+    print(f"Working on {where} (a first run compiles its kernels)", flush=True)
+    if options.workers and options.device in (None, "cuda") and device.is_cuda:
+        device = "cuda"  # any of them
+    with contextlib.closing(_Progress()) as progress:
+        report = ct.reconstruct_to(
+            options.output, scan, device=device, progress=progress, **settings
+        )
+    for note in report["notes"]:
+        if note not in scan.notes:
+            print(note)
+    print(f"Rotation centre: column {report['center']:.2f}")
+    if report["losses"]:
+        print(f"Stopped after {report['iterations']} iterations: {report['message']}")
+    print(f"Residual: {report['relative_residual']:.2%} of the measured line integrals")
+    return report
 
 
 def _run(options: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
-    from xraygrad import ct
     from xraygrad.ct._output import output_paths
-    from xraygrad.ct._phantom import phantom_error, select_rows
 
     outputs = output_paths(options.output)
-    truth = None
+    settings = {name: getattr(options, name) for name in _SETTINGS}
     if options.scan is None:
-        scan, truth = select_rows(*ct.simulate_scan(), options.slices)
+        report = _simulated(options, settings)
     else:
-        scan = ct.read_scan(options.scan, slices=options.slices)
-        if any(path.exists() and path.samefile(options.scan) for path in outputs):
-            raise ct.ScanError(f"{options.scan}: the output would overwrite the scan")
-    device = start(options.device)
-    source = options.scan or "No scan was given, so this is a simulated noisy scan of a phantom"
-    print("{}: {} views of {} × {} pixels".format(source, *scan.counts.shape))
-    print(
-        *scan.notes, f"Fitting on {device} (a first run compiles its kernels)", sep="\n", flush=True
-    )
-
-    with tqdm(total=options.iterations, unit="step", delay=0.01, mininterval=0.5) as bar:
-
-        def progress(iteration: int, loss: float) -> None:
-            bar.set_postfix_str(f"loss {loss:.6g}", refresh=False)
-            bar.update()
-
-        settings = {name: getattr(options, name) for name in ("center", "size", "iterations", "tv")}
-        result = ct.reconstruct(scan, device=device, callback=progress, **settings)
-
-    print(f"Rotation centre: column {result.center:.2f}")
-    print(f"Stopped after {result.fit.iterations} iterations: {result.fit.message}")
-    print(f"Residual: {result.report['relative_residual']:.2%} of the measured line integrals")
-    result.report["scan"] = options.scan and Path(options.scan).name
-    if truth is not None:
-        result.report["error"] = error = phantom_error(result.volume, truth)
-        print(f"Error against the true phantom: {error:.2%} (relative L2)")
-    print("Wrote {}, {} and {}".format(*ct.save(result, options.output)))
+        print(scan := open_scan(options))
+        report = _reconstruct(scan, options, settings)
+    print("Wrote {} (unit: {unit}), {} and {}".format(*outputs, unit=report["unit"]))

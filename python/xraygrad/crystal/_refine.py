@@ -50,7 +50,7 @@ class Refinement:
     data: Reflections
     #: The scores of the input, and after each cycle.
     cycles: list[Cycle]
-    #: Complex structure factors: ``model``, ``2mFo-DFc`` and ``mFo-DFc``.
+    #: Complex structure factors under the keys ``model``, ``2mFo-DFc`` and ``mFo-DFc``.
     coefficients: dict[str, Any]
     #: Each reflection's figure of merit, m.
     merit: Floats

@@ -3,17 +3,7 @@
 import numpy as np
 
 from xraygrad.ct._scan import Floats, Scan, ScanError
-
-
-def _sinogram(scan: Scan) -> tuple[Floats, Floats]:
-    """The mean over rows, which is itself a sinogram, with its angles. Gaps are interpolated."""
-    depth = scan.line_integrals()
-    columns = np.arange(depth.shape[-1])
-    for view, row in np.argwhere(~scan.mask.all(axis=-1) & scan.mask.any(axis=-1)):
-        good = scan.mask[view, row]
-        depth[view, row] = np.interp(columns, columns[good], depth[view, row, good])
-    seen = scan.mask.any(axis=(1, 2))
-    return np.nanmean(depth[seen], axis=1, dtype=np.float64), scan.angles[seen]
+from xraygrad.ct._sinograms import mean_sinogram
 
 
 def _by_centroid(sinogram: Floats, angles: Floats) -> float | None:
@@ -102,7 +92,12 @@ def find_center(scan: Scan) -> float:
     Raises:
         ScanError: The scan does not tell.
     """
-    sinogram, angles = _sinogram(scan)
+    seen = scan.mask.any(axis=(1, 2))
+    return center_of(mean_sinogram(scan)[seen], scan.angles[seen])
+
+
+def center_of(sinogram: Floats, angles: Floats) -> float:
+    """The same, from line integrals with no gaps."""
     for method in (_by_centroid, _by_mirror):
         if (center := method(sinogram, angles)) is not None:
             return center

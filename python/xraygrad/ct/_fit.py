@@ -1,133 +1,155 @@
-"""Fitting a volume to a scan's counts."""
+"""Fitting a volume, and the instrument with it, to counts."""
 
 import dataclasses
-import math
-import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import warp as wp
 
 import xraygrad as xg
-from xraygrad.ct._center import find_center
-from xraygrad.ct._memory import require_memory
-from xraygrad.ct._prior import choose_prior
-from xraygrad.ct._scan import Floats, Scan, ScanError
+from xraygrad.ct._prior import Prior
+from xraygrad.ct._scan import Floats, Scan
 
-ITERATIONS = 100
-#: Mostly the optimiser's history.
-_BYTES_PER_VOXEL, _BYTES_PER_READING = 108, 20
+Array: TypeAlias = "wp.array[Any, Any]"
+Callback: TypeAlias = Callable[[int, float], object] | None
+#: A fit ends once five steps together gain less than this share of the loss.
+_SETTLED = 2e-5
+_NEIGHBOURS = 16
 
 
-@dataclasses.dataclass(frozen=True)
-class Reconstruction:
-    """A fitted volume and how it came about. See :doc:`/reconstruction`."""
+class Factor(NamedTuple):
+    """Multipliers of the beam, each as the depth of a filter, with a Huber prior about 0."""
 
-    #: float32 (slices, N, N), in attenuation per detector pixel, centred on the axis.
+    depth: Floats
+    #: The prior's curvature; None holds the multipliers fixed.
+    stiffness: float | None = None
+    #: Where the prior turns from a square into a straight line.
+    delta: float = 1.0
+    #: The curvature of a second prior, on the mean of every few neighbours.
+    local: float = 0.0
+
+
+class Fitted(NamedTuple):
+    """The unknowns at the end of a fit."""
+
     volume: Floats
-    #: The column on which the axis falls.
-    center: float
-    #: Measured minus fitted line integrals, like the counts; NaN where masked.
-    residual: Floats
-    #: The loss at each iteration, and why the fit stopped.
+    gain: Floats
+    exposure: Floats
+    #: The volume's line integrals.
+    depth: Floats
     fit: xg.MinimizeResult
-    #: The settings and summary figures, as they go into the JSON report.
-    report: dict[str, object]
 
 
-def _check(columns: int, center: float | None, size: int, iterations: int, tv: float) -> None:
-    for name, count in (("size", size), ("iterations", iterations)):
-        if not isinstance(count, numbers.Integral) or count < 1:
-            raise ScanError(f"{name}={count!r} must be a whole number above 0")
-    if not 0 <= tv < math.inf:
-        raise ScanError(f"tv={tv} must be finite and non-negative")
-    if center is not None and not 0 <= center <= columns - 1:
-        raise ScanError(f"center={center} must lie on the detector, from 0 to {columns - 1}")
+def _until_settled(
+    objective: Callable[[], Any],
+    unknowns: list[Array],
+    iterations: int,
+    callback: Callback,
+    workspace: xg.Workspace,
+) -> xg.MinimizeResult:
+    """Minimise, with the first unknown non-negative, for as long as that changes the picture."""
+    losses: list[float] = []
+
+    def settled() -> bool:
+        return len(losses) > 5 and losses[-6] - losses[-1] < _SETTLED * losses[-1]
+
+    def watch(iteration: int, loss: float) -> None:
+        if callback is not None:
+            callback(iteration, loss)
+        losses.append(loss)
+        if settled():
+            raise StopIteration
+
+    lower = [0.0, *(None for _ in unknowns[1:])]
+    fit = xg.minimize(
+        objective, unknowns, lower=lower, max_iterations=iterations, callback=watch,
+        workspace=workspace,
+    )  # fmt: skip
+    if settled():
+        return dataclasses.replace(fit, converged=True, message="the loss has settled")
+    return fit
 
 
-def reconstruct(
+class _Model:
+    """Planned operators that run in order, and the weighted losses among them."""
+
+    def __init__(self, workspace: xg.Workspace) -> None:
+        self._workspace = workspace
+        self._plans: list[xg.Plan[Any]] = []
+        self._losses: list[tuple[float, Array]] = []
+        self.unknowns: list[Array] = []
+
+    def array(self, values: Any, dtype: type = wp.float32, fitted: bool = False) -> Array:
+        return wp.array(values, dtype=dtype, device=self._workspace.device, requires_grad=fitted)
+
+    def then(self, operator: Any, *inputs: Any, **keywords: Any) -> Any:
+        self._plans.append(xg.plan(operator, *inputs, workspace=self._workspace, **keywords))
+        return self._plans[-1].run()
+
+    def add(self, weight: float, operator: Any, *inputs: Any, **keywords: Any) -> None:
+        out = self.array([0], wp.float64, fitted=True)
+        self._losses.append((weight, self.then(operator, *inputs, out=out, **keywords)))
+
+    def __call__(self) -> list[tuple[float, Array]]:
+        for plan in self._plans:
+            plan.run()
+        return self._losses
+
+    def _shrink(self, weight: float, x: Array, delta: float) -> None:
+        self.add(weight, xg.huber, x, self.array(np.zeros(x.shape)), delta=delta, reduction="sum")
+
+    def scaled(self, nominal: Floats, factor: Factor) -> tuple[Array, Array]:
+        """nominal · e^-x, and x, which is one of the unknowns unless it is held fixed."""
+        x = self.array(factor.depth, fitted=factor.stiffness is not None)
+        if factor.stiffness is None:
+            return self.array(nominal * np.exp(-factor.depth)), x
+        self.unknowns.append(x)
+        self._shrink(factor.stiffness, x, factor.delta)
+        if factor.local:  # backprojection onto wide voxels sums neighbouring pixels
+            rows, columns = x.shape
+            wide = xg.ParallelBeam([0.0], columns, voxel_size=(1, 1, _NEIGHBOURS))
+            shape = (rows, 1, columns // _NEIGHBOURS + 2)
+            sums = self.then(xg.backproject, x.reshape((1, rows, columns)), wide, shape=shape)
+            self._shrink(factor.local / _NEIGHBOURS, sums, delta=_NEIGHBOURS)
+        return self.then(xg.transmit, x, self.array(nominal), allow_negative=True).counts, x
+
+
+def fit_counts(
     scan: Scan,
-    *,
-    device: wp.DeviceLike = None,
-    center: float | None = None,
-    size: int | None = None,
-    iterations: int = ITERATIONS,
-    tv: float = 1.0,
-    callback: Callable[[int, float], object] | None = None,
-) -> Reconstruction:
-    """Fit a non-negative volume to the counts, under a total-variation prior.
-
-    See :doc:`/reconstruction`.
-
-    Args:
-        scan: From :func:`read_scan`, or made from arrays.
-        device: Warp's current device by default, which is a GPU if there is one.
-        center: The axis's column; by default, from :func:`find_center`.
-        size: Voxels along each side of a slice; the detector's width by default.
-        iterations: The most steps to take.
-        tv: The prior's weight, as a multiple of the one chosen from the data; 0 for no prior.
-        callback: As for :func:`xraygrad.minimize`.
-    """
-    _, rows, columns = scan.counts.shape
-    size = columns if size is None else size
-    _check(columns, center, size, iterations, tv)
-    workspace = xg.Workspace(device)
-    device = workspace.device
-    needed = _BYTES_PER_VOXEL * rows * size**2 + _BYTES_PER_READING * scan.counts.size
-    require_memory(f"fitting {rows} × {size} × {size} voxels", needed, device)
-    center = find_center(scan) if center is None else float(center)
-    prior = choose_prior(scan)
+    geometry: xg.ParallelBeam,
+    volume: Array,
+    gain: Factor,
+    exposure: Factor,
+    prior: Prior,
+    iterations: int,
+    callback: Callback,
+    workspace: xg.Workspace,
+) -> Fitted:
+    """Improve a starting volume, each pixel's gain and each view's exposure."""
+    model, volume.requires_grad = _Model(workspace), True
+    counts, mask = model.array(scan.counts), model.array(scan.mask, wp.bool)
+    # The floor keeps the rate positive in deep shadow.
+    dark = model.array(np.where(scan.dead, 1, np.maximum(scan.dark, 1e-9 * scan.flat)))
 
     # region book:fit
-    floor = np.maximum(scan.dark, 1e-9 * scan.flat)  # keeps the rate positive in deep shadow
-    counts, n0, dark = (
-        wp.array(a, device=device) for a in (scan.counts, scan.flat - scan.dark, floor)
-    )
-    mask = wp.array(scan.mask, dtype=wp.bool, device=device)
-    volume = wp.zeros((rows, size, size), dtype=wp.float32, device=device, requires_grad=True)
-    misfit, roughness = (
-        wp.zeros(1, dtype=wp.float64, device=device, requires_grad=True) for _ in range(2)
-    )
-    geometry = xg.ParallelBeam(scan.angles, columns, center=center)
-    project = xg.plan(xg.project, volume, geometry, workspace=workspace)
-    likelihood = xg.plan(
-        xg.transmission_nll, project.run(), counts, n0,
-        background=dark, mask=mask, out=misfit, workspace=workspace,
+    n0, by_pixel = model.scaled(np.where(scan.dead, 0, scan.flat - scan.dark), gain)
+    drift, by_view = model.scaled(np.ones(len(scan.angles)), exposure)
+    depth = model.then(xg.project, volume, geometry)
+    model.add(
+        1 / prior.dispersion,
+        xg.transmission_nll, depth, counts, n0, exposure=drift, background=dark, mask=mask,
     )  # fmt: skip
-    variation = xg.plan(
-        xg.total_variation, volume, smoothing=prior.smoothing, out=roughness, workspace=workspace
-    )
-
-    def objective() -> list[tuple[float, "wp.array[Any, Any]"]]:
-        project.run()
-        return [(1 / prior.dispersion, likelihood.run()), (tv * prior.weight, variation.run())]
-
-    fit = xg.minimize(
-        objective,
-        volume,
-        lower=0.0,
-        max_iterations=iterations,
-        callback=callback,
-        workspace=workspace,
-    )
+    model.add(prior.weight, xg.total_variation, volume, smoothing=prior.smoothing)
+    fit = _until_settled(model, [volume, *model.unknowns], iterations, callback, workspace)
     # endregion book:fit
 
-    measured = scan.line_integrals()
-    residual = measured - project.run().numpy()
-    norms = [math.sqrt(np.nansum(a**2, dtype=np.float64)) for a in (residual, measured)]
-    report = {
-        "center": center,
-        "shape": list(volume.shape),
-        "unit": "attenuation per detector pixel",
-        "device": str(device),
-        "tv": float(tv),
-        "tv_weight": tv * prior.weight,
-        "tv_smoothing": prior.smoothing,
-        "dispersion": prior.dispersion,
-        "dead_pixels": int(scan.dead.sum()),
-        "relative_residual": norms[0] / norms[1] if norms[1] else 0.0,
-        "notes": scan.notes,
-        **dataclasses.asdict(fit),
-    }
-    return Reconstruction(np.array(volume.numpy()), center, residual, fit, report)
+    model()  # the last evaluation may have been of a step that was refused
+    gains, exposures = (np.exp(-x.numpy()) for x in (by_pixel, by_view))
+    return Fitted(to_host(volume), gains, exposures, to_host(depth), fit)
+
+
+def to_host(array: Array) -> Floats:
+    """The values, in memory that does not keep a gradient alive."""
+    values: Floats = array.numpy()
+    return values.copy() if array.device == "cpu" else values

@@ -1,30 +1,37 @@
-"""Refusing work that cannot fit, before any of it is done."""
+"""How much memory there is, and refusing work that cannot fit before any of it is done."""
 
+import contextlib
 import os
-
-import warp as wp
+import sys
+from pathlib import Path
 
 from xraygrad.ct._scan import ScanError
 
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
-def _require(what: str, needed: int, available: int, where: str) -> None:
+
+def host_memory() -> int:
+    """The machine's bytes, or the lower limit of its container or of this process."""
+    limits = [sys.maxsize]
+    if sys.platform != "win32":
+        import resource
+
+        limits += [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+        limits += [resource.getrlimit(resource.RLIMIT_AS)[0]]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limit for limit in limits if limit > 0)
+
+
+def require_memory(what: str, needed: int, available: int, where: str, remedy: str) -> None:
+    """Refuse more bytes than there are."""
     if needed > available:
         raise ScanError(
             f"{what} needs about {needed / 2**30:.1f} GiB, and {where} has "
-            f"{available / 2**30:.1f} GiB: take fewer slices (--slices A:B)"
+            f"{available / 2**30:.1f} GiB: {remedy}"
         )
 
 
-def require_host_memory(what: str, needed: int) -> None:
-    """Refuse more bytes than the machine has, where the system tells."""
-    if hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        _require(what, needed, total, "this machine")
-
-
-def require_memory(what: str, needed: int, device: wp.Device) -> None:
-    """Refuse more bytes than the device has."""
-    if device.is_cuda:
-        _require(what, needed, device.free_memory, str(device))
-    else:
-        require_host_memory(what, needed)
+def require_host_memory(what: str, needed: int, remedy: str) -> None:
+    require_memory(what, needed, host_memory(), "this machine", remedy)

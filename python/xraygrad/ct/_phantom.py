@@ -1,8 +1,13 @@
 """A simulated scan of ellipsoids, projected in closed form rather than by our own projector."""
 
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 
-from xraygrad.ct._scan import Floats, Scan, choose_rows
+from xraygrad.ct._output import amend_report
+from xraygrad.ct._scan import Floats, Scan
+from xraygrad.ct._volume_file import read_volume
 
 # Attenuation added, centre (x, y), half-axes (x, y) and tilt in degrees; the field spans ±1.
 _ELLIPSES = (
@@ -51,16 +56,14 @@ def simulate_scan(
     return Scan(counts, angles[:, 0], flats, darks), truth.astype(np.float32)
 
 
-def select_rows(scan: Scan, truth: Floats, slices: slice | None) -> tuple[Scan, Floats]:
-    """Some rows of a simulated scan, with their truth."""
-    rows = choose_rows(slices, len(truth))
-    return Scan(scan.counts[:, rows], scan.angles, scan.flat[rows], scan.dark[rows]), truth[rows]
-
-
-def phantom_error(volume: Floats, truth: Floats) -> float:
-    """The relative L2 error on the volume's grid, which may be of another size than the truth's."""
+def score(path: str, report: dict[str, Any], truth: Floats) -> float:
+    """A saved volume's relative L2 error on its own grid, which is added to its saved report."""
+    volume, factor = read_volume(Path(path)), report["bin"]
     size, width = volume.shape[-1], truth.shape[-1]
-    offsets = (np.arange(size)[:, None] - (size - 1) / 2) - (np.arange(width) - (width - 1) / 2)
-    overlap = np.maximum(1 - np.abs(offsets), 0)
-    expected = overlap @ truth @ overlap.T
-    return float(np.linalg.norm(volume - expected) / np.linalg.norm(expected))
+    offsets = factor * (np.arange(size)[:, None] - (size - 1) / 2) - np.arange(width)
+    overlap = np.clip((factor + 1) / 2 - np.abs(offsets + (width - 1) / 2), 0, 1) / factor
+    slices = np.stack([truth[k : k + factor].mean(axis=0) for k in range(0, len(truth), factor)])
+    expected = overlap @ slices @ overlap.T
+    error = float(np.linalg.norm(volume - expected) / np.linalg.norm(expected))
+    amend_report(Path(path), report | {"error": error})
+    return error

@@ -1,7 +1,9 @@
 """A scan in memory, and which of its measurements can be trusted."""
 
+import copy
+import numbers
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -11,10 +13,30 @@ import xraygrad as xg
 
 Floats: TypeAlias = npt.NDArray[np.floating[Any]]
 Bools: TypeAlias = npt.NDArray[np.bool_]
+Indices: TypeAlias = npt.NDArray[np.integer[Any]]
+#: What may be done to a pixel or a reading, as the notes put it.
+FLAWS = (
+    "dead pixels masked",
+    "non-finite readings masked",
+    "negative readings raised to 0",
+    "readings far above the open beam masked",
+)
 
 
 class ScanError(xg.ContractError):
     """A scan cannot be read or reconstructed as it is. See :doc:`/reconstruction`."""
+
+
+def require_whole(**counts: object) -> None:
+    """Refuse anything but None and whole numbers above 0."""
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, numbers.Integral) or int(count) < 1):
+            raise ScanError(f"{name}={count!r} must be a whole number above 0")
+
+
+def flaw_notes(flaws: Sequence[int]) -> list[str]:
+    """A sentence for each kind of flaw that was found."""
+    return [f"{what}: {number}" for what, number in zip(FLAWS, flaws, strict=True) if number]
 
 
 def choose_rows(slices: slice | None, rows: int) -> slice:
@@ -34,6 +56,16 @@ def _numbers(name: str, values: npt.ArrayLike) -> npt.NDArray[Any]:
     if array.dtype.kind not in "uif":
         raise ScanError(f"{name} must hold real numbers, not {array.dtype}")
     return array
+
+
+def check_angles(angles: npt.ArrayLike, views: int) -> Floats:
+    """One finite angle for each view."""
+    radians = _numbers("angles", angles).astype(np.float64)
+    if radians.shape != (views,):
+        raise ScanError(f"angles has shape {radians.shape}, but there are {views} views")
+    if not np.isfinite(radians).all():
+        raise ScanError(f"angle {np.argmin(np.isfinite(radians))} is not finite")
+    return radians
 
 
 def _mean_frame(name: str, frames: npt.ArrayLike, shape: tuple[int, ...]) -> Floats:
@@ -65,6 +97,7 @@ class Scan:
         flat: The open beam, dark included: one (rows, columns) frame, or a stack to average.
         dark: The reading with no beam, likewise; zero by default.
         notes: What a reader had to assume.
+        pixel_size: A pixel's width at the sample, in millimetres.
 
     Attributes:
         counts: float32, with negative readings raised to 0.
@@ -74,6 +107,7 @@ class Scan:
         dead: (rows, columns), true for a pixel that sees no beam or is stuck.
         mask: Like ``counts``, true for a reading that is finite and not from a dead pixel.
         notes: What was assumed, masked or changed, a sentence each.
+        pixel_size: In millimetres, or None.
     """
 
     def __init__(
@@ -84,22 +118,51 @@ class Scan:
         dark: npt.ArrayLike | None = None,
         *,
         notes: Sequence[str] = (),
+        pixel_size: float | None = None,
+    ) -> None:
+        if pixel_size is not None and not 0 < pixel_size < np.inf:
+            raise ScanError(f"pixel_size={pixel_size} must be finite and positive")
+        self._assess(counts, angles, flat, dark, notes, pixel_size)
+        self._require_beam()
+
+    @classmethod
+    def _unchecked(cls, *arguments: Any) -> Self:
+        """Some rows of a larger scan, which may well lie outside the beam."""
+        scan = cls.__new__(cls)
+        scan._assess(*arguments)
+        return scan
+
+    def _assess(
+        self,
+        counts: npt.ArrayLike,
+        angles: npt.ArrayLike,
+        flat: npt.ArrayLike,
+        dark: npt.ArrayLike | None,
+        notes: Sequence[str],
+        pixel_size: float | None,
     ) -> None:
         self.counts: Floats = _numbers("counts", counts).astype(np.float32, order="C")
         if self.counts.ndim != 3 or self.counts.size == 0:
             raise ScanError(f"counts has shape {self.counts.shape}, not (views, rows, columns)")
         views, frame = len(self.counts), self.counts.shape[1:]
-        self.angles: Floats = _numbers("angles", angles).astype(np.float64)
-        if self.angles.shape != (views,):
-            raise ScanError(f"angles has shape {self.angles.shape}, but there are {views} views")
-        if not np.isfinite(self.angles).all():
-            raise ScanError(f"angle {np.argmin(np.isfinite(self.angles))} is not finite")
+        self.angles = check_angles(angles, views)
         self.flat = _mean_frame("flat", flat, frame)
         self.dark = _mean_frame("dark", np.zeros(frame) if dark is None else dark, frame)
 
         finite = np.isfinite(self.counts)
         self.dead: Bools = ~(self.flat > self.dark) | ~finite.any(axis=0) | _stuck(self.counts)
         self.mask: Bools = finite & ~self.dead
+        negative = self.mask & (self.counts < 0)
+        self.counts[negative] = 0
+        #: How many of each flaw each row has.
+        self._flaws = np.zeros((len(FLAWS), frame[0]), np.int64)
+        self._flaws[0] = self.dead.sum(axis=1)
+        for kind, found in ((1, ~finite & ~self.dead), (2, negative)):
+            self._flaws[kind] = found.sum(axis=(0, 2)) if found.any() else 0
+        self.notes = [*notes, *flaw_notes(self._flaws.sum(axis=1).tolist())]
+        self.pixel_size = pixel_size
+
+    def _require_beam(self) -> None:
         if self.dead.mean() > 0.9:
             raise ScanError(
                 "the flat field is no brighter than the dark, or the counts are not finite, in "
@@ -109,15 +172,22 @@ class Scan:
             raise ScanError(
                 "no count is above the dark field: was the beam off, or the scan aborted?"
             )
-        negative = self.mask & (self.counts < 0)
-        self.counts[negative] = 0
-        self.notes = list(notes)
-        for number, what in (
-            (self.dead.sum(), "dead pixels masked"),
-            ((~finite & ~self.dead).sum(), "non-finite readings masked"),
-            (negative.sum(), "negative readings raised to 0"),
-        ):
-            self.notes += [f"{what}: {number}"] if number else []
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(views, rows, columns)."""
+        return self.counts.shape
+
+    def _replace(self, **attributes: Any) -> Self:
+        scan = copy.copy(self)
+        vars(scan).update(attributes)
+        return scan
+
+    def _rows(self, rows: Indices) -> Self:
+        """A copy of some rows, masked as they are here."""
+        stacks = {name: getattr(self, name).take(rows, 1) for name in ("counts", "mask", "_flaws")}
+        frames = {name: getattr(self, name)[rows] for name in ("flat", "dark", "dead")}
+        return self._replace(**stacks, **frames)
 
     def transmission(self) -> Floats:
         """(counts - dark) / (flat - dark), and NaN where masked."""

@@ -1,0 +1,47 @@
+"""The beam's strength, from air at the detector's edges."""
+
+import numpy as np
+
+from xraygrad.ct._scan import Floats, Scan
+
+
+def _is_air(edge: Floats, sinogram: Floats) -> bool:
+    """Whether these columns, outermost first, are level in every view, and as clear as any."""
+    half = edge.shape[1] // 2
+    profile = sinogram.mean(axis=0)
+    contrast = np.quantile(profile, 0.9) - edge.mean()
+    tilt = edge[:, half:].mean(axis=1) - edge[:, :half].mean(axis=1)
+    # What pixels' own errors and counting noise would make of a level edge.
+    fixed = np.median(np.abs(np.diff(profile, 2))) * 0.6
+    noise = np.median(np.abs(np.diff(edge - edge.mean(axis=0), axis=1))) * 1.5 / np.sqrt(half)
+    return bool(
+        contrast > 0
+        and abs(tilt.mean()) < 0.01 * contrast + 3 * fixed * np.sqrt(2 / half)
+        and tilt.std() < 0.005 * contrast + 1.5 * noise
+        and edge.mean() < np.quantile(profile, 0.02) + 0.05 * contrast + 3 * fixed
+    )
+
+
+def air_transmission(scan: Scan, sinogram: Floats) -> Floats | None:
+    """What air transmits in each view, or None if neither edge shows air throughout.
+
+    ``sinogram`` holds the views that have any reading, and so does the result.
+    """
+    columns = np.arange(sinogram.shape[1])
+    margin = max(4, len(columns) // 16)
+    if len(columns) < 4 * margin:
+        return None
+    sides = (columns[:margin], columns[: -margin - 1 : -1])
+    if not (clear := [side for side in sides if _is_air(sinogram[:, side], sinogram)]):
+        return None
+    air, seen = np.concatenate(clear), scan.mask.any(axis=(1, 2))
+    good = scan.mask[..., air][seen]
+    counted, expected = (
+        np.where(good, values - scan.dark[:, air], 0).sum(axis=(1, 2), dtype=np.float64)
+        for values in (scan.counts[..., air][seen], scan.flat[:, air])
+    )
+    usable = (counted > 0) & (expected > 0)
+    if not usable.any():
+        return None
+    mean = counted.sum() / expected.sum()
+    return np.where(usable, counted / np.where(usable, expected, 1), mean)

@@ -1,0 +1,60 @@
+"""Averaging squares of pixels."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from xraygrad.ct._scan import Floats, Scan, ScanError, require_whole
+
+
+def binned_shape(shape: tuple[int, ...], factor: int) -> tuple[int, int, int]:
+    """Spare columns on the right are dropped; spare rows make a thinner last slice."""
+    require_whole(bin=factor)
+    views, rows, columns = shape
+    if factor > columns:
+        raise ScanError(f"bin={factor} is more than the detector's {columns} columns")
+    return views, -(-rows // factor), columns // factor
+
+
+def to_binned(column: float, factor: int) -> float:
+    """A position on the detector, counted in binned pixels."""
+    return (column - (factor - 1) / 2) / factor
+
+
+def from_binned(column: float, factor: int) -> float:
+    return column * factor + (factor - 1) / 2
+
+
+def _sums(values: npt.NDArray[Any], factor: int) -> Floats:
+    *_, rows, columns = values.shape
+    total = np.zeros((*values.shape[:-2], -(-rows // factor), columns // factor), np.float32)
+    for down, across in np.ndindex(min(factor, rows), factor):
+        part = values[..., down::factor, across : columns - columns % factor : factor]
+        total[..., : part.shape[-2], :] += part
+    return total
+
+
+def binned(scan: Scan, factor: int) -> Scan:
+    """Means over each square's live pixels. One masked reading masks its square in that view."""
+    _, rows, _ = binned_shape(scan.shape, factor)
+    if factor == 1:
+        return scan
+    live = _sums(~scan.dead, factor)
+    counts, flat, dark = (
+        _sums(np.where(good, values, 0), factor) / np.maximum(live, 1)
+        for values, good in (
+            (scan.counts, scan.mask),
+            (scan.flat, ~scan.dead),
+            (scan.dark, ~scan.dead),
+        )
+    )
+    return scan._replace(
+        counts=counts,
+        flat=flat,
+        dark=dark,
+        dead=live == 0,
+        mask=(_sums(scan.mask, factor) == live) & (live > 0),
+        pixel_size=scan.pixel_size and scan.pixel_size * factor,
+        _flaws=np.add.reduceat(scan._flaws, np.arange(rows) * factor, axis=1),
+    )

@@ -1,0 +1,1 @@
+"""Where each kind of file keeps a scan's frames, angles and pixel size."""

@@ -1,0 +1,72 @@
+"""The units of angles and lengths, as files and users spell them."""
+
+import math
+import re
+
+import numpy as np
+
+from xraygrad.ct._scan import Floats, ScanError
+
+_MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "um": 1e-3, "nm": 1e-6}
+_SPELLINGS = (
+    (r"met(er|re)s?$", "m"),
+    (r"microns?$", "um"),
+    (r"^(micro|µ|μ|\\u00b5)", "u"),
+    ("^milli", "m"),
+    ("^centi", "c"),
+    ("^nano", "n"),
+)
+NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
+
+
+def millimetres(value: float, unit: str) -> float | None:
+    """A length, or None unless it is positive and in a metric unit."""
+    unit = unit.strip().lower()
+    for long, short in _SPELLINGS:
+        unit = re.sub(long, short, unit)
+    if unit not in _MILLIMETRES or not 0 < value < math.inf:
+        return None
+    return float(f"{value * _MILLIMETRES[unit]:.7g}")
+
+
+def parse_pixel_size(size: float | str) -> float | None:
+    """Millimetres from a number of them, or from text such as ``0.65um``. ``none`` gives None."""
+    if (text := str(size).strip()).lower() == "none":
+        return None
+    found = re.fullmatch(rf"({NUMBER})\s*(\D*)", text)
+    if not found or (length := millimetres(float(found[1]), found[2] or "mm")) is None:
+        raise ScanError(f"pixel size {text!r} is not a positive length, such as 0.65um or 0.1mm")
+    return length
+
+
+def radians(angles: Floats, units: str, name: str, notes: list[str]) -> Floats:
+    """Angles in the units stated, or else in those that their span implies."""
+    if not np.isfinite(angles).all():
+        raise ScanError(f"{name}: angle {np.argmin(np.isfinite(angles))} is not finite")
+    span = np.ptp(angles)
+    within_a_turn = span <= 2.1 * np.pi
+    if span == 0 and len(angles) > 1:
+        raise ScanError(f"{name} gives every view the same angle: give them with --angles")
+    if not units:
+        units = "radians" if within_a_turn else "degrees"
+        notes.append(f"{name} has no units and spans {span:.4g}: read as {units}")
+    if units.startswith("rad"):
+        if span >= 170 and np.median(np.abs(np.diff(angles))) * len(angles) < 730:
+            notes.append(f"{name} is marked as radians, yet spans {span:.4g}: are they degrees?")
+        return angles
+    if not units.startswith(("deg", "°")):
+        raise ScanError(f"{name} has units {units!r}, neither degrees nor radians")
+    if within_a_turn:
+        raise ScanError(
+            f"{name} is marked as degrees but spans only {span:.4g}: "
+            "if these are radians, correct its units"
+        )
+    return np.radians(angles)
+
+
+def angle_range(text: str, views: int) -> Floats | None:
+    """Even steps in degrees: ``A:B`` stops a step short of B, ``A..B`` ends on it. Else None."""
+    if not (found := re.fullmatch(rf"\s*({NUMBER})\s*(:|\.\.)\s*({NUMBER})\s*", text)):
+        return None
+    degrees = np.linspace(float(found[1]), float(found[3]), views, endpoint=found[2] == "..")
+    return radians(degrees, "degrees", f"the range {text}", [])

@@ -1,0 +1,82 @@
+"""Reconstructing a scan that is in memory."""
+
+import dataclasses
+
+import warp as wp
+
+import xraygrad as xg
+from xraygrad.ct._fit import Callback
+from xraygrad.ct._report import make_report
+from xraygrad.ct._scan import Floats, Scan
+from xraygrad.ct._settings import ITERATIONS, check_settings
+from xraygrad.ct._slab import device_turn, reconstruct_slab
+from xraygrad.ct._split import Needs
+from xraygrad.ct._survey import sample_rows, survey
+
+
+@dataclasses.dataclass(frozen=True)
+class Reconstruction:
+    """A fitted volume and how it came about. See :doc:`/reconstruction`."""
+
+    #: float32 (slices, N, N), in attenuation per pixel of the scan, centred on the axis.
+    volume: Floats
+    #: The column on which the axis falls.
+    center: float
+    #: Measured minus fitted line integrals, like the counts; NaN where masked.
+    residual: Floats
+    #: The loss at each iteration, and why the fit stopped.
+    fit: xg.MinimizeResult
+    #: The settings and summary figures, as they go into the JSON report.
+    report: dict[str, object]
+    #: (rows, columns), each pixel's response relative to the flat field.
+    gain: Floats | None = None
+    #: The scan's, in millimetres. :func:`save` divides the volume by it.
+    pixel_size: float | None = None
+
+
+def reconstruct(
+    scan: Scan,
+    *,
+    device: wp.DeviceLike = None,
+    center: float | None = None,
+    size: int | None = None,
+    iterations: int = ITERATIONS,
+    tv: float = 1.0,
+    method: str = "fit",
+    instrument: bool = True,
+    callback: Callback = None,
+) -> Reconstruction:
+    """Fit a non-negative volume to the counts, under a total-variation prior.
+
+    It works on all rows at once; :func:`reconstruct_to` takes scans of any size.
+    See :doc:`/reconstruction`.
+
+    Args:
+        scan: From :func:`read_scan`, or made from arrays.
+        device: Warp's current device by default, which is a GPU if there is one.
+        center: The axis's column; by default, found as by :func:`find_center`.
+        size: Voxels along each side of a slice; the detector's width by default.
+        iterations: The most steps to take.
+        tv: The prior's weight, as a multiple of the one chosen from the data; 0 for no prior.
+        method: ``"fbp"`` stops at the filtered backprojection from which the fit starts.
+        instrument: Whether to fit each view's exposure and each pixel's gain too.
+        callback: As for :func:`xraygrad.minimize`.
+    """
+    _, rows, columns = scan.shape
+    settings = check_settings(columns, 1, center, size, iterations, tv, method, instrument)
+    device = xg.Workspace(device).device
+    what = f"fitting {rows} × {settings.size} × {settings.size} voxels at once"
+    remedy = "take fewer slices, or use reconstruct_to"
+    Needs.of(scan.shape, 1, settings).require(rows, device, what, remedy, held=1)
+    with device_turn:
+        found = survey(scan._rows(sample_rows(rows)), settings, device)
+    slab = reconstruct_slab(scan, slice(None), found, settings, device, callback)
+    report = make_report(
+        found, settings, [slab.summary], slices=rows, factor=1, device=str(device), notes=scan.notes
+    )
+    fit = xg.MinimizeResult(
+        *(report[field.name] for field in dataclasses.fields(xg.MinimizeResult))
+    )
+    return Reconstruction(
+        slab.volume, found.center, slab.residual, fit, report, slab.gain, scan.pixel_size
+    )

@@ -1,0 +1,48 @@
+"""What the caller asks of a reconstruction."""
+
+import dataclasses
+import math
+
+from xraygrad.ct._binning import to_binned
+from xraygrad.ct._scan import ScanError, require_whole
+
+ITERATIONS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The arguments that shape the result, with ``center`` in binned columns."""
+
+    center: float | None
+    size: int
+    iterations: int
+    tv: float
+    method: str
+    instrument: bool
+
+    @property
+    def couples_slices(self) -> bool:
+        return self.method == "fit" and self.tv > 0
+
+
+def check_settings(
+    columns: int,
+    factor: int,
+    center: float | None,
+    size: int | None,
+    iterations: int,
+    tv: float,
+    method: str,
+    instrument: bool,
+) -> Settings:
+    """The settings for a detector of this many columns, once it is binned by this factor."""
+    require_whole(size=size, iterations=0 if iterations is None else iterations)
+    if not 0 <= tv < math.inf:
+        raise ScanError(f"tv={tv} must be finite and non-negative")
+    if center is not None and not 0 <= center <= columns - 1:
+        raise ScanError(f"center={center} must lie on the detector, from 0 to {columns - 1}")
+    if method not in ("fit", "fbp"):
+        raise ScanError(f"method={method!r} must be 'fit' or 'fbp'")
+    center = None if center is None else to_binned(float(center), factor)
+    size = int(size or columns // factor)
+    return Settings(center, size, int(iterations), float(tv), method, bool(instrument))

@@ -1,0 +1,119 @@
+"""Reconstructing some slices: the host's work before, the device's, and the host's after."""
+
+import dataclasses
+import gc
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+import warp as wp
+
+import xraygrad as xg
+from xraygrad.ct._fbp import Filtered
+from xraygrad.ct._fit import Callback, Factor, Fitted, fit_counts, to_host
+from xraygrad.ct._scan import Floats, Scan
+from xraygrad.ct._settings import Settings
+from xraygrad.ct._sinograms import depths, over_views
+from xraygrad.ct._survey import Survey
+
+#: Warp has one active tape a process, and a slab may fill the device. Threads take turns.
+device_turn = threading.RLock()
+
+
+class Slab(NamedTuple):
+    """Finished slices, in attenuation per binned pixel."""
+
+    volume: Floats
+    gain: Floats
+    #: Measured minus fitted line integrals; NaN where masked.
+    residual: Floats
+    #: What the report needs, as plain numbers.
+    summary: dict[str, Any]
+
+
+def _masked(scan: Scan, survey: Survey) -> Scan:
+    """Without blank views, or readings that no beam explains, such as a hit on the sensor."""
+    exposure, mask = survey.beam, np.empty_like(scan.mask)
+    beam = scan.flat - scan.dark
+
+    def fill(views: slice) -> Any:
+        open_beam = beam * exposure[views, None, None]
+        noise = np.sqrt(survey.prior.dispersion * np.maximum(open_beam + scan.dark, 0))
+        usable = scan.mask[views] & (exposure[views, None, None] > 0)
+        mask[views] = usable & (scan.counts[views] <= scan.dark + 2 * open_beam + 8 * noise)
+        return (usable ^ mask[views]).sum(axis=(0, 2))
+
+    flaws = scan._flaws.copy()
+    flaws[-1] = sum(over_views(fill, scan.shape))
+    return scan._replace(mask=mask, _flaws=flaws)
+
+
+def _stripes(depth: Floats, survey: Survey) -> Factor:
+    """The pixels' gains, starting from how each differs from its neighbours in every view."""
+    from scipy.ndimage import median_filter
+
+    lit = survey.beam > 0
+    mean = sum(over_views(lambda views: depth[views].sum(axis=0), depth.shape)) / lit.sum()
+    start = mean - median_filter(mean, (1, 5), mode="nearest")
+    # The volume's prior would trade any round feature on the axis for gains, if they came cheap.
+    pull = survey.prior.weight
+    spread = max(survey.gain_error, 1 / pull)
+    return Factor(start, pull / spread + 1 / spread**2, 2 * spread, local=2 * pull**2)
+
+
+def _solve(
+    scan: Scan,
+    start: Filtered,
+    gain: Factor,
+    survey: Survey,
+    settings: Settings,
+    device: wp.Device,
+    callback: Callback,
+) -> Fitted:
+    workspace = xg.Workspace(device)
+    geometry = xg.ParallelBeam(scan.angles, scan.shape[2], center=survey.center)
+    volume, exposure = start.backproject(workspace), survey.beam
+    if settings.method == "fbp":
+        depth = xg.project(volume, geometry, workspace=workspace)
+        fit = xg.MinimizeResult([], 0, True, "filtered backprojection takes no steps")
+        return Fitted(to_host(volume), np.exp(-gain.depth), exposure, to_host(depth), fit)
+    drift = Factor(-np.log(np.where(exposure > 0, exposure, 1)))
+    prior = survey.prior._replace(weight=settings.tv * survey.prior.weight)
+    return fit_counts(
+        scan, geometry, volume, gain, drift, prior, settings.iterations, callback, workspace
+    )
+
+
+def reconstruct_slab(
+    scan: Scan,
+    kept: slice,
+    survey: Survey,
+    settings: Settings,
+    device: wp.Device,
+    callback: Callback,
+) -> Slab:
+    """Reconstruct all of a scan's rows, and keep some."""
+    scan, exposure = _masked(scan, survey), survey.beam
+    depth = depths(scan, exposure, survey.least)
+    gain = _stripes(depth, survey) if settings.instrument else Factor(np.zeros_like(scan.flat))
+    depth -= gain.depth
+    start = Filtered(depth, scan.angles, exposure > 0, survey.center, settings.size)
+    with device_turn:
+        try:
+            fitted = _solve(scan, start, gain, survey, settings, device, callback)
+        finally:
+            gc.collect()  # tapes hold the device's arrays in cycles
+    correction = (gain.depth + np.log(fitted.gain))[kept]
+
+    def subtract(views: slice) -> list[float]:
+        good, measured = scan.mask[views, kept], depth[views, kept] + correction
+        residual = measured - fitted.depth[views, kept]
+        depth[views, kept] = np.where(good, residual, np.nan)
+        return [np.sum(a**2, where=good, dtype=np.float64) for a in (residual, measured)]
+
+    summary = {
+        "squares": np.sum(over_views(subtract, scan.shape), axis=0).tolist(),
+        "flaws": scan._flaws[:, kept].sum(axis=1).tolist(),
+        **dataclasses.asdict(fitted.fit),
+    }
+    return Slab(fitted.volume[kept], fitted.gain[kept], depth[:, kept], summary)

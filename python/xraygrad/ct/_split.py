@@ -1,0 +1,79 @@
+"""How much memory slices take, and how a scan's are split into slabs that fit."""
+
+from typing import NamedTuple
+
+import warp as wp
+
+from xraygrad.ct._memory import host_memory, require_host_memory, require_memory
+from xraygrad.ct._settings import Settings
+
+#: Slices fitted and dropped on each side of a slab, so that the prior sees across its ends.
+HALO = 4
+#: Larger slabs are no faster, and an interruption loses more.
+_TALLEST = {"cpu": 64, "cuda": 128}
+#: Slabs in one process at once: while one has the device, the other is read or written.
+IN_FLIGHT = 2
+
+
+class Bounds(NamedTuple):
+    """A slab fits slices ``first`` to ``end``, and keeps ``start`` to ``stop``."""
+
+    first: int
+    start: int
+    stop: int
+    end: int
+
+
+class Needs(NamedTuple):
+    """Bytes for each slice of a slab."""
+
+    device: int
+    host: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], factor: int, settings: Settings) -> "Needs":
+        """For a scan of this shape before binning."""
+        views, _, columns = shape
+        voxels, readings = settings.size**2, views * (columns // factor)
+        filtered = views * 6 * settings.size
+        per_voxel = 108 if settings.method == "fit" else 8  # mostly the optimiser's history
+        device = per_voxel * voxels + 20 * readings + filtered
+        return cls(device, 8 * voxels + max(16 * factor**2, 20) * readings + filtered)
+
+    def require(
+        self, height: int, device: wp.Device, what: str, remedy: str, held: int, processes: int = 1
+    ) -> None:
+        """Refuse slabs that do not fit, with each process holding some and fitting one."""
+        on_device, on_host = height * self.device, height * held * self.host
+        if device.is_cuda:
+            sharing = -(-processes // wp.get_cuda_device_count())
+            require_memory(what, sharing * on_device, device.free_memory, str(device), remedy)
+        require_host_memory(what, processes * (on_host + on_device * device.is_cpu), remedy)
+
+
+def _tallest(needs: Needs, device: wp.Device) -> int:
+    """From the memory installed rather than that free, so that every run decides alike."""
+    if device.is_cuda:
+        fits = min(
+            0.8 * device.total_memory / needs.device, host_memory() / 2 / IN_FLIGHT / needs.host
+        )
+    else:
+        fits = 0.4 * host_memory() / (needs.device + IN_FLIGHT * needs.host)
+    return min(int(fits), _TALLEST["cuda" if device.is_cuda else "cpu"])
+
+
+def split(
+    slices: int, kept: int | None, needs: Needs, settings: Settings, device: wp.Device
+) -> list[Bounds]:
+    """Slabs that keep this many slices each, or else as many as suit the device."""
+    halo = HALO if settings.couples_slices else 0
+    if kept is None:
+        height = _tallest(needs, device)
+        whole = height - height % (32 if height >= 32 else 16 if height >= 16 else 1)
+        kept = slices if slices <= height else max(whole - 2 * halo, 1)  # the projector's stacks
+    return [
+        Bounds(
+            max(start - halo, 0), start, min(start + kept, slices), min(start + kept + halo, slices)
+        )
+        for start in range(0, slices, kept)
+    ]

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scan_files import write
+
+from xraygrad import ct
+
+DEGREES = np.arange(24) * 7.25 - 20
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    scan = write(tmp_path_factory.mktemp("angles") / "scan.h5", theta=None)
+
+    def read(text, encoding="utf-8"):
+        scan.with_name("list.csv").write_bytes(text.encode(encoding))
+        return np.degrees(ct.open_scan(scan, angles=scan.with_name("list.csv")).angles)
+
+    return read
+
+
+def lines(form, values=DEGREES):
+    return "".join(form.format(k=k, a=a) + "\n" for k, a in enumerate(values))
+
+
+@given(
+    title=st.sampled_from(["", "Scan 12, taken 2024-03-01\n\n", "# 24 views; 0.5 s each\n"]),
+    table=st.sampled_from(
+        [
+            ("", "{a:g}"),
+            ("theta\n", " {a:.3f} "),
+            ("Winkel (°)\n", "{a:.4e}"),
+            ("", "{k};{a:.2f}"),
+            ("Nr;Zeit;Winkel [Grad]\n", "{k};{k}.5;{a:g};"),
+            ("file\tangle\n", "p{k}.tif\t{a:g}°"),
+            ("index angle time\n", "{k}   {a:.2f}   {k}.25"),
+            ("", '"{k}","{a:.2f}"'),
+        ]
+    ),
+    decimal=st.sampled_from(".,"),
+    ending=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+)
+@pytest.mark.filterwarnings("error")
+def test_a_list_reads_the_same_however_it_was_saved(read, title, table, decimal, ending, encoding):
+    text = title + table[0] + lines(table[1]).replace(".", decimal).replace(",tif", ".tif") + "\n"
+    np.testing.assert_allclose(read(text.replace("\n", ending), encoding), DEGREES)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (", ".join(map(str, DEGREES)), DEGREES),
+        (str(DEGREES), DEGREES),
+        (lines("{k},{a}"), DEGREES),
+        ("angle (rad)\n" + lines("{a}", np.radians(DEGREES)), DEGREES),
+        (lines("{a}", np.radians(DEGREES)), DEGREES),
+        (lines("{k},5"), np.arange(24) + 0.5),
+        ("index,angle\n" + lines("{k},{a}", range(0, 168, 7)), range(0, 168, 7)),
+    ],
+)
+def test_other_shapes_of_list(read, text, expected):
+    np.testing.assert_allclose(read(text), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no numbers"),
+        ("PK\3\4\0\0", "not a text list"),
+        (lines("{a}", DEGREES[1:]), "lists 23 angles, in lines 1 to 23, but there are 24 views"),
+        (lines("{k},{a}", range(0, 168, 7)), "'1,7' may be a decimal number, or an index"),
+        (lines("{a};{k}.5"), "head the right column 'angle'"),
+        (lines("{k};{a}").replace("16.25", "n/a"), "line 6 has 'n/a'"),
+        (lines("{a}").replace("16.25", "nan"), "lists 23 angles"),
+        ("degrees\n" + lines("{a}", np.radians(DEGREES)), "spans only"),
+    ],
+)
+def test_an_unclear_list_is_refused_with_the_cause(read, text, message):
+    with pytest.raises(ct.ScanError, match=f"list.csv.*{message}"):
+        read(text)

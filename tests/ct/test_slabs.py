@@ -1,0 +1,236 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import tifffile
+from scan_files import write
+
+from xraygrad import ct
+from xraygrad._cli import main
+
+COMMAND = [sys.executable, "-c", "import sys, xraygrad._cli as cli; sys.exit(cli.main())"]
+SETTINGS = {"slab": 2, "iterations": 12}
+
+
+def tall_scan(path, rows=12, **storage):
+    scan, _ = ct.simulate_scan(32, views=24, rows=rows)
+    write(path, data=None, data_white=scan.flat, data_dark=scan.dark)
+    with h5py.File(path, "a") as file:
+        file.create_dataset("exchange/data", data=scan.counts.astype("u2"), **storage)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tall_scan("scan.h5")
+
+
+def run(output="out.tif", scan="scan.h5", **changes):
+    return ct.reconstruct_to(output, ct.open_scan(scan), **SETTINGS | changes)
+
+
+def files(output):
+    return [
+        Path(output).with_suffix(s).read_bytes() for s in (Path(output).suffix, ".png", ".json")
+    ]
+
+
+def records():
+    return sorted(Path("out.tif.partial").glob("slab-*.json"))
+
+
+def interrupt(finished, slabs):
+    if finished >= 2 and len(records()) >= 2:
+        raise KeyboardInterrupt
+
+
+def test_slabs_leave_no_seams():
+    scan, _ = ct.simulate_scan(48, views=45, rows=16, photons=300)
+    assert ct.reconstruct_to("out.tif", scan, slab=6)["slabs"] == [[0, 6], [6, 12], [12, 16]]
+    parts, whole = tifffile.imread("out.tif"), ct.reconstruct(scan).volume
+    assert (
+        np.linalg.norm(parts - whole, axis=(1, 2)) < 0.01 * np.linalg.norm(whole, axis=(1, 2))
+    ).all()
+
+
+def test_slabs_are_sized_to_the_memory_there_is(monkeypatch):
+    tall_scan("scan.h5", rows=40)
+    monkeypatch.setattr("xraygrad.ct._split.host_memory", lambda: 2**20)
+    assert len(run(slab=None, method="fbp", instrument=False)["slabs"]) > 2
+
+
+def test_frames_compressed_whole_are_decoded_once_and_change_nothing(monkeypatch):
+    from xraygrad.ct._formats.hdf5 import Dataset
+
+    settings = {"method": "fbp", "slices": slice(1, 12), "bin": 2, "slab": 1, "instrument": False}
+    run("plain.h5", **settings)
+    tall_scan("scan.h5", chunks=(1, 12, 32), compression="gzip")
+    decoded, fill = [], Dataset._fill
+
+    def counted(self, out, frames, rows):
+        decoded.append(len(frames) * (self.name == "exchange/data"))
+        fill(self, out, frames, rows)
+
+    monkeypatch.setattr(Dataset, "_fill", counted)
+    run("out.h5", **settings)
+    assert sum(decoded) == 24 + 3  # three more tell this scan from others
+    assert files("out.h5") == files("plain.h5")
+
+
+def test_rows_outside_the_beam_do_not_stop_a_run():
+    with h5py.File("scan.h5", "a") as file:
+        file["exchange/data"][:, :7] = file["exchange/data_white"][:7] = 0
+    assert run()["dead_pixels"] == 7 * 32
+    assert np.isfinite(tifffile.imread("out.tif")).all()
+
+
+def test_an_interrupted_run_keeps_its_slabs_for_the_same_request_alone():
+    run("plain.tif")
+    with pytest.raises(KeyboardInterrupt):
+        run(progress=interrupt)
+    kept = len(records())
+    with pytest.raises(ct.ScanError, match=f"{kept} finished slabs of a run with another tv"):
+        run(tv=2)
+    shutil.copy("scan.h5", "other.h5")
+    with h5py.File("other.h5", "a") as file:
+        file["exchange/data"][0, 11, 3] += 1
+    with pytest.raises(ct.ScanError, match="another scan"):
+        run(scan="other.h5")
+    volume = tifffile.memmap("out.tif.partial/volume.tif")
+    volume[2 * int(records()[0].stem[5:]), 5, 5] += 1  # damage, which costs that slab alone
+    volume.flush()
+    seen = []
+    run(slab=5, progress=lambda *counts: seen.append(counts))
+    assert seen[0] == (kept - 1, 6)
+    assert files("out.tif") == files("plain.tif")
+    assert not Path("out.tif.partial").exists()
+
+
+def test_a_folder_stored_in_format_1_resumes_and_a_later_format_is_left_alone():
+    stored = Path(__file__).with_name("format-1")
+    shutil.copytree(stored, ".", dirs_exist_ok=True)
+    first, plan = (
+        tifffile.imread("out.tif.partial/volume.tif")[:2],
+        Path("out.tif.partial/plan.json"),
+    )
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format": 2}))
+    with pytest.raises(ct.ScanError, match="is in format 2"):
+        run()
+    shutil.copy(stored / plan, plan)
+    seen = []
+    run(progress=lambda *counts: seen.append(counts))
+    assert seen[0] == (1, 2)
+    assert np.array_equal(tifffile.imread("out.tif")[:2], first)
+    assert tifffile.imread("out.tif")[2:].any()
+
+
+def test_two_runs_do_not_share_an_output():
+    def second(*_):
+        with pytest.raises(ct.ScanError, match="another run is writing"):
+            run()
+
+    assert run(method="fbp", progress=second)["shape"] == [12, 32, 32]
+
+
+def test_a_full_disk_is_named_and_loses_no_finished_slab(monkeypatch):
+    run("plain.tif")
+
+    def fsync(descriptor):
+        if len(records()) == 3:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        with pytest.raises(OSError, match=r"No space left on device. 3 finished slabs are kept"):
+            run()
+    seen = []
+    run(progress=lambda *counts: seen.append(counts))
+    assert seen[0] == (3, 6)
+    assert files("out.tif") == files("plain.tif")
+
+
+def test_a_killed_run_resumes_to_the_same_bits(device, capsys):
+    tall_scan("scan.h5", rows=24)
+    arguments = ["reconstruct", "scan.h5", "--slab=1", "--iterations=8", f"--device={device}", "-o"]
+    assert main([*arguments, "plain.tif"]) == 0
+    with subprocess.Popen([*COMMAND, *arguments, "out.tif"], stderr=subprocess.DEVNULL) as process:
+        while not records() and process.poll() is None:
+            time.sleep(0.005)
+        process.kill()
+    assert not Path("out.tif").exists()
+    assert main([*arguments, "out.tif"]) == 0
+    assert "Resuming" in capsys.readouterr().out
+    assert files("out.tif") == files("plain.tif")
+
+
+def test_two_workers_of_which_one_is_killed_write_the_same_bits(device):
+    pytest.importorskip("distributed")
+    import psutil
+
+    killed = []
+
+    def kill_one(finished, slabs):
+        if finished and not killed:
+            workers = [p for p in psutil.Process().children() if "spawn_main" in str(p.cmdline())]
+            killed.append(finished)
+            workers[-1].send_signal(signal.SIGKILL)
+
+    run("plain.tif", slab=1)
+    run(slab=1, workers=2, device=device, progress=kill_one)
+    assert killed[0] < 12
+    assert files("out.tif") == files("plain.tif")
+
+
+def test_a_running_scheduler_serves_too_and_is_left_running(device):
+    distributed = pytest.importorskip("distributed")
+    run("plain.h5")
+    settings = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=1, processes=False, **settings) as cluster:
+        run("out.h5", scheduler=cluster.scheduler_address, device=device)
+        assert cluster.status.name == "running"
+    assert files("out.h5") == files("plain.h5")
+
+
+def test_without_dask_only_workers_are_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    monkeypatch.setitem(sys.modules, "dask", None)
+    with pytest.raises(ct.ScanError, match="'dask' extra"):
+        run(workers=2)
+    assert len(run(method="fbp")["slabs"]) == 6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an address-space limit")
+def test_absurd_headers_are_refused_within_two_gigabytes():
+    shapes = [(10**5,) * 3, (24, 10**9, 32), (10**10, 1, 32), (24, 3, 10**11)]
+    for k, shape in enumerate(shapes):
+        with h5py.File(write(f"{k}.h5", data=None), "a") as file:
+            file.create_dataset("exchange/data", shape, "u2", chunks=(1, 1, 9))[0, 0, 0] = 1
+    for name, compression in (("raw.tif", None), ("packed.tif", "zlib")):
+        tifffile.imwrite(name, np.ones((8, 8), "u2"), compression=compression, metadata=None)
+        with tifffile.TiffFile(name, mode="r+") as file:
+            for tag in ("ImageWidth", "ImageLength", "RowsPerStrip"):
+                file.pages[0].tags[tag].overwrite(10**9)
+    program = (
+        "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9,) * 2)\n"
+        "from xraygrad._cli import main\n"
+        "sys.exit(sum(main(['reconstruct', scan]) for scan in sys.argv[1:]))"
+    )
+    scans = [*(f"{k}.h5" for k in range(len(shapes))), "raw.tif", "packed.tif"]
+    done = subprocess.run(
+        [sys.executable, "-c", program, *scans],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+    )
+    assert done.returncode == len(scans)
+    assert ["claims shape" in line for line in done.stderr.splitlines()] == [True] * len(scans)
