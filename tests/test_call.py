@@ -233,3 +233,17 @@ def test_a_bad_thread_count_is_named(cpu, monkeypatch):
     monkeypatch.setenv("XRAYGRAD_NUM_THREADS", "many")
     with pytest.raises(xg.ContractError, match="XRAYGRAD_NUM_THREADS='many'"):
         xg.transmit(put([1]))
+
+
+def test_threads_that_start_together_share_one_runtime():
+    program = """
+import threading, concurrent.futures as futures
+from xraygrad import Workspace
+together = threading.Barrier(4)
+def start(_):
+    together.wait()
+    return Workspace("cpu").device
+devices = list(futures.ThreadPoolExecutor(4).map(start, range(4)))
+assert all(device.runtime is devices[0].runtime for device in devices)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)

@@ -15,10 +15,14 @@ from xraygrad_kernels.status import STATUS_WORDS, Flag
 #: Room for the partial sums of every total that one kernel can compute.
 _REDUCTION_BYTES = 2**20
 _defaults = threading.local()
+#: Two threads that start Warp at once get a runtime each, and tapes that miss their calls.
+_starting = threading.Lock()
 
 
 def resolve_device(device: wp.DeviceLike) -> wp.Device:
     """Warp's device of that name, or an error that says why there is none."""
+    with _starting:
+        wp.init()
     if isinstance(device, str) and device.startswith("cuda") and not wp.is_cuda_available():
         raise ContractError(
             f"device {device!r} was asked for, but no CUDA device is available: use 'cpu'"

@@ -23,7 +23,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def snapshot():
-    return {path.name: path.read_bytes() for path in Path().iterdir()}
+    return {path.name: path.is_dir() or path.read_bytes() for path in Path().iterdir()}
 
 
 def test_with_no_scan_it_simulates_one_and_says_so(capsys):
@@ -55,7 +55,7 @@ def test_it_writes_what_python_computes_with_the_same_bits_every_run():
     ("arguments", "message"),
     [
         ("absent.h5", "absent.h5: no such file"),
-        (".", "holds no TIFF files"),
+        ("empty", "holds no TIFF files"),
         ("reconstruction.json", "not an HDF5 file"),
         ("truncated.h5", "truncated"),
         ("flatless.h5", "no dataset exchange/data_white"),
@@ -85,6 +85,7 @@ def test_it_writes_what_python_computes_with_the_same_bits_every_run():
 def test_a_fault_gets_one_line_and_leaves_earlier_output_alone(arguments, message, capsys):
     Path("truncated.h5").write_bytes(Path(write("scan.h5")).read_bytes()[:3000])
     write("flatless.h5", data_white=None)
+    Path("empty").mkdir()
     for name in OUTPUTS:
         Path(name).write_text("earlier")
     before = snapshot()

@@ -44,9 +44,9 @@ def spoiled(scan, gain=1.0, drift=1.0):
 
 
 def test_fitting_the_instrument_halves_the_error():
-    clean, truth = ct.simulate_scan(rows=1, photons=1e9)
+    clean, truth = ct.simulate_scan(photons=1e9)
     gain = np.random.default_rng(0).normal(1, 0.02, clean.flat.shape)
-    drift = np.linspace(1, 0.95, 180)
+    drift = np.linspace(1.05, 0.95, 180)
     scan = spoiled(clean, gain, drift)
     result = ct.reconstruct(scan)
     trusting = ct.reconstruct(scan, instrument=False)

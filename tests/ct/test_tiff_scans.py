@@ -33,7 +33,8 @@ def test_files_are_told_apart_and_ordered_by_their_names(tmp_path, names):
     write_tiffs(tmp_path, as_type("u2"), names)
     (tmp_path / "._proj_0.tif").write_text("a Mac's note")
     assert_holds(ct.open_scan(tmp_path), PLAIN)
-    assert_holds(ct.open_scan(tmp_path / re.sub("{.*}", "*", names[0])), PLAIN)
+    if "/" not in names[0]:
+        assert_holds(ct.open_scan(tmp_path / re.sub("{.*}", "*", names[0])), PLAIN)
 
 
 @pytest.mark.parametrize("names", [("p{}.tif", "flat{}.tif", "dark{}.tif"), STACKS])

@@ -104,11 +104,10 @@ def _simulated(options: argparse.Namespace, settings: dict[str, Any]) -> dict[st
 def _reconstruct(scan: Any, options: argparse.Namespace, settings: dict[str, Any]) -> Any:
     from xraygrad import ct
 
-    device = options.device if options.scheduler else start(options.device)
-    where = "Dask workers" if options.workers or options.scheduler else device
+    shared = options.workers or options.scheduler
+    device = options.device if shared else start(options.device)  # workers pick their own
+    where = "Dask workers" if shared else device
     print(f"Working on {where} (a first run compiles its kernels)", flush=True)
-    if options.workers and options.device in (None, "cuda") and device.is_cuda:
-        device = "cuda"  # any of them
     with contextlib.closing(_Progress()) as progress:
         report = ct.reconstruct_to(
             options.output, scan, device=device, progress=progress, **settings

@@ -7,7 +7,7 @@ import numpy as np
 from xraygrad.ct._scan import Scan
 
 #: Steps below this share of the mean attenuation are smoothed rather than flattened.
-_SMOOTHING = 0.05
+_SMOOTHING = 0.01
 #: Even perfect counts miss a voxel grid's projections by about this share of their depth.
 _MODEL_ERROR = 0.004
 

@@ -249,6 +249,8 @@ def open_scan(
 def read_scan(path: Location, *, slices: slice | None = None) -> Scan:
     """Load a scan that needs no explaining, or some rows of it: ``open_scan(path).read(slices)``.
 
+    See :doc:`/your-data`.
+
     Raises:
         ScanError: With the file's name and the cause.
     """

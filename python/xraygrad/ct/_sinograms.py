@@ -38,7 +38,7 @@ def bridge(values: Floats, mask: Bools) -> None:
 
 
 def depths(scan: Scan, exposure: Floats, least: float) -> Floats:
-    """Line integrals under each view's exposure, of ``least`` transmission or more, with no gaps."""
+    """Gapless line integrals under each view's exposure, from transmissions over ``least``."""
     depth, beam = np.empty_like(scan.counts), scan.flat - scan.dark
 
     def fill(views: slice) -> None:

@@ -14,7 +14,7 @@ from xraygrad.ct._fit import Callback, Factor, Fitted, fit_counts, to_host
 from xraygrad.ct._scan import Floats, Scan
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._sinograms import depths, over_views
-from xraygrad.ct._survey import Survey
+from xraygrad.ct._survey import Survey, explicable
 
 #: Warp has one active tape a process, and a slab may fill the device. Threads take turns.
 device_turn = threading.RLock()
@@ -29,23 +29,6 @@ class Slab(NamedTuple):
     residual: Floats
     #: What the report needs, as plain numbers.
     summary: dict[str, Any]
-
-
-def _masked(scan: Scan, survey: Survey) -> Scan:
-    """Without blank views, or readings that no beam explains, such as a hit on the sensor."""
-    exposure, mask = survey.beam, np.empty_like(scan.mask)
-    beam = scan.flat - scan.dark
-
-    def fill(views: slice) -> Any:
-        open_beam = beam * exposure[views, None, None]
-        noise = np.sqrt(survey.prior.dispersion * np.maximum(open_beam + scan.dark, 0))
-        usable = scan.mask[views] & (exposure[views, None, None] > 0)
-        mask[views] = usable & (scan.counts[views] <= scan.dark + 2 * open_beam + 8 * noise)
-        return (usable ^ mask[views]).sum(axis=(0, 2))
-
-    flaws = scan._flaws.copy()
-    flaws[-1] = sum(over_views(fill, scan.shape))
-    return scan._replace(mask=mask, _flaws=flaws)
 
 
 def _stripes(depth: Floats, survey: Survey) -> Factor:
@@ -93,7 +76,8 @@ def reconstruct_slab(
     callback: Callback,
 ) -> Slab:
     """Reconstruct all of a scan's rows, and keep some."""
-    scan, exposure = _masked(scan, survey), survey.beam
+    exposure = survey.beam
+    scan = explicable(scan, exposure, survey.prior.dispersion)
     depth = depths(scan, exposure, survey.least)
     gain = _stripes(depth, survey) if settings.instrument else Factor(np.zeros_like(scan.flat))
     depth -= gain.depth

@@ -15,7 +15,7 @@ from xraygrad.ct._fit import Factor, fit_counts
 from xraygrad.ct._prior import Prior, choose_prior
 from xraygrad.ct._scan import Bools, Floats, Indices, Scan
 from xraygrad.ct._settings import Settings
-from xraygrad.ct._sinograms import mean_sinogram
+from xraygrad.ct._sinograms import mean_sinogram, over_views
 
 _ROWS, _COARSE_COLUMNS, _ITERATIONS = 16, 128, 30
 #: A view with less than this share of the usual signal was taken with no beam.
@@ -61,6 +61,22 @@ def _lit(scan: Scan) -> Bools:
     return signal > _BLANK * max(np.quantile(signal, 0.9), 0.0)
 
 
+def explicable(scan: Scan, exposure: Floats, dispersion: float) -> Scan:
+    """Without views of no exposure, or readings that no beam explains, such as a direct hit."""
+    mask, beam = np.empty_like(scan.mask), scan.flat - scan.dark
+
+    def fill(views: slice) -> Any:
+        open_beam = beam * exposure[views, None, None]
+        noise = np.sqrt(dispersion * np.maximum(open_beam + scan.dark, dispersion))
+        usable = scan.mask[views] & (exposure[views, None, None] > 0)
+        mask[views] = usable & (scan.counts[views] <= scan.dark + 2 * open_beam + 8 * noise)
+        return (usable ^ mask[views]).sum(axis=(0, 2))
+
+    flaws = scan._flaws.copy()
+    flaws[-1] = sum(over_views(fill, scan.shape))
+    return scan._replace(mask=mask, _flaws=flaws)
+
+
 def _steadied(scan: Scan, exposure: Floats) -> Scan:
     """The scan as a steady beam of the same mean strength would have given it, flat and all."""
     mean = np.float32(exposure.mean())
@@ -90,7 +106,7 @@ def _drift(
 
 
 def _exposure(scan: Scan, center: float | None, device: wp.Device) -> tuple[Floats, list[str]]:
-    """Air sets the beam's mean strength, or else the flat field does. A fit finds the drift."""
+    """Air gives the beam's slow course, or else the flat field does. A fit finds the rest."""
     sinogram = mean_sinogram(scan)
     air = air_transmission(scan, sinogram)
     exposure = np.ones(len(sinogram)) if air is None else air
@@ -100,10 +116,10 @@ def _exposure(scan: Scan, center: float | None, device: wp.Device) -> tuple[Floa
         center = center_of(sinogram, scan.angles) if center is None else center
         widen = 1.5 if air is None else 1.0
         drift = np.log(_drift(sinogram, scan.angles, center, widen, xg.Workspace(device)))
-        if air is None:  # slow changes may as well be matter that turns in and out of view
-            turns = np.interp(scan.angles, (scan.angles.min(), scan.angles.max()), (-1, 1))
-            slow = np.polynomial.legendre.legvander(turns, _SLOW)
-            drift -= slow @ np.linalg.lstsq(slow, drift, rcond=None)[0]
+        # To the fit, a slow change may as well be matter that turns in and out of view.
+        turns = np.interp(scan.angles, (scan.angles.min(), scan.angles.max()), (-1, 1))
+        slow = np.polynomial.legendre.legvander(turns, _SLOW)
+        drift -= slow @ np.linalg.lstsq(slow, drift, rcond=None)[0]
         exposure = exposure * np.exp(drift)
     notes = []
     if air is None:
@@ -132,6 +148,8 @@ def survey(sample: Scan, settings: Settings, device: wp.Device) -> Survey:
     scan = sample._replace(
         counts=sample.counts[lit], mask=sample.mask[lit], angles=sample.angles[lit]
     )
+    brightest = np.quantile(np.nan_to_num(scan.transmission()), 0.98, axis=(1, 2))
+    scan = explicable(scan, np.maximum(brightest, 1), choose_prior(scan).dispersion)
     exposure = lit.astype(np.float64)
     if settings.instrument:
         exposure[lit], remarks = _exposure(scan, settings.center, device)

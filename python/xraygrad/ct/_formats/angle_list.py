@@ -49,7 +49,10 @@ def _split(lines: list[str], delimiter: str) -> list[_Row]:
         if delimiter == " ":
             line = " ".join(re.sub(r"(?<=\d)\s+(?=°|deg|rad)|\s+(?=[(\[])", "", line).split())
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        if any(cells := [cell.strip() for cell in cells]):
+        cells = [cell.strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
             rows.append(_Row(number, cells))
     return rows
 
@@ -138,9 +141,8 @@ def _angles(text: str, views: int) -> tuple[Floats, str]:
         if len(rows[0].cells) == 2 and len(rows) > 1:
             raise ScanError(f"it has {len(rows)} lines of two numbers, but there are {views} views")
         rows = cells  # several to a line
-    width = len(rows[len(rows) // 2].cells)
-    heading = [cell for cell in titles[-1].cells if cell != "#"] if titles else []
-    heading = titles[-1].cells if titles and len(titles[-1].cells) == width else heading
+    width, heading = len(rows[len(rows) // 2].cells), titles[-1].cells if titles else []
+    heading = heading[1:] if heading[:1] == ["#"] and len(heading) > width else heading
     heading = heading if len(heading) == width else []
     column = _column(heading, rows)
     values, unit = _parse(rows, column)
