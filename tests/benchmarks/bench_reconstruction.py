@@ -70,6 +70,17 @@ def cpu(report, device):
 
 
 def cuda(report, device, shape=(1500, 256, 2048)):
+    """This takes several minutes, so it says how far it is."""
+    told = set()
+
+    def tell(finished, slabs):
+        if (quarter := int(4 * finished)) not in told:
+            told.add(quarter)
+            print(
+                f"{finished:.2f} of {slabs} slabs at {time.perf_counter() - start:.0f} s",
+                flush=True,
+            )
+
     with tempfile.TemporaryDirectory() as folder:
         scan, out = Path(folder, "scan.h5"), Path(folder, "out.tif")
         simulate(scan, 90, 32, 256, device)
@@ -78,7 +89,7 @@ def cuda(report, device, shape=(1500, 256, 2048)):
         torch.cuda.empty_cache()
         wp.timing_begin(wp.TIMING_KERNEL)
         start = time.perf_counter()
-        result = ct.reconstruct_to(out, ct.open_scan(scan), device=device)
+        result = ct.reconstruct_to(out, ct.open_scan(scan), device=device, progress=tell)
         seconds, kernels = time.perf_counter() - start, Counter()
         for launch in wp.timing_end():
             kernels[launch.name.split()[-1].split("_")[0]] += launch.elapsed / 1000
