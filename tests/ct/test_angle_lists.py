@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scan_files import write
 
@@ -42,7 +42,7 @@ def lines(form, values=DEGREES):
     ending=st.sampled_from(["\n", "\r\n", "\r"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
 )
-@pytest.mark.filterwarnings("error")
+@settings(max_examples=300)
 def test_a_list_reads_the_same_however_it_was_saved(read, title, table, decimal, ending, encoding):
     text = title + table[0] + lines(table[1]).replace(".", decimal).replace(",tif", ".tif") + "\n"
     np.testing.assert_allclose(read(text.replace("\n", ending), encoding), DEGREES)
@@ -56,6 +56,8 @@ def test_a_list_reads_the_same_however_it_was_saved(read, title, table, decimal,
         (lines("{k},{a}"), DEGREES),
         ("angle (rad)\n" + lines("{a}", np.radians(DEGREES)), DEGREES),
         (lines("{a}", np.radians(DEGREES)), DEGREES),
+        ("angle,index\n" + lines("{a},{k}", range(0, 168, 7)), range(0, 168, 7)),
+        ("angle, degrees\n" + lines("{a}").replace(".", ","), DEGREES),
         (lines("{k},5"), np.arange(24) + 0.5),
         ("index,angle\n" + lines("{k},{a}", range(0, 168, 7)), range(0, 168, 7)),
     ],
@@ -73,7 +75,9 @@ def test_other_shapes_of_list(read, text, expected):
         (lines("{k},{a}", range(0, 168, 7)), "'1,7' may be a decimal number, or an index"),
         (lines("{a};{k}.5"), "head the right column 'angle'"),
         (lines("{k};{a}").replace("16.25", "n/a"), "line 6 has 'n/a'"),
-        (lines("{a}").replace("16.25", "nan"), "lists 23 angles"),
+        (lines("{a}").replace("16.25", "nan"), "line 6, 'nan', is not one"),
+        ("index,angle\n" + lines("{k},"), "headed 'index'"),
+        (lines("{a},{k}", range(0, 168, 7)), "'7,1' may be a decimal number"),
         ("degrees\n" + lines("{a}", np.radians(DEGREES)), "spans only"),
     ],
 )

@@ -72,16 +72,18 @@ def _commas_part_cells(lines: list[str]) -> bool:
         return False
     if any(re.search(r"\d\.\d|,\s|\"|,,|^,|,$|,[^\d]|[^\d],|\d,\d+,\d", line) for line in numeric):
         return True
-    pairs = [
-        found.groups() for line in lines if (found := re.fullmatch(r"\s*(\d+),(\d+)\s*", line))
-    ]
-    if len(pairs) < 2 or any(int(a) != int(pairs[0][0]) + k for k, (a, _) in enumerate(pairs)):
+    found = [re.fullmatch(r"\s*([-+]?\d+),(\d+)\s*", line) for line in lines]
+    pairs = [pair.groups() for pair in found if pair]
+    if len(pairs) < 2 or any(len(second) > 1 and second.startswith("0") for _, second in pairs):
         return False
-    seconds = [second for _, second in pairs]
-    if len(set(seconds)) == 1 or any(len(s) > 1 and s.startswith("0") for s in seconds):
-        return False
-    if any(re.fullmatch(r"[^,]*[a-z#][^,]*,[^,]*[a-z][^,]*", line, re.I) for line in lines):
+    before = lines[: next(k for k, pair in enumerate(found) if pair)]
+    heading = next((line for line in reversed(before) if line.strip()), "").split(",")
+    if len(heading) == 2 and any(map(_COUNTER.search, heading)):
         return True
+    steps = np.diff(np.array(pairs, float), axis=0)
+    two_names = len(heading) == 2 and _HEADING.search(heading[0]) and not _UNIT.search(heading[1])
+    if not two_names and not (steps[:, 1].any() and (steps == 1).all(axis=0).any()):
+        return False
     raise ScanError(
         f"{','.join(pairs[1])!r} may be a decimal number, or an index and an angle: "
         "add a line such as 'index,angle', or write decimal points"
@@ -89,7 +91,7 @@ def _commas_part_cells(lines: list[str]) -> bool:
 
 
 def _table(text: str) -> tuple[list[_Row], list[_Row]]:
-    """The rows before the numbers, and the numbers."""
+    """The rows of words, and those of numbers."""
     lines = text.splitlines()
     body = [line for line in lines if re.search(r"\d", line)]
     marks = (mark for mark in ";\t|" if 2 * sum(mark in line.strip() for line in body) > len(body))
@@ -98,7 +100,7 @@ def _table(text: str) -> tuple[list[_Row], list[_Row]]:
     numeric = [row for row in rows if _holds_numbers(row, delimiter)]
     if not numeric:
         raise ScanError("there are no numbers in it")
-    return [row for row in rows if row.line < numeric[0].line], numeric
+    return [row for row in rows if not _holds_numbers(row, delimiter)], numeric
 
 
 def _parse(rows: list[_Row], column: int) -> tuple[Floats, str]:
@@ -135,7 +137,8 @@ def _column(heading: list[str], rows: list[_Row]) -> int:
 
 
 def _angles(text: str, views: int) -> tuple[Floats, str]:
-    titles, rows = _table(text)
+    words, rows = _table(text)
+    titles = [row for row in words if row.line < rows[0].line]
     cells = [_Row(row.line, [cell]) for row in rows for cell in row.cells if cell]
     if len(rows) != views and len(cells) == views and all(_VALUE.fullmatch(c[1][0]) for c in cells):
         if len(rows[0].cells) == 2 and len(rows) > 1:
@@ -143,13 +146,17 @@ def _angles(text: str, views: int) -> tuple[Floats, str]:
         rows = cells  # several to a line
     width, heading = len(rows[len(rows) // 2].cells), titles[-1].cells if titles else []
     heading = heading[1:] if heading[:1] == ["#"] and len(heading) > width else heading
+    if width == 1 and heading and _COUNTER.fullmatch(heading[0].split(",")[0]):
+        raise ScanError(f"its only column of numbers is headed {heading[0]!r}, not 'angle'")
     heading = heading if len(heading) == width else []
     column = _column(heading, rows)
     values, unit = _parse(rows, column)
     if len(values) != views:
+        skipped = [row for row in words if row.line > rows[0].line][:1] or titles[-1:]
         raise ScanError(
             f"it lists {len(values)} angles, in lines {rows[0].line} to {rows[-1].line}, "
             f"but there are {views} views"
+            + "".join(f"; line {line}, {' '.join(cells)!r}, is not one" for line, cells in skipped)
         )
     nearest = (
         heading[column] if width > 1 and heading else " ".join(c for t in titles for c in t[1])
