@@ -127,6 +127,12 @@ def test_a_pixel_size_is_used_only_if_it_is_clear(tmp_path, fields, expected):
     assert ct.open_scan(path, pixel_size="none").pixel_size is None
 
 
+def test_lost_metadata_does_not_lose_the_scan(tmp_path):
+    with h5py.File(path := write(tmp_path / "scan.h5"), "a") as file:
+        file["measurement"] = h5py.ExternalLink("gone.h5", "measurement")
+    assert "gone.h5" in ct.read_scan(path).notes[-1]
+
+
 def test_what_a_file_lacks_can_come_from_others(tmp_path, path):
     bare = write(tmp_path / "bare.h5", data_white=None, data_dark=None, theta=[1, 2])
     assert_holds(ct.open_scan(bare, flat=path, dark=path, angles="0:180"), PLAIN)

@@ -204,7 +204,7 @@ def test_a_running_scheduler_serves_too_and_is_left_running(device):
 def test_without_dask_only_workers_are_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     monkeypatch.setitem(sys.modules, "dask", None)
-    with pytest.raises(ct.ScanError, match="'dask' extra"):
+    with pytest.raises(ct.ScanError, match=r"xraygrad\[dask\]"):
         run(workers=2)
     assert len(run(method="fbp")["slabs"]) == 6
 

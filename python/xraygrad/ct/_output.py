@@ -26,7 +26,7 @@ def output_paths(path: str | os.PathLike[str]) -> list[Path]:
 def _draw(path: Path, image: Floats, residual: Floats, report: dict[str, Any]) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(15, 4.6), layout="constrained")
+    figure = Figure(figsize=(15, 4.3), layout="constrained")
     left, middle, right = figure.subplots(1, 3)
     slices, losses = report["shape"][0], report["losses"]
 

@@ -133,7 +133,7 @@ def _layout(path: Path, entry: str | None) -> Iterator[Layout]:
 
     if not path.exists() and not glob.has_magic(str(path)):
         raise ScanError("no such file")
-    if not path.is_file() or tiff_folder.is_tiff(path):
+    if not path.is_file() or (tiff_folder.is_tiff(path) and not h5py.is_hdf5(path)):
         yield tiff_folder.TiffScan(path)
         return
     if not h5py.is_hdf5(path):
@@ -205,6 +205,16 @@ def _angles(layout: Layout, angles: Location | npt.ArrayLike | None) -> Floats:
     return even
 
 
+def _pixel_size(layout: Layout, size: float | str | None) -> float | None:
+    if size is not None:
+        return parse_pixel_size(size)
+    try:
+        return layout.pixel_size()
+    except ScanError as fault:  # the scan is of use without it
+        layout.notes.append(f"{fault}: give the pixel size with --pixel-size")
+        return None
+
+
 def open_scan(
     path: Location,
     *,
@@ -242,7 +252,7 @@ def open_scan(
         least = 16 * max(sum(stack.shape[0] for stack in frames), rows) * columns
         require_host_memory(f"a row or a view of a scan of shape {shape}", least, "is that right?")
         radians = _angles(layout, angles)
-        size = layout.pixel_size() if pixel_size is None else parse_pixel_size(pixel_size)
+        size = _pixel_size(layout, pixel_size)
         return ScanFile(str(path), radians, size, layout.notes, layout.format, frames)
 
 

@@ -61,10 +61,7 @@ def _dask(device: str | None, workers: int | None, scheduler: str | None) -> Ite
     try:
         import distributed
     except ImportError:
-        raise ScanError(
-            "workers and schedulers need Dask: install xraygrad with its 'dask' extra, "
-            "by pip install '.[dask]' in a clone"
-        ) from None
+        raise ScanError("workers and schedulers need Dask: pip install 'xraygrad[dask]'") from None
     with contextlib.ExitStack() as stack:
         cluster: Any = scheduler
         if workers:
