@@ -34,7 +34,10 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The tests, on every device present. Arguments after ``--`` go to pytest."""
     install(session, "tests")
-    session.run("pytest", "-q", "-n", "auto", "--maxprocesses=8", *session.posargs)
+    # Subprocesses reuse bytecode, and the workers already fill the cores.
+    quick = {"PYTHONDONTWRITEBYTECODE": None, "OMP_NUM_THREADS": "1"}
+    workers = ("-n", "auto", "--maxprocesses=8", "--dist=worksteal")
+    session.run("pytest", "-q", *workers, *session.posargs, env=quick)
 
 
 @nox.session

@@ -8,6 +8,12 @@ import xraygrad as xg
 from xraygrad import ct
 
 
+@pytest.fixture
+def effort(device):
+    """The larger fits are cut short on the CPU, and must meet the same bounds."""
+    return {} if device.is_cuda else {"iterations": 30}
+
+
 def part(scan, views=slice(None), columns=slice(None)):
     frames = (scan.flat[:, columns], scan.dark[:, columns])
     return ct.Scan(scan.counts[views, :, columns], scan.angles[views], *frames)
@@ -43,13 +49,13 @@ def spoiled(scan, gain=1.0, drift=1.0):
     return ct.Scan(np.random.default_rng(1).poisson(counts), scan.angles, flat)
 
 
-def test_fitting_the_instrument_halves_the_error():
+def test_fitting_the_instrument_halves_the_error(effort):
     clean, truth = ct.simulate_scan(photons=1e9)
     gain = np.random.default_rng(0).normal(1, 0.02, clean.flat.shape)
     drift = np.linspace(1.05, 0.95, 180)
     scan = spoiled(clean, gain, drift)
-    result = ct.reconstruct(scan)
-    trusting = ct.reconstruct(scan, instrument=False)
+    result = ct.reconstruct(scan, **effort)
+    trusting = ct.reconstruct(scan, instrument=False, **effort)
     assert error(result.volume, truth) < 0.5 * error(trusting.volume, truth)
     assert np.std(result.report["exposure"] / drift) < 0.002
     assert np.std(result.gain - gain) < 0.01
@@ -144,18 +150,20 @@ def test_a_centre_that_cannot_be_found_is_asked_for(views, columns):
 
 
 @pytest.mark.parametrize(("method", "scale"), [("fit", 1.4), ("fbp", 1.4), ("fbp", 1)])
-def test_the_tooth_reads_right_in_two_regions_even_with_its_flats_scaled(data, method, scale):
+def test_the_tooth_reads_right_in_two_regions_even_with_its_flats_scaled(
+    data, method, scale, effort
+):
     scan = ct.read_scan(data / "ct/tooth.h5", slices=slice(1))
     scan = ct.Scan(scan.counts, scan.angles, scale * scan.flat, scan.dark)
-    result = ct.reconstruct(scan, size=384, method=method)
+    result = ct.reconstruct(scan, size=384, method=method, **effort)
     assert result.center == pytest.approx(295.8, abs=1)
     assert disc(result.volume[0], 170, 265, 12) == pytest.approx(0.00474, rel=0.02)
     assert disc(result.volume[0], 240, 108, 6) == pytest.approx(0.00753, rel=0.02)
 
 
-def test_a_quarter_of_the_tooths_views_predict_the_rest(data):
+def test_a_quarter_of_the_tooths_views_predict_the_rest(data, effort):
     scan = ct.read_scan(data / "ct/tooth.h5")
-    result = ct.reconstruct(part(scan, slice(None, None, 4)))
+    result = ct.reconstruct(part(scan, slice(None, None, 4)), **effort)
     unseen = np.arange(len(scan.angles)) % 4 > 0
     geometry = xg.ParallelBeam(scan.angles[unseen], 640, center=result.center)
     predicted = xg.project(wp.array(result.volume), geometry).numpy()

@@ -18,6 +18,8 @@ from xraygrad.ct._survey import Survey, explicable
 
 #: Warp has one active tape a process, and a slab may fill the device. Threads take turns.
 device_turn = threading.RLock()
+#: Elements, below which a slab's scratch is not worth a pass of the garbage collector.
+_WORTH_COLLECTING = 2**18
 
 
 class Slab(NamedTuple):
@@ -86,7 +88,8 @@ def reconstruct_slab(
         try:
             fitted = _solve(scan, start, gain, survey, settings, device, callback)
         finally:
-            gc.collect()  # tapes hold the device's arrays in cycles
+            if max(depth.size, len(gain.depth) * settings.size**2) > _WORTH_COLLECTING:
+                gc.collect()  # the workspace's scratch is held in a cycle
     correction = (gain.depth + np.log(fitted.gain))[kept]
 
     def subtract(views: slice) -> list[float]:
