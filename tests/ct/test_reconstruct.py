@@ -11,7 +11,7 @@ from xraygrad import ct
 @pytest.fixture
 def effort(device):
     """The larger fits are cut short on the CPU, and must meet the same bounds."""
-    return {} if device.is_cuda else {"iterations": 30}
+    return {} if device.is_cuda else {"iterations": 45}
 
 
 def part(scan, views=slice(None), columns=slice(None)):
