@@ -78,6 +78,15 @@ def test_unusual_names_need_a_pattern_or_flags(tmp_path):
         assert_holds(ct.open_scan(path, flat=tmp_path / "hell*", dark=tmp_path / "dunk*"), PLAIN)
 
 
+@pytest.mark.parametrize("stems", [("scan1", "scan2"), ("oak_", "ash_"), ("oak_", "other/ash_")])
+def test_a_stack_does_not_take_the_flats_of_another_scan_beside_it(tmp_path, stems):
+    scans = PLAIN, PLAIN | {"data_white": 2 * PLAIN["data_white"]}
+    for stem, scan in zip(stems, scans, strict=True):
+        write_tiffs(tmp_path, scan, [f"{stem}{part}.tif" for part in ("", "_flat", "_dark")])
+    for stem, scan in zip(stems, scans, strict=True):
+        assert_holds(ct.open_scan(tmp_path / f"{stem}.tif", angles="0:180"), scan)
+
+
 def test_ranges_say_whether_they_reach_their_end_and_allow_no_gap(tmp_path):
     (write_tiffs(tmp_path, PLAIN) / "angles.txt").unlink()
     with pytest.raises(ct.ScanError, match="give the angles with --angles"):

@@ -1,10 +1,11 @@
 """Scans made of TIFF files, which are told apart and put in order by their names."""
 
+import bisect
 import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,19 @@ def _listed(folder: Path) -> dict[str, list[Path]]:
     }
 
 
+def _likeness(paths: Iterable[Path]) -> Callable[[Path], int]:
+    """How many leading characters a name shares with the closest of these."""
+    names = sorted(path.as_posix() for path in paths)
+
+    def likeness(path: Path) -> int:
+        at = bisect.bisect(names, name := path.as_posix())
+        nearest = names[max(at - 1, 0) : at + 1]
+        shared = (os.path.commonprefix([name, other]) for other in nearest)
+        return max((len(start) for start in shared if len(start) > 2), default=0)
+
+    return likeness
+
+
 class TiffScan(Layout):
     """A folder, one stack, or the files that a pattern matches. The rest is sought beside them."""
 
@@ -93,9 +107,14 @@ class TiffScan(Layout):
                 views = {
                     name: views[name] for name in views if name in self._kinds["views"]
                 } or views
-            for series in (self._kinds["flat"], self._kinds["dark"]):
-                for name in views.keys() & series.keys():
-                    del series[name]
+            others = {p for paths in self._kinds["views"].values() for p in paths} - own
+            ours, theirs = (
+                _likeness(p for paths in views.values() for p in paths),
+                _likeness(others),
+            )
+            for kind in _KINDS:  # not those named after another scan
+                found = (paths for name, paths in self._kinds[kind].items() if name not in views)
+                self._kinds[kind] = _series(p for ps in found for p in ps if ours(p) >= theirs(p))
         self._views = views
         if not views:
             raise ScanError("this is a folder, but it holds no TIFF files of projections")
