@@ -77,7 +77,7 @@ def _likeness(paths: Iterable[Path]) -> Callable[[Path], int]:
     def likeness(path: Path) -> int:
         at = bisect.bisect(names, name := path.as_posix())
         nearest = names[max(at - 1, 0) : at + 1]
-        shared = (os.path.commonprefix([name, other]) for other in nearest)
+        shared = (os.path.commonprefix([name, other]) for other in nearest)  # noqa: RUF071
         return max((len(start) for start in shared if len(start) > 2), default=0)
 
     return likeness
