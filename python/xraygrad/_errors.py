@@ -19,3 +19,8 @@ class NumericalError(XraygradError, ArithmeticError):
 
 class GradientRangeError(NumericalError):
     """A gradient is infinite or NaN. See :doc:`/workspaces`."""
+
+
+def one_line(failure: Exception) -> str:
+    """A library's complaint, fit for the end of ours."""
+    return " ".join(str(failure).split())

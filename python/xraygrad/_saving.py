@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xraygrad
 
@@ -31,6 +31,15 @@ def drafts(paths: Sequence[Path]) -> Iterator[list[Path]]:
         yield stand_ins
         for draft, final in zip(stand_ins, paths, strict=True):
             draft.replace(final)
+
+
+@contextlib.contextmanager
+def durably(path: Path, mode: str = "wb") -> Iterator[IO[bytes]]:
+    """An open file, whose contents are on the disk by the time the block ends."""
+    with path.open(mode) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_report(path: Path, version: int, report: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ from typing import TypeAlias
 import gemmi
 
 import xraygrad as xg
+from xraygrad._errors import one_line
 
 PathLike: TypeAlias = str | os.PathLike[str]
 #: What gemmi raises for input that it cannot use.
@@ -75,8 +76,3 @@ def blaming(path: PathLike) -> Iterator[None]:
         yield
     except GEMMI_ERRORS as failure:
         raise CrystalError(f"{path}: {one_line(failure)}") from None
-
-
-def one_line(failure: Exception) -> str:
-    """A library's complaint, fit for the end of ours."""
-    return " ".join(str(failure).split())

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import gemmi
 
+from xraygrad._errors import one_line
 from xraygrad.crystal._files import (
     GEMMI_ERRORS,
     CrystalError,
     PathLike,
     as_text,
-    one_line,
     parse_cif,
     read_bytes,
 )

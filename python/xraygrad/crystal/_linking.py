@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import gemmi
 
-from xraygrad.crystal._files import GEMMI_ERRORS, CrystalError, one_line
+from xraygrad._errors import one_line
+from xraygrad.crystal._files import GEMMI_ERRORS, CrystalError
 from xraygrad.crystal._model import Model
 
 #: The atoms that join residues, and a length that gemmi takes for a bond between them.

@@ -23,10 +23,7 @@ def _is_air(edge: Floats, sinogram: Floats) -> bool:
 
 
 def air_transmission(scan: Scan, sinogram: Floats) -> Floats | None:
-    """What air transmits in each view, or None if neither edge shows air throughout.
-
-    ``sinogram`` holds the views that have any reading, and so does the result.
-    """
+    """What air transmits in each view, or None if neither edge shows air throughout."""
     columns = np.arange(sinogram.shape[1])
     margin = max(4, len(columns) // 16)
     if len(columns) < 4 * margin:
@@ -34,11 +31,11 @@ def air_transmission(scan: Scan, sinogram: Floats) -> Floats | None:
     sides = (columns[:margin], columns[: -margin - 1 : -1])
     if not (clear := [side for side in sides if _is_air(sinogram[:, side], sinogram)]):
         return None
-    air, seen = np.concatenate(clear), scan.mask.any(axis=(1, 2))
-    good = scan.mask[..., air][seen]
+    air = np.concatenate(clear)
+    good = scan.mask[..., air]
     counted, expected = (
         np.where(good, values - scan.dark[:, air], 0).sum(axis=(1, 2), dtype=np.float64)
-        for values in (scan.counts[..., air][seen], scan.flat[:, air])
+        for values in (scan.counts[..., air], scan.flat[:, air])
     )
     usable = (counted > 0) & (expected > 0)
     if not usable.any():

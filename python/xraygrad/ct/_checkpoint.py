@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from xraygrad._saving import durably
 from xraygrad.ct._scan import Floats, ScanError
 from xraygrad.ct._split import Bounds
 from xraygrad.ct._survey import Survey
@@ -31,10 +31,8 @@ class Plan:
 
 def _store(path: Path, contents: dict[str, Any]) -> None:
     draft = path.with_suffix(".new")
-    with draft.open("w", encoding="utf-8") as file:
-        json.dump(contents, file)
-        file.flush()
-        os.fsync(file.fileno())
+    with durably(draft) as file:
+        file.write(json.dumps(contents).encode())
     draft.replace(path)
 
 
@@ -135,10 +133,8 @@ class Checkpoint:
         assert self.plan is not None
         record = summary | {"crc32": self.volume.write(self.plan.slabs[index].start, slices)}
         if residual is not None:
-            with (self.folder / "residual.npy").open("wb") as file:
+            with durably(self.folder / "residual.npy") as file:
                 np.save(file, residual)
-                file.flush()
-                os.fsync(file.fileno())
         _store(self._record(index), record)
         self.finished[index] = record
 

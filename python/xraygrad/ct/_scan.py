@@ -51,10 +51,15 @@ def choose_rows(slices: slice | None, rows: int) -> slice:
     return slice(start, stop)
 
 
+def require_real(name: str, dtype: np.dtype[Any]) -> None:
+    """Refuse anything but integers and floats."""
+    if dtype.kind not in "uif":
+        raise ScanError(f"{name} must hold real numbers, not {dtype}")
+
+
 def _numbers(name: str, values: npt.ArrayLike) -> npt.NDArray[Any]:
     array = np.asarray(values)
-    if array.dtype.kind not in "uif":
-        raise ScanError(f"{name} must hold real numbers, not {array.dtype}")
+    require_real(name, array.dtype)
     return array
 
 

@@ -1,12 +1,12 @@
 """Line integrals on the host, a block of views at a time on every core."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
+from xraygrad._launch import cpu_threads
 from xraygrad.ct._scan import Bools, Floats, Scan
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ def over_views(function: Callable[[slice], T], shape: tuple[int, ...]) -> list[T
     """The function of each block of views. The blocks depend on the shape alone."""
     step = max(1, _READINGS_PER_BLOCK // (shape[1] * shape[2]))
     blocks = [slice(start, start + step) for start in range(0, shape[0], step)]
-    with ThreadPoolExecutor(min(len(blocks), os.cpu_count() or 1, 16)) as pool:
+    with ThreadPoolExecutor(min(len(blocks), cpu_threads(), 16)) as pool:
         return list(pool.map(function, blocks))
 
 

@@ -129,13 +129,11 @@ def _exposure(scan: Scan, center: float | None, device: wp.Device) -> tuple[Floa
     return exposure * (level / exposure.mean()), notes
 
 
-def _gain_error(scan: Scan) -> float:
+def _gain_error(depth: Floats, mask: Bools) -> float:
     """From second differences along the rows of the mean view, in which the object is smooth."""
-    seen = scan.mask.any(axis=0)
-    totals = np.where(scan.mask, scan.line_integrals(), 0).sum(axis=0, dtype=np.float64)
-    bends = np.abs(
-        np.diff(np.where(seen, totals / np.maximum(scan.mask.sum(axis=0), 1), np.nan), 2)
-    )
+    seen = mask.any(axis=0)
+    totals = np.where(mask, depth, 0).sum(axis=0, dtype=np.float64)
+    bends = np.abs(np.diff(np.where(seen, totals / np.maximum(mask.sum(axis=0), 1), np.nan), 2))
     bends = bends[np.isfinite(bends)]
     return float(np.median(bends) / 0.6745 / np.sqrt(6)) if bends.size else 0.0
 
@@ -156,5 +154,6 @@ def survey(sample: Scan, settings: Settings, device: wp.Device) -> Survey:
         scan, notes = _steadied(scan, exposure[lit]), notes + remarks
     center = settings.center
     center = center_of(mean_sinogram(scan), scan.angles) if center is None else center
-    least = float(np.exp(-np.nanmax(scan.line_integrals())))
-    return Survey(center, exposure.tolist(), _gain_error(scan), choose_prior(scan), least, notes)
+    prior, depth = choose_prior(scan), scan.line_integrals()
+    least = float(np.exp(-np.nanmax(depth)))
+    return Survey(center, exposure.tolist(), _gain_error(depth, scan.mask), prior, least, notes)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xraygrad._saving import durably
 from xraygrad.ct._report import PER_PIXEL
 from xraygrad.ct._scan import Floats
 
@@ -124,11 +125,9 @@ class VolumeFile(NamedTuple):
     def write(self, start: int, slices: Floats) -> int:
         """Put slices safely on the disk, and return their checksum."""
         values = np.ascontiguousarray(slices, _FLOAT)
-        with self.path.open("r+b") as file:
+        with durably(self.path, "r+b") as file:
             file.seek(self._at(start))
             file.write(values.data)
-            file.flush()
-            os.fsync(file.fileno())
         return zlib.crc32(values.data)
 
     def read(self, index: int) -> Floats:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import warp as wp
 
 import xraygrad as xg
+from xraygrad._launch import cpu_threads
 from xraygrad.ct._scan import ScanError, require_whole
 from xraygrad.ct._split import IN_FLIGHT
 
@@ -65,7 +66,7 @@ def _dask(device: str | None, workers: int | None, scheduler: str | None) -> Ite
     with contextlib.ExitStack() as stack:
         cluster: Any = scheduler
         if workers:
-            threads = max(1, (os.cpu_count() or 1) // workers)
+            threads = max(1, cpu_threads() // workers)
             cluster = distributed.LocalCluster(
                 n_workers=workers,
                 threads_per_worker=IN_FLIGHT,

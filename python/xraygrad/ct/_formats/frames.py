@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad.ct._scan import Indices, ScanError
+from xraygrad._errors import one_line
+from xraygrad.ct._scan import Indices, ScanError, require_real
 
 #: A header may claim this many bytes that its file does not hold, before it is disbelieved.
 BELIEVABLE = 2**26
@@ -30,8 +31,7 @@ class Frames(abc.ABC):
 
     def __init__(self, name: str, shape: Sequence[int], dtype: npt.DTypeLike, band: int = 1):
         self.name, self.dtype = name, np.dtype(dtype).newbyteorder("=")
-        if self.dtype.kind not in "uif":
-            raise ScanError(f"{name} must hold real numbers, not {self.dtype}")
+        require_real(name, self.dtype)
         self._chosen: range | Indices = range(shape[0])
         self._frame = shape[1], shape[2]
         #: Reading any row costs as much as reading this many.
@@ -65,7 +65,7 @@ class Frames(abc.ABC):
 
 def damaged(failure: Exception, subject: str = "") -> ScanError:
     """A library's complaint about a file, on one line."""
-    reason = " ".join(str(failure).split())
+    reason = one_line(failure)
     return ScanError(f"{subject}cannot be read, and may be truncated or damaged: {reason}")
 
 

@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from xraygrad.ct._formats.frames import BELIEVABLE, Frames, runs
 from xraygrad.ct._formats.units import millimetres, radians
-from xraygrad.ct._scan import Floats, Indices, ScanError
+from xraygrad.ct._scan import Floats, Indices, ScanError, require_real
 
 
 def attribute(item: Any, *names: str) -> str:
@@ -41,8 +41,7 @@ def find(group: Any, *names: str) -> tuple[Any, str] | None:
 
 def numbers(dataset: Any, name: str, count: int, of: str) -> Floats:
     """A dataset of one number for each of ``count`` frames."""
-    if dataset.dtype.kind not in "uif":
-        raise ScanError(f"{name} must hold real numbers, not {dataset.dtype}")
+    require_real(name, dataset.dtype)
     if dataset.size != count:
         raise ScanError(f"{name} has shape {dataset.shape}, but {of}")
     _inspect(dataset, name)
@@ -133,9 +132,8 @@ class Dataset(Frames):
     """A dataset of frames, seen as (frames, rows, columns) in whatever order it is stored."""
 
     def __init__(self, dataset: Any, name: str) -> None:
+        require_real(name, dataset.dtype)
         if dataset.ndim not in (2, 3) or 0 in dataset.shape:
-            if dataset.dtype.kind not in "uif":
-                raise ScanError(f"{name} must hold real numbers, not {dataset.dtype}")
             raise ScanError(f"{name} has shape {dataset.shape}, not (views, rows, columns)")
         axes = attribute(dataset, "axes").split(":")
         named = len(axes) == dataset.ndim and {"x", "y"} <= set(axes)
