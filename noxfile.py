@@ -55,4 +55,6 @@ def bench(session: nox.Session) -> None:
     if str(session.run("python", "-c", probe, silent=True)).strip().endswith("True"):
         session.install("jax[cuda13]")
         session.install("--no-deps", "torchref==0.8.1")  # only its Triton kernels are used
+        session.install("--no-deps", "nanodrr==0.1.7")
+        session.install("roma", "jaxtyping", "platformdirs")
     session.run("python", "tests/benchmarks/run.py", *session.posargs)

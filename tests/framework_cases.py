@@ -58,6 +58,10 @@ def case(name):
             },
             ["xyz", "adp", "occupancies"],
         ),
+        "transmit_spectral": (
+            {"paths": between(0, 1, 3, 4), "weights": between(1, 2, 5), "mu": between(0, 1, 3, 5)},
+            ["paths", "weights", "mu"],
+        ),
         "sigma_floor": ({"sigma": between(1, 2, 5)}, []),
         "project": ({"volume": between(0, 1, 2, 4, 4), "geometry": GEOMETRY}, ["volume"]),
         "backproject": (

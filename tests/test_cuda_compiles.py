@@ -12,8 +12,17 @@ from loss_oracles import IDS, VARIANTS, fitted_names, input_names
 from restraint_oracles import ARITY, parameters
 from test_transmission import MASKS
 from xraygrad import _grid
-from xraygrad._projector import _tiling
-from xraygrad_kernels import median, parallel_beam, stacks, structure_factors
+from xraygrad._slice_projector import _tiling
+from xraygrad_kernels import (
+    median,
+    parallel_beam,
+    ray_gather,
+    ray_march,
+    ray_table,
+    spectral,
+    stacks,
+    structure_factors,
+)
 from xraygrad_kernels.reduction import fold_kernel
 from xraygrad_kernels.restraints import atoms_kernel
 from xraygrad_kernels.shell import pointwise_kernel
@@ -122,6 +131,27 @@ def test_the_projectors(slices, ptx):
         parallel_beam.backproject_kernel(tiling, False, True),
     ):
         assert slices < 4 or wide_accesses("ld", ptx(kernel)) >= 2 * stacks.RUN
+
+
+@pytest.mark.parametrize("planar", [False, True])
+def test_the_projectors_for_any_rays(planar, ptx):
+    for kernel in (
+        ray_march.project_kernel(planar, planar),
+        ray_march.slopes_kernel(planar),
+        ray_gather.upright_kernel(1 if planar else 16, planar, planar),
+        ray_gather.swap_kernel() if planar else ray_gather.leaning_kernel(True),
+    ):
+        assert ".local" not in ptx(kernel), "sums have spilled out of registers"
+    ptx(ray_table.table_kernel() if planar else ray_table.parameters_kernel())
+
+
+@pytest.mark.parametrize(("real", "logged"), [(wp.float32, False), (wp.float64, True)])
+def test_a_spectrum(real, logged, ptx):
+    for kernel in (
+        *(spectral.pixels_kernel(real, 3, True, logged, back, back) for back in (False, True)),
+        spectral.energies_kernel(real, 3, True, logged),
+    ):
+        assert ".local" not in ptx(kernel), "sums have spilled out of registers"
 
 
 @pytest.mark.parametrize("name", ARITY)

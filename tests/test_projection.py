@@ -130,9 +130,6 @@ def test_a_geometry_copies_host_angles_and_follows_device_ones():
     views = xg.project(volume, live, validate=False)
     assert np.isnan(views.numpy()).all()
     assert np.isnan(xg.backproject(views, live, shape=(1, 6, 6), validate=False).numpy()).all()
-    angles.requires_grad = True
-    with wp.Tape(), pytest.raises(xg.ContractError, match=r"angles has a \.grad"):
-        xg.project(volume, live)
 
 
 @pytest.mark.parametrize(("shape", "views"), [((0, 3, 3), 2), ((1, 0, 3), 2), ((1, 3, 3), 0)])

@@ -8,10 +8,10 @@ import warp as wp
 from xraygrad_kernels.bits import constant, polynomial
 from xraygrad_kernels.build import Real
 from xraygrad_kernels.elementary import exp
+from xraygrad_kernels.numerics import two_pi
 
 #: From here up the asymptotic series is good to the type's precision, so the branches meet.
 _large = constant(9.0, 20.0)
-_two_pi = constant(2 * math.pi)
 
 
 def _power_series(order: int, terms: int) -> list[float]:
@@ -45,7 +45,7 @@ def scaled_i0(x: Real) -> Real:
     """e^-x·I₀(x), for x ≥ 0."""
     if x < _large(x):
         return exp(-x) * _i0_near(x * x * type(x)(0.00390625))
-    return _i0_far(type(x)(1) / x) / wp.sqrt(_two_pi(x) * x)
+    return _i0_far(type(x)(1) / x) / wp.sqrt(two_pi(x) * x)
 
 
 @wp.func

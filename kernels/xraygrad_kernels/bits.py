@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import warp as wp
+
 from xraygrad_kernels.build import Overloads, Real, per_backend
 
 # The integer type, mantissa width and exponent bias of each format, and casts to and from it.
@@ -77,6 +80,18 @@ def rounder(like: Real) -> Real:
     """The number whose addition rounds to an integer and leaves it in the low bits."""
 
 
+@wp.func_native(per_backend("return __fadd_rd(x, 12582912.f);", "return floorf(x) + 12582912.f;"))
+def floored(x: float) -> float:
+    """floor(x) plus ``rounder``, for |x| below 2^22."""
+
+
+@wp.func_native(
+    per_backend("return __saturatef(1.f - fabsf(x));", "x = 1.f - fabsf(x); return x > 0 ? x : 0;")
+)
+def hat(x: float) -> float:
+    """max(1 - |x|, 0), the weight of linear interpolation."""
+
+
 @_bitwise.func_native("return wp::int32(U(bits(x)) - U(bits(T(1.5) * pow2(WIDTH))));")
 def rounded_integer(x: Real) -> int:
     """The integer that adding ``rounder`` left in x."""
@@ -113,6 +128,15 @@ def polynomial(single: Sequence[float], double: Sequence[float]) -> Any:
     def evaluate(x: Real) -> Real: ...
 
     return evaluate
+
+
+def economised(series: list[float], span: tuple[float, float], single: int, double: int) -> Any:
+    """A power series cut to so many terms for each type, with the error spread over a span."""
+    exact = np.polynomial.Polynomial(series)
+    spread = exact.convert(span, np.polynomial.Chebyshev)
+    dropped = (spread - spread.truncate(n) for n in (single, double))
+    kept = ((exact - tail.convert(kind=type(exact))).coef.tolist() for tail in dropped)
+    return polynomial(*(terms[:n] for terms, n in zip(kept, (single, double), strict=True)))
 
 
 @_generic.func_native("return T(INFINITY);")

@@ -15,9 +15,10 @@ from xraygrad_kernels.bits import (
     polynomial,
     pow2,
     quotient,
+    rounder,
 )
 from xraygrad_kernels.build import Overloads, Real, on_cuda, per_backend
-from xraygrad_kernels.numerics import ln2, log_near_one, split, wide_exp
+from xraygrad_kernels.numerics import ln2, log_near_one, signed_exp2, split, wide_exp
 
 _generic = Overloads()
 # (2·atanh z - 2z) / z³, for |z| ≤ 1/3.
@@ -50,6 +51,23 @@ def exp(x: Real) -> Real:
         return wp.exp(x)
     p, k = wide_exp(x)
     return ldexp(type(x)(1) + p, k)
+
+
+@_generic.func_native(
+    per_backend(
+        'T y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y;', "return x;"
+    ),
+    "return x;",
+)
+def _hardware_exp2(x: Real) -> Real: ...
+
+
+@wp.func(inline=True)
+def exp2(x: Real) -> Real:
+    """2^x, or 0 where that is subnormal."""
+    if _in_hardware(x):
+        return _hardware_exp2(x)
+    return signed_exp2(x, rounder(x))
 
 
 @wp.func

@@ -52,3 +52,21 @@ def ctype(kind: Any) -> str:
     template = "mat_t" if len(kind._shape_) == 2 else "vec_t"
     shape = ", ".join(map(str, kind._shape_))
     return f"wp::{template}<{shape}, wp::{kind._wp_scalar_type_.__name__}>"
+
+
+def lanes_of(size: int, lanes: int, dtype: DType) -> tuple[Any, Any, Any]:
+    """A type that holds a vector in each lane, its getter and its setter.
+
+    Warp's own indexing copies the whole matrix, which stops the vectoriser.
+    """
+    Lanes, Vector = wp.types.matrix((size, lanes), dtype), wp.types.vector(size, dtype)
+    reads = "".join(f"v.c[{k}] = held.data[{k}][lane];" for k in range(size))
+    writes = "".join(f"held.data[{k}][lane] = v.c[{k}];" for k in range(size))
+
+    @wp.func_native(f"{ctype(Vector)} v; {reads} return v;")
+    def get(held: wp.ref[Lanes], lane: int) -> Vector: ...
+
+    @wp.func_native(writes)
+    def put(held: wp.ref[Lanes], lane: int, v: Vector) -> None: ...
+
+    return Lanes, get, put

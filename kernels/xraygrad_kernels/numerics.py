@@ -12,6 +12,7 @@ from xraygrad_kernels.bits import (
     at_least,
     at_most,
     constant,
+    economised,
     exponent,
     fma,
     infinity,
@@ -23,6 +24,7 @@ from xraygrad_kernels.bits import (
     quotient,
     rounded_integer,
     rounder,
+    signed_pow2,
 )
 from xraygrad_kernels.build import Real
 
@@ -32,9 +34,13 @@ EXP_LIMIT = wp.constant(16384)
 _ZERO_EXPONENT = wp.constant(-(2**20))
 
 unit_roundoff = constant(2.0**-24, 2.0**-53)
+pi, two_pi = constant(math.pi), constant(2 * math.pi)
 ln2 = constant(math.log(2))
 _ln2_remainder = constant(-1.904654299957768e-09, 2.3190468138462996e-17)
-_log2e = constant(1 / math.log(2))
+log2e = constant(1 / math.log(2))
+#: ``signed_pow2`` is infinite at this power, and 0 at one minus it.
+_most_octaves = constant(128.0, 1024.0)
+_exp2 = economised([math.log(2) ** k / math.factorial(k) for k in range(24)], (-0.5, 0.5), 6, 12)
 # Taylor series: (e^r - 1 - r) / r² for |r| ≤ ½·ln 2, and (2·atanh z - 2z) / z³ for |z| ≤ 1/5.
 _exp_series = polynomial(*([1 / math.factorial(n) for n in range(2, end)] for end in (8, 14)))
 _atanh_series = polynomial(*([2 / n for n in range(3, end, 2)] for end in (11, 25)))
@@ -58,12 +64,21 @@ def align(a: Real, ka: int, b: Real, kb: int) -> tuple[Real, Real, int]:
 def wide_exp(power: Real) -> tuple[Real, int]:
     """The p and k of e^power = (1 + p)·2^k, with -0.3 < p < 0.42."""
     x = at_most(at_least(power, type(power)(-EXP_LIMIT)), type(power)(EXP_LIMIT))
-    shifted = fma(x, _log2e(x), rounder(x))
+    shifted = fma(x, log2e(x), rounder(x))
     minus_k = rounder(x) - shifted
     high = fma(minus_k, ln2(x), x)  # exact
     low = minus_k * _ln2_remainder(x)
     r = high + low
     return high + fma(r * r, _exp_series(r), low), rounded_integer(shifted)
+
+
+@wp.func(inline=True)
+def signed_exp2(octaves: Real, odd: Real) -> Real:
+    """±2^octaves with no subnormals, negative if ``odd`` is, as adding ``rounder`` leaves it."""
+    most = _most_octaves(octaves)
+    bounded = at_most(at_least(octaves, type(octaves)(1) - most), most)
+    doublings = bounded + rounder(octaves)
+    return _exp2(bounded - (doublings - rounder(octaves))) * signed_pow2(doublings, odd)
 
 
 @wp.func

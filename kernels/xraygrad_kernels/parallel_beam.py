@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import warp as wp
 
-from xraygrad_kernels.bits import fma, quotient
+from xraygrad_kernels.bits import fma, hat, quotient
 from xraygrad_kernels.build import DType, Kernel, arguments, kernel
 from xraygrad_kernels.memory import loader
 from xraygrad_kernels.stacks import (
@@ -88,11 +88,6 @@ def table_kernel(angle_type: DType, center_type: DType) -> Kernel:
         _store_view(a.table, view, wp.vec4(wp.vec4d(offset, per_column, per_step, signed)))
 
     return ray_table
-
-
-@wp.func
-def hat(distance: float) -> float:
-    return wp.max(1.0 - wp.abs(distance), 0.0)
 
 
 @cache

@@ -31,11 +31,24 @@ def share(item: int, items: int, size: int) -> tuple[wp.int64, wp.int64, wp.int6
     return start, wp.int64(size) * (k + wp.int64(1)) // wp.int64(items), wp.int64(1)
 
 
+@wp.func_native(per_backend("return 32;", "return 1;"))
+def warp_size() -> int:
+    """The number of work items in a warp."""
+
+
+_WARP_SUM = "for (int step = 16; step; step /= 2) value += __shfl_down_sync(~0u, value, step);"
+
+
+@wp.func_native(per_backend(_WARP_SUM, "") + "return value;")
+def warp_sum(value: wp.float64) -> wp.float64:
+    """The sum over the warp, in its first thread. Every thread must call it."""
+
+
 @wp.func_native(
     per_backend(
-        """
+        _WARP_SUM
+        + """
         __shared__ double warps[32];
-        for (int step = 16; step; step /= 2) value += __shfl_down_sync(~0u, value, step);
         __syncthreads();
         if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
         __syncthreads();

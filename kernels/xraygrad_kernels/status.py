@@ -58,6 +58,11 @@ def report_offender(status: wp.uint64, offender: wp.uint64) -> None:
     """Keep the earliest of the offenders reported."""
 
 
+@wp.func
+def name_offender(status: wp.uint64, operand: int, element: int) -> None:
+    report_offender(status, ~(wp.uint64(operand) << wp.uint64(32) | wp.uint64(element)))
+
+
 @wp.func_native(
     "int* counter = (int*)(status + 16) + slot;"
     + per_backend(

@@ -14,37 +14,22 @@ import math
 from functools import cache
 from typing import Any
 
-import numpy as np
 import warp as wp
 
-from xraygrad_kernels.bits import at_least, at_most, constant, fma, polynomial, rounder, signed_pow2
+from xraygrad_kernels.bits import economised, fma, rounder
 from xraygrad_kernels.build import DType, Kernel, Real, arguments, kernel
-from xraygrad_kernels.memory import block_loader, ctype, loader, storer
-from xraygrad_kernels.numerics import ln2
+from xraygrad_kernels.memory import block_loader, lanes_of, loader, storer
+from xraygrad_kernels.numerics import ln2, pi, signed_exp2
 from xraygrad_kernels.status import Flag, halted, raise_flags
-
-
-def _economised(series: list[float], span: tuple[float, float], single: int, double: int) -> Any:
-    """A power series cut to so many terms for each type, with the error spread over a span."""
-    exact = np.polynomial.Polynomial(series)
-    spread = exact.convert(span, np.polynomial.Chebyshev)
-    dropped = (spread - spread.truncate(n) for n in (single, double))
-    kept = ((exact - tail.convert(kind=type(exact))).coef.tolist() for tail in dropped)
-    return polynomial(*(terms[:n] for terms, n in zip(kept, (single, double), strict=True)))
-
 
 RUN = 64
 #: The reflections or images that a work item owns, on the CPU (where it is a vector) and on CUDA.
 LANES = {False: RUN, True: 2}
 _GRADIENT = Flag.GRADIENT.value
-_pi = constant(math.pi)
-#: ``signed_pow2`` is infinite at this power, and 0 at one minus it.
-_most_octaves = constant(128.0, 1024.0)
-_exp2 = _economised([math.log(2) ** k / math.factorial(k) for k in range(24)], (-0.5, 0.5), 6, 12)
-_cosine = _economised(
+_cosine = economised(
     [(-(math.pi**2)) ** k / math.factorial(2 * k) for k in range(16)], (0, 0.25), 6, 9
 )
-_sine = _economised(
+_sine = economised(
     [math.pi * (-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(16)], (0, 0.25), 5, 9
 )
 _entry = loader(wp.int32)
@@ -63,11 +48,7 @@ def wave(half_turns: Real, octaves: Real) -> tuple[Real, Real, Real]:
     """2^octaves at a phase of so many half turns: a signed size, and a cosine and sine to scale."""
     whole = half_turns + rounder(half_turns)
     rest = half_turns - (whole - rounder(half_turns))
-    bounded = at_most(
-        at_least(octaves, type(octaves)(1) - _most_octaves(octaves)), _most_octaves(octaves)
-    )
-    doublings = bounded + rounder(octaves)
-    size = _exp2(bounded - (doublings - rounder(octaves))) * signed_pow2(doublings, whole)
+    size = signed_exp2(octaves, whole)
     return size, _cosine(rest * rest), rest * _sine(rest * rest)
     # endregion book:wave
 
@@ -104,24 +85,6 @@ def images_kernel(real: DType, size: int) -> Kernel:
     return images
 
 
-def _lanes_of(size: int, lanes: int, dtype: DType) -> tuple[Any, Any, Any]:
-    """A type that holds a vector in each lane, its getter and its setter.
-
-    Warp's own indexing copies the whole matrix, which stops the vectoriser.
-    """
-    Lanes, Vector = wp.types.matrix((size, lanes), dtype), wp.types.vector(size, dtype)
-    reads = "".join(f"v.c[{k}] = held.data[{k}][lane];" for k in range(size))
-    writes = "".join(f"held.data[{k}][lane] = v.c[{k}];" for k in range(size))
-
-    @wp.func_native(f"{ctype(Vector)} v; {reads} return v;")
-    def get(held: wp.ref[Lanes], lane: int) -> Vector: ...
-
-    @wp.func_native(writes)
-    def put(held: wp.ref[Lanes], lane: int, v: Vector) -> None: ...
-
-    return Lanes, get, put
-
-
 @cache
 def pairs_kernel(real: DType, size: int, cuda: bool, backward: bool) -> Kernel:
     """Partial sums, [chunk][owned row][component], over every ``chunks``-th run of the others."""
@@ -130,9 +93,9 @@ def pairs_kernel(real: DType, size: int, cuda: bool, backward: bool) -> Kernel:
     Own, Other = (wp.types.vector(size + image, real) for image in (backward, not backward))
     Sum, Weight = wp.types.vector(components, real), wp.types.vector(2, real)
     Total = wp.types.vector(components, wp.float64)
-    Owned, get_own, put_own = _lanes_of(size + backward, lanes, real)
-    Sums, get_sum, put_sum = _lanes_of(components, lanes, real)
-    Totals, get_total, put_total = _lanes_of(components, lanes, wp.float64)
+    Owned, get_own, put_own = lanes_of(size + backward, lanes, real)
+    Sums, get_sum, put_sum = lanes_of(components, lanes, real)
+    Totals, get_total, put_total = lanes_of(components, lanes, wp.float64)
     load, load_own, load_other, load_seed = loader(real), *map(block_loader, (Own, Other, Weight))
 
     @wp.func(inline=True)
@@ -232,7 +195,7 @@ def gradients_kernel(real: DType, size: int, accumulate: bool) -> Kernel:
                 row += load_row(a.partials, chunk * a.slots + slot)
             image = Image()
             for k in range(wp.static(size)):
-                image[k] = row[k] * wp.where(k < 3, _pi(presence), ln2(presence))
+                image[k] = row[k] * wp.where(k < 3, pi(presence), ln2(presence))
             total += image * load_map(a.maps, operation)
             presence += row[size]
         total *= wp.float64(load(a.occupancies, wp.int64(atom)))

@@ -1,25 +1,21 @@
 """The dihedral angle and its two potentials, in the form that ``restraints`` describes."""
 
-import math
-
 import warp as wp
 
 from xraygrad_kernels.bessel import scaled_i0
 from xraygrad_kernels.bits import at_least, at_most, constant, quotient
 from xraygrad_kernels.build import Real
 from xraygrad_kernels.elementary import log, softplus_excess
-from xraygrad_kernels.numerics import expm1
+from xraygrad_kernels.numerics import expm1, pi, two_pi
 from xraygrad_kernels.vectors import (
     direction,
     normal,
-    pi,
     radians_per_degree,
     sine_and_cosine,
     versine,
 )
 
 _least_kappa = constant(1e-3)
-_two_pi = constant(2 * math.pi)
 
 
 # region book:dihedral
@@ -57,7 +53,7 @@ def _von_mises(sigma_deg: Real) -> tuple[Real, Real]:
     sigma = sigma_deg * radians_per_degree(sigma_deg)
     kappa = at_least(type(sigma)(1) / (sigma * sigma), _least_kappa(sigma))
     kappa = at_most(kappa, type(sigma)(10000))
-    return kappa, log(_two_pi(kappa) * scaled_i0(kappa))
+    return kappa, log(two_pi(kappa) * scaled_i0(kappa))
 
 
 @wp.func
@@ -87,7 +83,7 @@ def _nearest_well(angle: Real, reference_deg: Real, period: Real) -> tuple[Real,
     reference = reference_deg
     if wp.abs(reference) > turn:
         reference = wp.mod(reference, turn)
-    wells = wp.rint((angle / _two_pi(angle) - reference / turn) * period)
+    wells = wp.rint((angle / two_pi(angle) - reference / turn) * period)
     quarters = wp.rint(reference / quarter + type(angle)(4) * wells / period)
     rest = reference + (turn * wells - quarter * quarters * period) / period
     return sine_and_cosine(int(quarters), rest * radians_per_degree(rest))

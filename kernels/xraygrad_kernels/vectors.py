@@ -8,7 +8,6 @@ from xraygrad_kernels.bits import constant, exponent, fma, polynomial, pow2
 from xraygrad_kernels.build import Real
 from xraygrad_kernels.numerics import unit_roundoff
 
-pi = constant(math.pi)
 radians_per_degree = constant(math.pi / 180)
 # Taylor series in r², for |r| ≤ π/4: (sin r - r) / r³ and cos r.
 _sine = polynomial(*([(-1) ** k / math.factorial(2 * k + 1) for k in range(1, n)] for n in (5, 9)))

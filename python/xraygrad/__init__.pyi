@@ -7,6 +7,8 @@ from xraygrad._errors import GradientRangeError as GradientRangeError
 from xraygrad._errors import NumericalError as NumericalError
 from xraygrad._errors import TransmissionError as TransmissionError
 from xraygrad._errors import XraygradError as XraygradError
+from xraygrad._geometry import ConeBeam as ConeBeam
+from xraygrad._geometry import ConeVectors as ConeVectors
 from xraygrad._geometry import ParallelBeam as ParallelBeam
 from xraygrad._losses import bce as bce
 from xraygrad._losses import bce_vjp as bce_vjp
@@ -58,6 +60,8 @@ from xraygrad._restraints import repulsion_nll_vjp as repulsion_nll_vjp
 from xraygrad._restraints import torsion_nll as torsion_nll
 from xraygrad._restraints import torsion_nll_vjp as torsion_nll_vjp
 from xraygrad._sigma_floor import sigma_floor as sigma_floor
+from xraygrad._spectral import transmit_spectral as transmit_spectral
+from xraygrad._spectral import transmit_spectral_vjp as transmit_spectral_vjp
 from xraygrad._structure_factors import structure_factors as structure_factors
 from xraygrad._structure_factors import structure_factors_vjp as structure_factors_vjp
 from xraygrad._topology import Topology as Topology

@@ -14,7 +14,7 @@ import xraygrad
 from xraygrad._arguments import FLOATS, Array, Shape, Tabled, listing, require_choice
 from xraygrad._call import PROTOCOL, Definition
 from xraygrad._errors import ContractError
-from xraygrad._geometry import ParallelBeam
+from xraygrad._geometry import Geometry
 from xraygrad._launch import compiling
 from xraygrad._recipe import Layout, Recipe, gradient_name, seed_name
 from xraygrad._topology import outline
@@ -184,11 +184,10 @@ class Bridge:
         }
         try:
             for name, value in values.items():
-                if isinstance(value, ParallelBeam) and wp.array in (
-                    type(value.angles),
-                    type(value.center),
-                ):
-                    raise ContractError(f"{name} holds Warp arrays: make it from host numbers")
+                if isinstance(value, Geometry) and value._arrays:
+                    raise ContractError(
+                        f"{name} holds Warp arrays: make it from host numbers, and fit the pose"
+                    )
                 if hasattr(value, "__array__") and np.ndim(value):
                     raise ContractError(
                         f"{name} is a {type(value).__module__} array: convert it first"

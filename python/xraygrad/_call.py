@@ -43,7 +43,7 @@ class Prepared(Generic[R]):
         self._sizes = {name: byte_size(a) for name, a in {**arrays, **recipe.constants}.items()}
         self._given = [name for name in recipe.writes if name in arrays]
         # An input's own .grad is a fine place for its gradient.
-        self._own_gradients = {(gradient_name(name), f"{name}.grad") for name in arrays}
+        self._own_gradients = {(gradient_name(name), f"{name}.grad") for name in self._sizes}
         self._missing = {k: layout for k, layout in recipe.writes.items() if k not in arrays}
         self._validator: Validator | None = None
         self._adjoints: dict[tuple[str, ...], Launches] = {}

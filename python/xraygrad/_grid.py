@@ -93,25 +93,47 @@ def _grid(program: Program, size: int, sizes: Mapping[str, int], workspace: Work
     return Grid(columns, rows, packs, max(1, min(segments, rows)))
 
 
+def fold_step(
+    partials: Scratch,
+    output: Operand,
+    size: int,
+    terms: int,
+    in_teams: bool,
+    term_stride: int = 1,
+    **fields: Any,
+) -> Step:
+    """Add up partial sums into the array that ``output`` names, or to the field ``out``.
+
+    They lie as [element][term], or else as [term][element] with the stride given.
+    ``in_teams`` lets a CUDA block share a long sum.
+    """
+    by_block, block_dim = in_teams and terms > 64, 1024 if terms > 2048 else 256
+    strides = {"out_stride": terms if term_stride == 1 else 1, "term_stride": term_stride}
+    own = {
+        "partials": partials,
+        "out": output.name,
+        "size": size,
+        "terms": terms,
+        "flag": output.flag.value,
+    }
+    kernel = fold_kernel(output.dtype, output.accumulate, by_block)
+    return Step(
+        kernel,
+        size * (block_dim if by_block else 1),
+        own | strides | fields,
+        size * terms,
+        block_dim,
+    )
+
+
 def _fold(
     output: Operand, partials: Scratch, size: int, terms: int, cuda: bool, bound: Mapping[str, Any]
 ) -> Step:
-    """Add up the partial sums: [term][element] for a trailing sum, the reverse for a leading."""
-    by_block, block_dim = cuda and terms > 64, 1024 if terms > 2048 else 256
-    strides = (1, size) if output.role is Role.TRAILING else (terms, 1)
-    fields: dict[str, float | str | Scratch] = {
-        "partials": partials,
-        "out": bound[f"of_{output.name}"],
-        "size": size,
-        "terms": terms,
-        "out_stride": strides[0],
-        "term_stride": strides[1],
-        "flag": output.flag.value,
-    }
+    fields = {"out": bound[f"of_{output.name}"]}
     if output.averaged:
         fields |= {name: bound[name] for name in ("divisor", "count") if name in bound}
-    kernel = fold_kernel(output.dtype, output.accumulate, by_block)
-    return Step(kernel, size * (block_dim if by_block else 1), fields, size * terms, block_dim)
+    stride = size if output.role is Role.TRAILING else 1
+    return fold_step(partials, output, size, terms, cuda, stride, **fields)
 
 
 def pointwise_steps(

@@ -6,6 +6,7 @@ from typing import Any
 
 from xraygrad._arguments import Array
 from xraygrad._call import PROTOCOL, Adapter, operator
+from xraygrad._errors import ContractError
 from xraygrad._recipe import Recipe, gradient_name
 
 
@@ -20,6 +21,7 @@ def operator_pair(
     module: str,
     adapt: Adapter | None = None,
     one_pass: bool = True,
+    error: type[ContractError] = ContractError,
 ) -> tuple[Any, Any]:
     """Make an operator with one output, and its VJP, which is also its ``vjp`` attribute.
 
@@ -49,7 +51,7 @@ def operator_pair(
         filled.__name__ = filled.__qualname__ = name + suffix
         filled.__doc__, filled.__module__, filled.__annotations__ = text, module, {}
         vars(filled)["__signature__"] = Signature(parameters, return_annotation=returns)
-        return operator(adapt=adapt, vjp_of=of)(filled)
+        return operator(error, adapt, of)(filled)
 
     forward = make("out", "", doc, Recipe[Array], None)
     vjp_doc = f"The VJP of :func:`{name}`; ``seed`` is like its result. See :doc:`/{chapter}`."

@@ -1,90 +1,44 @@
 """Line integrals through a volume, and their transpose."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
 from operator import itemgetter
+from typing import Any
 
+import numpy as np
 import warp as wp
 
-from xraygrad._arguments import Array, Shape, require_count, require_some, require_three_axes
-from xraygrad._call import operator
+from xraygrad._arguments import (
+    MAX_SIZE,
+    REALS,
+    Array,
+    Shape,
+    given,
+    require_array,
+    require_count,
+    require_some,
+    require_three_axes,
+)
 from xraygrad._errors import ContractError
-from xraygrad._geometry import ParallelBeam
-from xraygrad._projector import Projector
-from xraygrad._recipe import CONDITIONED, Layout, Recipe, Scan, gradient_name, no_result
+from xraygrad._geometry import DOMAINS, Geometry, ParallelBeam
+from xraygrad._pair import operator_pair
+from xraygrad._ray_projector import RayProjector
+from xraygrad._recipe import CONDITIONED, Layout, Recipe, Step, gradient_name, no_result
+from xraygrad._slice_projector import SliceProjector
 from xraygrad._validation import finite_scan
 from xraygrad._workspace import Workspace
+from xraygrad_kernels.domains import FINITE
+from xraygrad_kernels.ray_table import PARAMETERS
+from xraygrad_kernels.stacks import bordered
 from xraygrad_kernels.status import Flag
 
 _AXES = {"volume": "(slices, ny, nx)", "projections": "(views, rows, columns)"}
+#: Positions along an axis are float32, which resolves 1/16 of a voxel at this length.
+_MAX_AXIS = 2**20
 _GUARANTEE = CONDITIONED._replace(
     error_bound="32·u times the sum of the terms' sizes, with ray positions rounded to float32"
 )
-
-
-class _LinearMap:
-    """``project`` or ``backproject``, by its input's name. Each is the other's VJP."""
-
-    def __init__(
-        self,
-        name: str,
-        source: Array,
-        geometry: ParallelBeam,
-        volume_shape: Shape | None,
-        workspace: Workspace | None,
-    ) -> None:
-        assert workspace is not None  # the call protocol always passes one
-        if not isinstance(geometry, ParallelBeam):
-            raise ContractError(f"geometry must be a ParallelBeam, not {type(geometry).__name__}")
-        self._name, self._forward, self._workspace = name, name == "volume", workspace
-        self._source = require_three_axes(name, source, _AXES[name])
-        self._projector = projector = Projector(geometry, volume_shape or source.shape, workspace)
-        shapes = (projector.volume_shape, projector.projection_shape)
-        self._shape = shapes[self._forward]
-        if source.shape != shapes[not self._forward]:
-            raise ContractError(
-                f"projections has shape {source.shape}, but the geometry and a volume of shape "
-                f"{shapes[0]} give {shapes[1]}, as (views, rows, columns) with one row per slice"
-            )
-        self._live = {k: a for k, a in projector.constants.items() if a is getattr(geometry, k)}
-
-    def _scans(self, **arrays: Array) -> list[Scan]:
-        return [
-            finite_scan(name, array, self._workspace)
-            for name, array in (arrays | self._live).items()
-        ]
-
-    def apply(self, out: Array | None) -> Recipe[Array]:
-        if out is not None:
-            require_three_axes("out", out, shape=self._shape)
-        projector, forward, gradient = self._projector, self._forward, gradient_name(self._name)
-        reason = "the geometry's {0} has a .grad, but only {1} can get a gradient: pass a constant"
-        return Recipe(
-            "float32/out/parallel",
-            projector.steps(forward, self._name, "out"),
-            {"out": Layout(self._shape, wp.float32)},
-            itemgetter("out"),
-            self._scans(**{self._name: self._source}),
-            (self._name,),
-            lambda active: projector.steps(not forward, "seed", gradient, Flag.GRADIENT, add=True),
-            {name: (False, reason.format(name, self._name)) for name in self._live},
-            projector.constants,
-            _GUARANTEE,
-        )
-
-    def vjp(self, seed: Array | None, grad: Array | None) -> Recipe[None]:
-        gradient, shape = gradient_name(self._name), self._source.shape
-        require_some("seed", seed=seed)
-        require_some("gradient", **{gradient: grad})
-        require_three_axes(gradient, grad, shape=shape)
-        return Recipe(
-            f"float32/{gradient}/parallel",
-            self._projector.steps(not self._forward, "seed", gradient, Flag.GRADIENT),
-            {gradient: Layout(shape, wp.float32)},
-            no_result,
-            self._scans(seed=require_three_axes("seed", seed, shape=self._shape)),
-            constants=self._projector.constants,
-            guarantee=_GUARANTEE,
-        )
 
 
 def _volume_shape(shape: Sequence[int] | None, name: str, volume: Array | None) -> Shape:
@@ -96,73 +50,166 @@ def _volume_shape(shape: Sequence[int] | None, name: str, volume: Array | None) 
     return tuple(require_count("shape", length) for length in shape)
 
 
-@operator()
-def project(
-    volume: Array,
-    geometry: ParallelBeam,
-    *,
-    out: Array | None = None,
-    workspace: Workspace | None = None,
-    stream: wp.Stream | None = None,
-    tape: wp.Tape | None = None,
-    validate: bool = True,
-) -> Recipe[Array]:
+def _shapes(geometry: Geometry, volume: Shape, by_slice: bool) -> tuple[Shape, Shape]:
+    """The volume's and the projections'."""
+    slices, ny, nx = volume
+    rows = slices if geometry._rows is None else geometry._rows
+    views, _, columns = projections = geometry._views, rows, geometry.columns
+    planes = bordered(ny) * bordered(nx), bordered(views) * bordered(columns), 18 * views
+    axes = (ny, nx, columns) if by_slice else (*volume, rows, columns)
+    if max(math.prod(volume), math.prod(projections), *planes) > MAX_SIZE or max(axes) > _MAX_AXIS:
+        raise ContractError(
+            f"a volume of shape {volume} with projections of shape {projections} is "
+            "over 2^31 - 1 elements or 2^20 along an axis: work on a part at a time"
+        )
+    return volume, projections
+
+
+def _on_device(name: str, value: Any, workspace: Workspace) -> Array:
+    device = workspace.device
+    if not isinstance(value, wp.array):
+        host = np.array(value, dtype=np.float64, ndmin=1)
+        value = workspace._lasting(lambda: wp.array(host, dtype=wp.float64, device=device))
+    elif value.device != device:
+        raise ContractError(
+            f"the geometry's {name} is on device {value.device}, but this call runs on {device}"
+        )
+    return value
+
+
+def _require_pose(pose: object, views: int) -> None:
+    if (shape := require_array("pose", pose, REALS).shape) not in ((6,), (views, 6)):
+        raise ContractError(
+            f"pose has shape {shape}, and must have shape (6,) or ({views}, 6): a rotation vector "
+            "in radians and then a shift, for all views or for each"
+        )
+
+
+class _LinearMap:
+    """``project`` or ``backproject``, by its input's name. Each is the other's VJP."""
+
+    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
+        geometry, posed = values["geometry"], given(pose=values["pose"])
+        if not isinstance(geometry, Geometry):
+            raise ContractError(
+                "geometry must be a ParallelBeam, ConeBeam or ConeVectors, not "
+                + type(geometry).__name__
+            )
+        self._name, self._forward = name, name == "volume"
+        self._workspace = workspace = values["workspace"]
+        source = require_three_axes(name, values[name], _AXES[name])
+        other = "seed" if "seed" in values else "out"
+        volume = (
+            source.shape if self._forward else _volume_shape(values["shape"], other, values[other])
+        )
+        parallel = isinstance(geometry, ParallelBeam)
+        shapes = _shapes(geometry, volume, by_slice=parallel and not posed)
+        self._shape = shapes[self._forward]
+        if source.shape != shapes[not self._forward]:
+            raise ContractError(
+                f"projections has shape {source.shape}, but the geometry and a volume of shape "
+                f"{shapes[0]} give {shapes[1]}, as (views, rows, columns)"
+                + " with one row per slice"
+                * parallel
+            )
+        for pose in posed.values():
+            _require_pose(pose, shapes[1][0])
+        constants = {k: _on_device(k, value, workspace) for k, value in geometry._values.items()}
+        self._shared: dict[str, Any] = {"constants": constants, "guarantee": _GUARANTEE}
+        self._inputs = {name: source} | geometry._arrays | posed
+        self._rays = RayProjector(geometry, shapes, constants | posed, workspace)
+        self._pair: RayProjector | SliceProjector = self._rays
+        self._scans = [
+            finite_scan(k, array, workspace, DOMAINS.get(k, FINITE))
+            for k, array in self._inputs.items()
+        ]
+        if isinstance(geometry, ParallelBeam) and not posed:
+            self._pair = SliceProjector(geometry, shapes, constants, workspace.device.is_cuda)
+        else:
+            self._scans.append(self._rays.scan())
+        self._kind = "parallel" if parallel else "cone"
+
+    def _adjoint(self, wanted: Collection[str], add: bool) -> list[Step]:
+        name, steps = self._name, []
+        if name in wanted:
+            target = gradient_name(name)
+            steps += self._pair.steps(not self._forward, "seed", target, Flag.GRADIENT, add)
+        if placing := [k for k in wanted if k != name]:
+            volume, projections = (name, "seed") if self._forward else ("seed", name)
+            steps += self._rays.gradients(volume, projections, placing, add)
+        return steps
+
+    def apply(self, out: Array | None) -> Recipe[Array]:
+        if out is not None:
+            require_three_axes("out", out, shape=self._shape)
+        return Recipe(
+            f"float32/out/{self._kind}",
+            self._pair.steps(self._forward, self._name, "out", Flag.NONE, False),
+            {"out": Layout(self._shape, wp.float32)},
+            itemgetter("out"),
+            self._scans,
+            tuple(self._inputs),
+            functools.partial(self._adjoint, add=True),
+            **self._shared,
+        )
+
+    def vjp(self, values: Mapping[str, Any]) -> Recipe[None]:
+        require_some("seed", seed=values["seed"])
+        seed = require_three_axes("seed", values["seed"], shape=self._shape)
+        wanted = [k for k in (self._name, *PARAMETERS) if values[gradient_name(k)] is not None]
+        require_some(
+            "gradient", **{gradient_name(k): k in wanted or None for k in (*self._inputs, *wanted)}
+        )
+        writes = {}
+        for name in wanted:
+            gradient = gradient_name(name)
+            if (like := self._inputs.get(name)) is None:
+                raise ContractError(f"{gradient} needs {name} to be given, and as a Warp array")
+            require_array(gradient, values[gradient], (like.dtype,), like.shape)
+            writes[gradient] = Layout(like.shape, like.dtype)
+        unread = wanted == [self._name]  # a linear map's VJP does not depend on its input
+        return Recipe(
+            f"float32/{'+'.join(writes)}/{self._kind}",
+            self._adjoint(wanted, add=False),
+            writes,
+            no_result,
+            [finite_scan("seed", seed, self._workspace), *self._scans[unread:]],
+            **self._shared,
+        )
+
+
+def _pair(name: str, source: str, options: Mapping[str, None], doc: str) -> tuple[Any, Any]:
+    def write(values: Mapping[str, Any]) -> Recipe[Any]:
+        linear = _LinearMap(source, values)
+        return linear.vjp(values) if "seed" in values else linear.apply(values["out"])
+
+    return operator_pair(
+        name, write, (source, "geometry"), {**options, "pose": None}, (source, *PARAMETERS),
+        doc, "projection", __name__, one_pass=False,
+    )  # fmt: skip
+
+
+project, project_vjp = _pair(
+    "project",
+    "volume",
+    {},
     """Line integrals, (views, rows, columns), of a float32 volume, (slices, ny, nx).
 
-    They are in the unit of the geometry's sizes. See :doc:`/projection`.
-    """
-    return _LinearMap("volume", volume, geometry, None, workspace).apply(out)
+    They are in the unit of the geometry's sizes, and differentiable in the volume, the pose and
+    every Warp array that the geometry holds. See :doc:`/projection`.
 
-
-@operator(vjp_of=project)
-def project_vjp(
-    volume: Array,
-    geometry: ParallelBeam,
-    *,
-    seed: Array | None = None,
-    out_grad_volume: Array | None = None,
-    workspace: Workspace | None = None,
-    stream: wp.Stream | None = None,
-    validate: bool = True,
-) -> Recipe[None]:
-    """The VJP of :func:`project`: the seed, backprojected. See :doc:`/projection`."""
-    return _LinearMap("volume", volume, geometry, None, workspace).vjp(seed, out_grad_volume)
-
-
-@operator()
-def backproject(
-    projections: Array,
-    geometry: ParallelBeam,
-    *,
-    shape: Sequence[int] | None = None,
-    out: Array | None = None,
-    workspace: Workspace | None = None,
-    stream: wp.Stream | None = None,
-    tape: wp.Tape | None = None,
-    validate: bool = True,
-) -> Recipe[Array]:
+    Args:
+        geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`.
+        pose: Turns the volume about its middle, then shifts it: a rotation vector in radians and
+            a shift, each as (x, y, z). Of shape (6,), or (views, 6) for a volume that moves.
+    """,
+)
+backproject, backproject_vjp = _pair(
+    "backproject",
+    "projections",
+    {"shape": None},
     """The exact transpose of :func:`project`, with no filter. See :doc:`/projection`.
 
     Give the volume's ``shape``, (slices, ny, nx), or ``out``.
-    """
-    volume_shape = _volume_shape(shape, "out", out)
-    return _LinearMap("projections", projections, geometry, volume_shape, workspace).apply(out)
-
-
-@operator(vjp_of=backproject)
-def backproject_vjp(
-    projections: Array,
-    geometry: ParallelBeam,
-    *,
-    shape: Sequence[int] | None = None,
-    seed: Array | None = None,
-    out_grad_projections: Array | None = None,
-    workspace: Workspace | None = None,
-    stream: wp.Stream | None = None,
-    validate: bool = True,
-) -> Recipe[None]:
-    """The VJP of :func:`backproject`: the seed, projected. See :doc:`/projection`."""
-    require_some("seed", seed=seed)
-    volume_shape = _volume_shape(shape, "seed", seed)
-    linear = _LinearMap("projections", projections, geometry, volume_shape, workspace)
-    return linear.vjp(seed, out_grad_projections)
+    """,
+)

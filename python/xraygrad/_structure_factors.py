@@ -9,12 +9,12 @@ import warp as wp
 from xraygrad._arguments import given, require_array, require_coordinates, require_some
 from xraygrad._diffraction import Diffraction
 from xraygrad._errors import ContractError
-from xraygrad._grid import one_wave
+from xraygrad._grid import fold_step, one_wave
 from xraygrad._pair import operator_pair
 from xraygrad._recipe import CONDITIONED, Layout, Recipe, Scratch, Step, gradient_name, no_result
 from xraygrad._validation import finite_scan
 from xraygrad_kernels import structure_factors as kernels
-from xraygrad_kernels.reduction import fold_kernel
+from xraygrad_kernels.program import Operand, Role
 from xraygrad_kernels.status import Flag
 
 _INPUTS = ("xyz", "adp", "occupancies")
@@ -80,14 +80,9 @@ class _Summation:
     def forward(self) -> list[Step]:
         steps, fields = self._sums(backward=False)
         size = 2 * fields["reflections"]
-        fold = {
-            "partials": fields["partials"],
-            "out": "out",
-            "size": size,
-            "flag": Flag.VALUE.value,
-        }
-        fold |= {"terms": fields["chunks"], "out_stride": 1, "term_stride": 2 * self._padded}
-        return [*steps, Step(fold_kernel(self.real, False, False), size, fold, size)]
+        out = Operand("out", Role.ELEMENT, self.real, flag=Flag.VALUE)
+        partials, chunks = fields["partials"], fields["chunks"]
+        return [*steps, fold_step(partials, out, size, chunks, False, 2 * self._padded)]
 
     def backward(self, inputs: Collection[str], add: bool) -> list[Step]:
         steps, fields = self._sums(backward=True)

@@ -77,7 +77,7 @@ class Validator:
         size, operand = self._checked[which]
         rule = operand.domain and operand.domain.rule
         if operand.name not in arrays:
-            return f"{operand.name} must be {rule}"
+            return f"{operand.name.format(element)} must be {rule}"
         array = arrays[operand.name]
         shape, leading = scalars_of(array)[0], operand.role is Role.LEADING
         index = element // (size // array.size) if leading else element % math.prod(shape)

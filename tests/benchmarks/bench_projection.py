@@ -24,7 +24,55 @@ def setting(slices, size, views, device):
     return volume, angles, forward, back
 
 
+def cone(report, device, size=512):
+    """A whole turn at a magnification of 2, with a pixel as large as a voxel at the axis."""
+    volume = setting(size, size, 1, device)[0]
+    volume.assign(volume.numpy() * np.hanning(size).astype("f4")[:, None, None])
+    angles = np.linspace(0, 2 * np.pi, size, endpoint=False)
+    distances = {"source_to_axis": 2.0 * size, "source_to_detector": 4.0 * size}
+    geometry = xg.ConeBeam(angles, size, size, pixel_size=2.0, **distances)
+    scan = astra.create_proj_geom("cone", 2.0, 2.0, size, size, angles, 2.0 * size, 2.0 * size)
+    projector = astra.create_projector("cuda3d", scan, astra.create_vol_geom(size, size, size))
+    source = wp.to_torch(volume).flip(1).contiguous()  # ASTRA's rows run along +y
+    views, result = source.clone(), source.clone()
+    forward = xg.plan(xg.project, volume, geometry)
+    back = xg.plan(xg.backproject, forward.run(), geometry, shape=volume.shape)
+    tilt, grad = (wp.array([0.1, 0, 0, 0, 0, 0], dtype=wp.float32, device=device) for _ in range(2))
+    seed = {"seed": forward.result, "out_grad_pose": grad}
+    times = race(
+        {
+            "project": forward.run,
+            "ASTRA project": lambda: astra.projector3d.direct_FP(projector, source, out=views),
+            "backproject": back.run,
+            "ASTRA backproject": lambda: astra.projector3d.direct_BP(projector, views, out=result),
+        },
+        batches=3,
+    )
+    theirs = views[::37].permute(1, 0, 2).cpu()
+    agree(forward.result.numpy()[:, ::37], theirs, 1e-2, "cone project", show=True)
+    agree(
+        back.result.numpy()[::37], result[::37].flip(1).cpu(), 5e-2, "cone backproject", show=True
+    )
+    pair = ("project", "backproject")
+    for op in pair:
+        report.add(f"cone {op}, 512³, 512 views", times[op], "ASTRA", times[f"ASTRA {op}"])
+    ours, theirs = (sum(times[prefix + op] for op in pair) for prefix in ("", "ASTRA "))
+    report.add("both of those", ours, "ASTRA", theirs, 1.0)
+    tilted = {
+        "back": xg.plan(xg.backproject, forward.result, geometry, pose=tilt, out=back.result).run,
+        "pose": xg.plan(xg.project_vjp, volume, geometry, pose=tilt, **seed).run,
+    }
+    tilted = race(tilted, batches=1)
+    report.add("cone backproject, tilted", tilted["back"], "ASTRA", times["ASTRA backproject"])
+    report.add("cone geometry gradient", tilted["pose"], "our project", times["project"])
+
+
 def cuda(report, device):
+    parallel(report, device)
+    cone(report, device)
+
+
+def parallel(report, device):
     size = 512
     volume, angles, forward, back = setting(size, size, size, device)
     # ASTRA's 3-D rows run along +y, which mirrors the angles.

@@ -97,10 +97,12 @@ def torchref(path):
     return importlib.import_module(f"torchref.base.{path}")
 
 
-def agree(ours, theirs, tolerance, what):
+def agree(ours, theirs, tolerance, what, show=False):
     """Stop unless two results are the same work, to a relative L2 distance."""
     ours, theirs = (np.asarray(x, np.float64).ravel() for x in (ours, theirs))
     distance = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    if show:
+        print(f"{what}: results differ by {distance:.2g}")
     if not distance <= tolerance:
         raise SystemExit(f"{what}: results differ by {distance:.3g}, over {tolerance}")
 
