@@ -8,7 +8,7 @@ from xraygrad._cli._device import add_device, start
 from xraygrad._cli._scan_options import SCAN, add_scan_options, given, open_scan
 
 _SETTINGS = (
-    *("center", "size", "iterations", "tv", "method", "instrument"),
+    *("center", "size", "iterations", "tv", "method", "instrument", "fit"),
     *("slices", "bin", "slab", "workers", "scheduler"),
 )
 
@@ -23,7 +23,7 @@ def _slices(text: str) -> slice:
 
 def add_to(commands: Any) -> None:
     """Declare the command."""
-    purpose = "fit a volume to the photon counts of a parallel-beam scan"
+    purpose = "fit a volume to the photon counts of a parallel, fan or cone-beam scan"
     command = commands.add_parser("reconstruct", help=purpose, description=purpose)
     command.set_defaults(run=_run)
     add = command.add_argument
@@ -56,6 +56,12 @@ def add_to(commands: Any) -> None:
         dest="instrument",
         action="store_false",
         help="trust the flat field, rather than fit the beam's drift and the pixels' gains",
+    )
+    add(
+        "--fit",
+        metavar="LIST",
+        default=(),
+        help="also fit any of center,angles,hardening; --center is then only the start",
     )
     add_scan_options(command)
     add = command.add_argument_group("large scans").add_argument
@@ -102,6 +108,8 @@ def _simulated(options: argparse.Namespace, settings: dict[str, Any]) -> dict[st
 
 
 def _reconstruct(scan: Any, options: argparse.Namespace, settings: dict[str, Any]) -> Any:
+    import numpy as np
+
     from xraygrad import ct
 
     shared = options.workers or options.scheduler
@@ -116,6 +124,14 @@ def _reconstruct(scan: Any, options: argparse.Namespace, settings: dict[str, Any
         if note not in scan.notes:
             print(note)
     print(f"Rotation centre: column {report['center']:.2f}")
+    if report["angles"]:
+        changes = np.degrees(np.subtract(report["angles"], scan.angles))
+        print(
+            f"Angles: moved by {changes.std():.3f}° rms, and {np.abs(changes).max():.3f}° at most"
+        )
+    if spectrum := report["spectrum"]:
+        energies = (f"{w:.0%} at {mu:.3g}" for w, mu in zip(*spectrum.values(), strict=True))
+        print(f"Spectrum: {', '.join(energies)} times the volume's attenuation")
     if report["losses"]:
         print(f"Stopped after {report['iterations']} iterations: {report['message']}")
     print(f"Residual: {report['relative_residual']:.2%} of the measured line integrals")

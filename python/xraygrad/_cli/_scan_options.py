@@ -4,8 +4,9 @@ import argparse
 import logging
 from typing import Any
 
-SCAN = "an NXtomo or Data Exchange file, a TIFF folder or stack, or a quoted pattern with *"
+SCAN = "an NXtomo, Data Exchange or MATLAB file, a TIFF folder or stack, or a quoted pattern with *"
 _NAMES = ("entry", "flat", "dark", "angles", "logged", "pixel_size")
+_CONE = ("source_to_axis", "source_to_detector", "center_row")
 
 
 def add_scan_options(command: argparse.ArgumentParser) -> None:
@@ -20,12 +21,25 @@ def add_scan_options(command: argparse.ArgumentParser) -> None:
         help="a text or CSV list, or even steps in degrees: 0:180 stops a step short, 0..180 not",
     )
     add("--logged", action="store_true", help="the views are line integrals already")
-    add("--pixel-size", metavar="LENGTH", help="at the sample, such as 0.65um or 0.1mm, or 'none'")
+    add(
+        "--pixel-size",
+        metavar="LENGTH",
+        help="such as 0.65um or 0.1mm, or 'none': at the sample, or for a cone on the detector",
+    )
+    add("--source-to-axis", metavar="LENGTH", help="for a cone or fan beam; 'none' for parallel")
+    add("--source-to-detector", metavar="LENGTH", help="likewise")
+    add(
+        "--center-row",
+        type=float,
+        metavar="Y",
+        help="the row in the source's plane (default: the middle)",
+    )
 
 
 def given(options: argparse.Namespace) -> dict[str, Any]:
     """Those that were used."""
-    return {name: value for name in _NAMES if (value := getattr(options, name))}
+    values = {name: getattr(options, name) for name in (*_NAMES, *_CONE)}
+    return {name: value for name, value in values.items() if value or isinstance(value, float)}
 
 
 def open_scan(options: argparse.Namespace) -> Any:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from xraygrad.ct._rays import Rays
 from xraygrad.ct._scan import Floats, Scan, ScanError
 from xraygrad.ct._sinograms import mean_sinogram
 
@@ -92,15 +93,35 @@ def find_center(scan: Scan) -> float:
     Raises:
         ScanError: The scan does not tell.
     """
+    scan = scan._rows(Rays.of(scan).sample_rows()) if scan.cone else scan
     seen = scan.mask.any(axis=(1, 2))
-    return center_of(mean_sinogram(scan)[seen], scan.angles[seen])
+    return center_of(mean_sinogram(scan)[seen], Rays.of(scan)._replace(angles=scan.angles[seen]))
 
 
-def center_of(sinogram: Floats, angles: Floats) -> float:
+def _rebinned(sinogram: Floats, rays: Rays) -> tuple[Floats, Floats]:
+    """A fan's rays, sorted into the parallel views that they fill, and those views' angles."""
+    order, fan = np.argsort(angles := np.unwrap(rays.angles), kind="stable"), rays.fan_angles
+    angles = angles[order]
+    step = np.ptp(angles) / max(len(angles) - 1, 1)
+    period = 2 * np.pi if np.ptp(angles) + 1.5 * step >= 2 * np.pi else None
+    filled = (angles + fan.min() >= angles[0]) & (angles + fan.max() <= angles[-1])
+    kept = angles if period else angles[filled]
+    lines = [
+        np.interp(kept + turn, angles, line, period=period)
+        for turn, line in zip(fan, sinogram[order].T, strict=True)
+    ]
+    return np.stack(lines, axis=1), kept
+
+
+def center_of(sinogram: Floats, rays: Rays) -> float:
     """The same, from line integrals with no gaps."""
-    for method in (_by_centroid, _by_mirror):
-        if (center := method(sinogram, angles)) is not None:
-            return center
+    sinogram, angles = _rebinned(sinogram, rays) if rays.is_cone else (sinogram, rays.angles)
+    methods = (_by_mirror, _by_centroid) if rays.is_cone else (_by_centroid, _by_mirror)
+    # A fan's columns are not evenly spaced, which over a short arc would mislead the centroid.
+    if not rays.is_cone or (len(angles) and np.ptp(angles) > 0.75 * np.pi):
+        for method in methods:
+            if (center := method(sinogram, angles)) is not None:
+                return center
     raise ScanError(
         "cannot find the rotation centre: that takes an object with air on both sides, or views "
         "half a turn apart that mirror each other; give it with --center"

@@ -7,8 +7,12 @@ import numpy as np
 import warp as wp
 
 import xraygrad as xg
+from xraygrad._launch import Launches, compiling
+from xraygrad._recipe import Step
+from xraygrad.ct._rays import Rays
 from xraygrad.ct._scan import Bools, Floats
 from xraygrad.ct._sinograms import over_views
+from xraygrad_kernels.feldkamp import feldkamp_kernel
 
 
 def _arcs(angles: Floats, period: float) -> Floats:
@@ -22,31 +26,55 @@ def _arcs(angles: Floats, period: float) -> Floats:
     return ((gaps + np.roll(gaps, 1)) / 2 / repeats)[which]
 
 
-def _weights(angles: Floats, columns: int, center: float) -> tuple[Floats, Floats]:
-    """For views and for columns. In a whole turn about an offset axis, only some rays repeat."""
+def _shared_with_opposites(angles: Floats, fan: Floats) -> Floats:
+    """In part of a turn, each ray's share against the ray that runs the other way."""
+    order = np.sort(angles % (2 * np.pi))
+    gaps = np.diff(order, append=order[0] + 2 * np.pi)
+    margin = np.median(gaps) / 2 + 1e-6
+    start, span = (
+        order[np.argmax(gaps) + 1 - len(order)] - margin,
+        2 * (np.pi + margin) - gaps.max(),
+    )
+    own, opposite = (
+        np.maximum(span / 2 - np.abs((t - start) % (2 * np.pi) - span / 2), 0) ** 2
+        for t in (angles[:, None], angles[:, None] + np.pi - 2 * fan)
+    )
+    share: Floats = own / np.maximum(own + opposite, 1e-30)
+    return share
+
+
+def _weights(rays: Rays) -> tuple[Floats, Floats]:
+    """For views, and for the columns of all views or of each, so that every line counts once."""
+    angles, _, columns, center, *_ = rays
     near, side = min(center, columns - 1 - center), np.sign(columns - 1 - 2 * center)
     turn = _arcs(angles, 2 * np.pi)
-    if near > 0.4 * columns or turn.sum() < 1.99 * np.pi or len(angles) <= 16:
+    whole = turn.sum() >= 1.99 * np.pi
+    if whole and near <= 0.4 * columns and len(angles) > 16:  # an offset axis
+        across = np.clip(side * (np.arange(columns) - center) / max(near, 0.5), -1, 1)
+        return turn, (1 + np.sin(np.pi / 2 * across)) / 2
+    if not rays.is_cone:
         return _arcs(angles, np.pi), np.ones(columns)
-    across = np.clip(side * (np.arange(columns) - center) / max(near, 0.5), -1, 1)
-    return turn, (1 + np.sin(np.pi / 2 * across)) / 2
+    return turn, np.full(columns, 0.5) if whole else _shared_with_opposites(angles, rays.fan_angles)
 
 
 class Filtered:
     """Line integrals, filtered on the host onto a detector as wide as the grid's diagonal."""
 
-    def __init__(self, depth: Floats, angles: Floats, seen: Bools, center: float, size: int):
+    def __init__(self, depth: Floats, rays: Rays, seen: Bools, size: int) -> None:
         from scipy import fft
 
-        views, rows, columns = depth.shape
+        (views, rows, columns), center = depth.shape, rays.center
         radius = size / math.sqrt(2) + 1
+        radius /= math.sqrt(1 - min(radius / rays.distance, 0.9) ** 2)
         left = math.ceil(radius - center)
         width = left + math.ceil(center + radius) + 1
-        self._geometry = xg.ParallelBeam(angles, width, center=center + left)
-        self._values, self._shape = np.empty((views, rows, width), np.float32), (rows, size, size)
+        self._rays, self._size = rays._replace(columns=width, center=center + left), size
+        self._values = np.empty((views, rows, width), np.float32)
 
-        per_view = np.zeros(views, np.float32)
-        per_view[seen], per_column = _weights(angles[seen], columns, center)
+        per_view, per_ray = np.zeros(views, np.float32), np.zeros((views, columns), np.float32)
+        per_view[seen], per_ray[seen] = _weights(rays._replace(angles=rays.angles[seen]))
+        aside = np.hypot(np.arange(columns) - center, np.arange(rows)[:, None] - rays.center_row)
+        cosines = np.cos(np.arctan(aside / rays.distance)).astype(np.float32)
         farthest = radius + max(center, columns - center)
         length = fft.next_fast_len(max(math.ceil(2 * farthest), 2 * columns) + 2, real=True)
         lags = np.minimum(np.arange(length), length - np.arange(length))
@@ -59,7 +87,7 @@ class Filtered:
         kept, edge = (np.arange(width) - left) % length, max(1, columns // 64)
 
         def fill(block: slice) -> None:
-            lines = depth[block] * per_column.astype(np.float32)
+            lines = depth[block] * per_ray[block, None] * cosines
             padded = np.zeros((*lines.shape[:2], length), np.float32)
             first, last = (
                 a.mean(-1, keepdims=True) for a in (lines[..., :edge], lines[..., -edge:])
@@ -72,6 +100,18 @@ class Filtered:
         over_views(fill, depth.shape)
 
     def backproject(self, workspace: xg.Workspace) -> "wp.array[Any, Any]":
-        """The volume."""
-        values = wp.array(self._values, device=workspace.device)
-        return xg.backproject(values, self._geometry, shape=self._shape, workspace=workspace)
+        """The volume, with every slice that the rays cross."""
+        rays, size, device = self._rays, self._size, workspace.device
+        bottom, slices, _ = rays.heights(size)
+        values, shape = wp.array(self._values, device=device), (slices, size, size)
+        if not rays.is_cone:
+            return xg.backproject(values, rays.geometry(), shape=shape, workspace=workspace)
+        turns = np.stack([np.cos(rays.angles), np.sin(rays.angles)], axis=1).astype(np.float32)
+        arrays = {"filtered": values, "turns": wp.array(turns, device=device)}
+        arrays["volume"] = volume = wp.empty(shape, dtype=wp.float32, device=device)
+        fields = {name: name for name in arrays} | rays._asdict()
+        fields |= {"views": len(fields.pop("angles")), "size": size, "bottom": bottom}
+        with compiling:
+            step = Step(feldkamp_kernel(), volume.size, fields, volume.size * len(turns))
+        Launches([step], workspace)(arrays, workspace._status)
+        return volume

@@ -8,10 +8,12 @@ import numpy as np
 import warp as wp
 
 import xraygrad as xg
+from xraygrad.ct._model import Array, Model
 from xraygrad.ct._prior import Prior
 from xraygrad.ct._scan import Floats, Scan
 
-Array: TypeAlias = "wp.array[Any, Any]"
+#: Adds to a model the steps from a volume to its optical depths.
+Imaging: TypeAlias = Callable[[Model, Array], Array]
 Callback: TypeAlias = Callable[[int, float], object] | None
 #: A fit ends once five steps together gain less than this share of the loss.
 _SETTLED = 2e-5
@@ -71,53 +73,29 @@ def _until_settled(
     return fit
 
 
-class _Model:
-    """Planned operators that run in order, and the weighted losses among them."""
+def _shrink(model: Model, weight: float, x: Array, delta: float) -> None:
+    model.add(weight, xg.huber, x, model.array(np.zeros(x.shape)), delta=delta, reduction="sum")
 
-    def __init__(self, workspace: xg.Workspace) -> None:
-        self._workspace = workspace
-        self._plans: list[xg.Plan[Any]] = []
-        self._losses: list[tuple[float, Array]] = []
-        self.unknowns: list[Array] = []
 
-    def array(self, values: Any, dtype: type = wp.float32, fitted: bool = False) -> Array:
-        return wp.array(values, dtype=dtype, device=self._workspace.device, requires_grad=fitted)
-
-    def then(self, operator: Any, *inputs: Any, **keywords: Any) -> Any:
-        self._plans.append(xg.plan(operator, *inputs, workspace=self._workspace, **keywords))
-        return self._plans[-1].run()
-
-    def add(self, weight: float, operator: Any, *inputs: Any, **keywords: Any) -> None:
-        out = self.array([0], wp.float64, fitted=True)
-        self._losses.append((weight, self.then(operator, *inputs, out=out, **keywords)))
-
-    def __call__(self) -> list[tuple[float, Array]]:
-        for plan in self._plans:
-            plan.run()
-        return self._losses
-
-    def _shrink(self, weight: float, x: Array, delta: float) -> None:
-        self.add(weight, xg.huber, x, self.array(np.zeros(x.shape)), delta=delta, reduction="sum")
-
-    def scaled(self, nominal: Floats, factor: Factor) -> tuple[Array, Array]:
-        """nominal · e^-x, and x, which is one of the unknowns unless it is held fixed."""
-        x = self.array(factor.depth, fitted=factor.stiffness is not None)
-        if factor.stiffness is None:
-            return self.array(nominal * np.exp(-factor.depth)), x
-        self.unknowns.append(x)
-        self._shrink(factor.stiffness, x, factor.delta)
-        if factor.local:  # backprojection onto wide voxels sums neighbouring pixels
-            rows, columns = x.shape
-            wide = xg.ParallelBeam([0.0], columns, voxel_size=(1, 1, _NEIGHBOURS))
-            shape = (rows, 1, columns // _NEIGHBOURS + 2)
-            sums = self.then(xg.backproject, x.reshape((1, rows, columns)), wide, shape=shape)
-            self._shrink(factor.local / _NEIGHBOURS, sums, delta=_NEIGHBOURS)
-        return self.then(xg.transmit, x, self.array(nominal), allow_negative=True).counts, x
+def _scaled(model: Model, nominal: Floats, factor: Factor) -> tuple[Array, Array]:
+    """nominal · e^-x, and x, which is one of the unknowns unless it is held fixed."""
+    x = model.array(factor.depth, fitted=factor.stiffness is not None)
+    if factor.stiffness is None:
+        return model.array(nominal * np.exp(-factor.depth)), x
+    model.unknowns.append(x)
+    _shrink(model, factor.stiffness, x, factor.delta)
+    if factor.local:  # backprojection onto wide voxels sums neighbouring pixels
+        rows, columns = x.shape
+        wide = xg.ParallelBeam([0.0], columns, voxel_size=(1, 1, _NEIGHBOURS))
+        shape = (rows, 1, columns // _NEIGHBOURS + 2)
+        sums = model.then(xg.backproject, x.reshape((1, rows, columns)), wide, shape=shape)
+        _shrink(model, factor.local / _NEIGHBOURS, sums, delta=_NEIGHBOURS)
+    return model.then(xg.transmit, x, model.array(nominal), allow_negative=True).counts, x
 
 
 def fit_counts(
     scan: Scan,
-    geometry: xg.ParallelBeam,
+    imaging: Imaging,
     volume: Array,
     gain: Factor,
     exposure: Factor,
@@ -127,15 +105,15 @@ def fit_counts(
     workspace: xg.Workspace,
 ) -> Fitted:
     """Improve a starting volume, each pixel's gain and each view's exposure."""
-    model, volume.requires_grad = _Model(workspace), True
+    model, volume.requires_grad = Model(workspace), True
     counts, mask = model.array(scan.counts), model.array(scan.mask, wp.bool)
     # The floor keeps the rate positive in deep shadow.
     dark = model.array(np.where(scan.dead, 1, np.maximum(scan.dark, 1e-9 * scan.flat)))
 
     # region book:fit
-    n0, by_pixel = model.scaled(np.where(scan.dead, 0, scan.flat - scan.dark), gain)
-    drift, by_view = model.scaled(np.ones(len(scan.angles)), exposure)
-    depth = model.then(xg.project, volume, geometry)
+    n0, by_pixel = _scaled(model, np.where(scan.dead, 0, scan.flat - scan.dark), gain)
+    drift, by_view = _scaled(model, np.ones(len(scan.angles)), exposure)
+    depth = imaging(model, volume)  # project, and with a spectrum transmit_spectral
     model.add(
         1 / prior.dispersion,
         xg.transmission_nll, depth, counts, n0, exposure=drift, background=dark, mask=mask,

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import warp as wp
 
-from xraygrad.ct._binning import binned, binned_shape
+from xraygrad.ct._binning import binned
 from xraygrad.ct._checkpoint import Plan
 from xraygrad.ct._fit import Callback
 from xraygrad.ct._formats.frames import Frames, Raw, Stretch
-from xraygrad.ct._scan import Floats, Indices, Scan
+from xraygrad.ct._rays import Rays
+from xraygrad.ct._scan import Floats, Indices, Scan, at_the_axis
 from xraygrad.ct._scan_file import ScanFile
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._slab import device_turn, reconstruct_slab
-from xraygrad.ct._split import IN_FLIGHT, Bounds, Needs, split
-from xraygrad.ct._survey import Survey, sample_rows, survey
+from xraygrad.ct._split import IN_FLIGHT, Bounds, Needs, require_whole_cone, split
+from xraygrad.ct._survey import Survey, survey
 from xraygrad.ct._volume_file import Scale, require_space
 
 _BYTES_AT_ONCE = 2**27
@@ -62,13 +63,15 @@ class Job:
     @property
     def shape(self) -> tuple[int, int, int]:
         """The volume's."""
-        views, _, columns = self.scan.shape
-        slices = binned_shape((views, len(self.rows), columns), self.factor)[1]
-        return slices, self.settings.size, self.settings.size
+        return self._rays.rows, self.settings.size, self.settings.size
+
+    @property
+    def _rays(self) -> Rays:
+        return Rays.of(self.scan, self.rows, self.factor)
 
     @property
     def scale(self) -> Scale:
-        return Scale(self.factor, self.scan.pixel_size)
+        return Scale(self.factor, at_the_axis(self.scan.pixel_size, self.scan.cone))
 
     def request(self) -> dict[str, Any]:
         """What tells this job from any other. Three whole frames stand for a file's views."""
@@ -85,6 +88,7 @@ class Job:
             "slices": [self.rows.start, self.rows.stop],
             "bin": self.factor,
             "pixel_size": scan.pixel_size,
+            "cone": scan.cone and dataclasses.asdict(scan.cone),
             **dataclasses.asdict(self.settings),
         }
 
@@ -95,6 +99,9 @@ class Job:
     def split(self, device: wp.Device, sharing: int, stored: list[Bounds] | None) -> list[Bounds]:
         """The slabs, once it is clear that this many processes can each work on one."""
         needs = Needs.of(self.scan.shape, self.factor, self.settings)
+        if self.scan.cone:
+            require_whole_cone(self._rays, needs, self.settings.size, device, self.slab)
+            return [Bounds(0, 0, self.shape[0], self.shape[0])]
         slabs = stored or split(self.shape[0], self.slab, needs, self.settings, device)
         height = max(bounds.end - bounds.first for bounds in slabs)
         sharing = min(sharing, len(slabs))
@@ -116,7 +123,7 @@ class Job:
         return dataclasses.replace(self, scan=dataclasses.replace(self.scan, _frames=stacks))
 
     def survey(self, device: wp.Device) -> Survey:
-        sample = self._read(sample_rows(self.shape[0]))
+        sample = self._read(self._rays.sample_rows())
         with device_turn:
             return survey(sample, self.settings, device)
 

@@ -1,17 +1,19 @@
 """Reconstructing a scan that is in memory."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import warp as wp
 
 import xraygrad as xg
 from xraygrad.ct._fit import Callback
+from xraygrad.ct._rays import Rays
 from xraygrad.ct._report import make_report
-from xraygrad.ct._scan import Floats, Scan
+from xraygrad.ct._scan import Floats, Scan, at_the_axis
 from xraygrad.ct._settings import ITERATIONS, check_settings
 from xraygrad.ct._slab import device_turn, reconstruct_slab
-from xraygrad.ct._split import Needs
-from xraygrad.ct._survey import sample_rows, survey
+from xraygrad.ct._split import Needs, require_whole_cone
+from xraygrad.ct._survey import survey
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Reconstruction:
     report: dict[str, object]
     #: (rows, columns), each pixel's response relative to the flat field.
     gain: Floats | None = None
-    #: The scan's, in millimetres. :func:`save` divides the volume by it.
+    #: The scan's at the axis, in millimetres. :func:`save` divides the volume by it.
     pixel_size: float | None = None
 
 
@@ -44,6 +46,7 @@ def reconstruct(
     tv: float = 1.0,
     method: str = "fit",
     instrument: bool = True,
+    fit: str | Sequence[str] = (),
     callback: Callback = None,
 ) -> Reconstruction:
     """Fit a non-negative volume to the counts, under a total-variation prior.
@@ -60,23 +63,41 @@ def reconstruct(
         tv: The prior's weight, as a multiple of the one chosen from the data; 0 for no prior.
         method: ``"fbp"`` stops at the filtered backprojection from which the fit starts.
         instrument: Whether to fit each view's exposure and each pixel's gain too.
+        fit: What to fit first, with one slice: any of ``"center"``, ``"angles"`` and
+            ``"hardening"``. A ``center`` that is given is then only the start.
         callback: As for :func:`xraygrad.minimize`.
     """
     _, rows, columns = scan.shape
-    settings = check_settings(columns, 1, center, size, iterations, tv, method, instrument)
+    settings = check_settings(columns, 1, center, size, iterations, tv, method, instrument, fit)
     device = xg.Workspace(device).device
     what = f"fitting {rows} × {settings.size} × {settings.size} voxels at once"
     remedy = "take fewer slices, or use reconstruct_to"
-    Needs.of(scan.shape, 1, settings).require(rows, device, what, remedy, held=1)
+    rays, needs = Rays.of(scan), Needs.of(scan.shape, 1, settings)
+    if rays.is_cone:
+        require_whole_cone(rays, needs, settings.size, device)
+    needs.require(rows, device, what, remedy, held=1)
     with device_turn:
-        found = survey(scan._rows(sample_rows(rows)), settings, device)
+        found = survey(scan._rows(rays.sample_rows()), settings, device)
     slab = reconstruct_slab(scan, slice(None), found, settings, device, callback)
     report = make_report(
-        found, settings, [slab.summary], slices=rows, factor=1, device=str(device), notes=scan.notes
+        found,
+        settings,
+        [slab.summary],
+        slices=rows,
+        factor=1,
+        device=str(device),
+        notes=scan.notes,
+        cone=scan.cone,
     )
-    fit = xg.MinimizeResult(
+    steps = xg.MinimizeResult(
         *(report[field.name] for field in dataclasses.fields(xg.MinimizeResult))
     )
     return Reconstruction(
-        slab.volume, found.center, slab.residual, fit, report, slab.gain, scan.pixel_size
+        slab.volume,
+        found.center,
+        slab.residual,
+        steps,
+        report,
+        slab.gain,
+        at_the_axis(scan.pixel_size, scan.cone),
     )

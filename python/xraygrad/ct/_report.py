@@ -1,5 +1,6 @@
 """The report of a reconstruction, from its survey and its slabs."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xraygrad.ct._binning import from_binned
-from xraygrad.ct._scan import FLAWS, flaw_notes
+from xraygrad.ct._scan import FLAWS, Cone, flaw_notes
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._survey import Survey
 
@@ -23,6 +24,7 @@ def make_report(
     factor: int,
     device: str,
     notes: Sequence[str],
+    cone: Cone | None,
 ) -> dict[str, Any]:
     """Sums over the slabs. One that stopped early keeps its last loss."""
     misfit, measured = np.sum([slab["squares"] for slab in summaries], axis=0).tolist()
@@ -51,4 +53,8 @@ def make_report(
         "message": last["message"],
         "losses": losses,
         "exposure": survey.exposure,
+        "fit": settings.fitted,
+        "angles": survey.angles,
+        "spectrum": survey.spectrum and survey.spectrum._asdict(),
+        "cone": cone and dataclasses.asdict(cone),
     }

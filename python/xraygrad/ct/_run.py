@@ -4,7 +4,7 @@ import errno
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from pathlib import Path
 from typing import Any
@@ -79,6 +79,7 @@ def _run(
     report = make_report(
         plan.survey, job.settings, summaries,
         slices=job.shape[0], factor=job.factor, device=plan.device, notes=job.scan.notes,
+        cone=job.scan.cone,
     )  # fmt: skip
     name = Path(job.scan.path).name if isinstance(job.scan, ScanFile) else None
     report |= {**job.scale.labels, "scan": name, "slabs": [[b.start, b.stop] for b in slabs]}
@@ -100,6 +101,7 @@ def reconstruct_to(
     tv: float = 1.0,
     method: str = "fit",
     instrument: bool = True,
+    fit: str | Sequence[str] = (),
     slices: slice | None = None,
     bin: int = 1,
     slab: int | None = None,
@@ -125,7 +127,9 @@ def reconstruct_to(
     paths = output_paths(path)
     binned_shape(scan.shape, bin)
     require_whole(slab=slab)
-    settings = check_settings(scan.shape[2], bin, center, size, iterations, tv, method, instrument)
+    settings = check_settings(
+        scan.shape[2], bin, center, size, iterations, tv, method, instrument, fit
+    )
     rows = range(scan.shape[1])[choose_rows(slices, scan.shape[1])]
     job = Job(scan, rows, int(bin), settings, slab and int(slab))
     if isinstance(scan, ScanFile):

@@ -1,6 +1,7 @@
 """A scan in memory, and which of its measurements can be trusted."""
 
 import copy
+import dataclasses
 import numbers
 from collections.abc import Sequence
 from typing import Any, Self, TypeAlias
@@ -93,8 +94,48 @@ def _stuck(counts: Floats) -> Bools:
     return constant & alone & (len(counts) >= 16)
 
 
+@dataclasses.dataclass(frozen=True)
+class Cone:
+    """A point source that circles the axis, facing a flat detector. See :doc:`/cone-scans`."""
+
+    #: In millimetres.
+    source_to_axis: float
+    #: Likewise.
+    source_to_detector: float
+    #: The detector row in the source's plane; the middle by default.
+    center_row: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.source_to_axis <= self.source_to_detector < np.inf:
+            raise ScanError(
+                f"the source must be a positive distance from the axis ({self.source_to_axis}), "
+                f"and no nearer to the detector ({self.source_to_detector})"
+            )
+        if self.center_row is not None and not np.isfinite(self.center_row):
+            raise ScanError(f"center_row={self.center_row} must be finite")
+
+    def _on(self, rows: int, pitch: float | None) -> Self:
+        """With its row settled for a detector."""
+        if pitch is None:
+            raise ScanError("a cone beam needs pixel_size, the detector's pitch")
+        row = (rows - 1) / 2 if self.center_row is None else float(self.center_row)
+        return dataclasses.replace(self, center_row=row)
+
+    def _from(self, first: float, factor: int = 1) -> Self:
+        """With rows counted from this one, and so many to a step."""
+        assert self.center_row is not None
+        return dataclasses.replace(self, center_row=(self.center_row - float(first)) / factor)
+
+
+def at_the_axis(pixel_size: float | None, cone: Cone | None) -> float | None:
+    """The width that a pixel sees at the axis."""
+    if pixel_size is None or cone is None:
+        return pixel_size
+    return float(f"{pixel_size * cone.source_to_axis / cone.source_to_detector:.7g}")
+
+
 class Scan:
-    """Parallel-beam photon counts with their flat and dark fields. See :doc:`/reconstruction`.
+    """Photon counts with their flat and dark fields. See :doc:`/reconstruction`.
 
     Args:
         counts: (views, rows, columns), in any detector unit and any integer or float type.
@@ -102,7 +143,8 @@ class Scan:
         flat: The open beam, dark included: one (rows, columns) frame, or a stack to average.
         dark: The reading with no beam, likewise; zero by default.
         notes: What a reader had to assume.
-        pixel_size: A pixel's width at the sample, in millimetres.
+        pixel_size: A pixel's width in millimetres: at the sample, or for a cone on the detector.
+        cone: The source, unless the beam is parallel. With one row, it is a fan.
 
     Attributes:
         counts: float32, with negative readings raised to 0.
@@ -113,7 +155,10 @@ class Scan:
         mask: Like ``counts``, true for a reading that is finite and not from a dead pixel.
         notes: What was assumed, masked or changed, a sentence each.
         pixel_size: In millimetres, or None.
+        cone: None for a parallel beam.
     """
+
+    cone: Cone | None = None
 
     def __init__(
         self,
@@ -124,10 +169,12 @@ class Scan:
         *,
         notes: Sequence[str] = (),
         pixel_size: float | None = None,
+        cone: Cone | None = None,
     ) -> None:
         if pixel_size is not None and not 0 < pixel_size < np.inf:
             raise ScanError(f"pixel_size={pixel_size} must be finite and positive")
         self._assess(counts, angles, flat, dark, notes, pixel_size)
+        self.cone = cone and cone._on(self.shape[1], pixel_size)
         self._require_beam()
 
     @classmethod
@@ -192,7 +239,7 @@ class Scan:
         """A copy of some rows, masked as they are here."""
         stacks = {name: getattr(self, name).take(rows, 1) for name in ("counts", "mask", "_flaws")}
         frames = {name: getattr(self, name)[rows] for name in ("flat", "dark", "dead")}
-        return self._replace(**stacks, **frames)
+        return self._replace(**stacks, **frames, cone=self.cone and self.cone._from(rows[0]))
 
     def transmission(self) -> Floats:
         """(counts - dark) / (flat - dark), and NaN where masked."""

@@ -17,9 +17,10 @@ from xraygrad.ct._binning import binned
 from xraygrad.ct._formats.angle_list import read_angles
 from xraygrad.ct._formats.frames import Frames, Uniform, damaged
 from xraygrad.ct._formats.layout import Layout, Missing
-from xraygrad.ct._formats.units import NUMBER, angle_range, parse_pixel_size
+from xraygrad.ct._formats.units import NUMBER, angle_range
 from xraygrad.ct._memory import require_host_memory
-from xraygrad.ct._scan import Floats, Indices, Scan, ScanError, check_angles, choose_rows
+from xraygrad.ct._optics import optics
+from xraygrad.ct._scan import Cone, Floats, Indices, Scan, ScanError, check_angles, choose_rows
 
 Location: TypeAlias = str | os.PathLike[str]
 #: No line integral that a detector can measure comes near this.
@@ -47,13 +48,15 @@ class ScanFile:
     path: str
     #: Each view's angle in radians.
     angles: Floats
-    #: A pixel's width at the sample in millimetres, or None.
+    #: A pixel's width in millimetres, at the sample or for a cone on the detector; or None.
     pixel_size: float | None
     #: What was assumed, a sentence each.
     notes: list[str]
     _format: str
     #: The views, then the flats and darks, unless the views are line integrals.
     _frames: tuple[Frames, ...]
+    #: None for a parallel beam.
+    cone: Cone | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,7 +80,8 @@ class ScanFile:
             counts, *fields = (stack.read(rows) for stack in self._frames)
             if not fields:
                 counts, fields = _unlogged(counts), [np.full(counts.shape[1:], v) for v in (1, 0)]
-            return Scan._unchecked(counts, self.angles, *fields, self.notes, self.pixel_size)
+            scan = Scan._unchecked(counts, self.angles, *fields, self.notes, self.pixel_size)
+            return scan._replace(cone=self.cone and self.cone._from(rows[0]))
 
     def _sample_frames(self) -> Iterator[Floats]:
         """The first, middle and last of each stack."""
@@ -108,6 +112,11 @@ class ScanFile:
             if self.pixel_size
             else "size unknown (--pixel-size)",
         }
+        if cone := self.cone:
+            lines["Fan" if self.shape[1] == 1 else "Cone"] = (
+                f"source {cone.source_to_axis:g} mm from the axis and {cone.source_to_detector:g} "
+                f"mm from the detector, level with row {cone.center_row:g}"
+            )
         labelled = [*lines.items(), *(("Note", note) for note in self.notes)]
         return "\n".join([self.path, *(f"  {label:<7}{text}" for label, text in labelled)])
 
@@ -129,15 +138,20 @@ def _layout(path: Path, entry: str | None) -> Iterator[Layout]:
     """The scan at a path, for as long as its file must stay open."""
     import h5py
 
-    from xraygrad.ct._formats import exchange, nxtomo, tiff_folder
+    from xraygrad.ct._formats import exchange, matlab, nxtomo, tiff_folder
 
     if not path.exists() and not glob.has_magic(str(path)):
         raise ScanError("no such file")
     if not path.is_file() or (tiff_folder.is_tiff(path) and not h5py.is_hdf5(path)):
         yield tiff_folder.TiffScan(path)
         return
+    if matlab.is_matlab(path):
+        yield matlab.Matlab(path, entry)
+        return
     if not h5py.is_hdf5(path):
-        raise ScanError("not an HDF5 file or a TIFF; scans are NXtomo, Data Exchange or TIFFs")
+        raise ScanError(
+            "not an HDF5 file or a TIFF; scans are NXtomo, Data Exchange, TIFF or MATLAB"
+        )
     with h5py.File(path, "r") as file:
         if entry is None and "exchange" in list(file):
             yield exchange.Exchange(file)
@@ -205,16 +219,6 @@ def _angles(layout: Layout, angles: Location | npt.ArrayLike | None) -> Floats:
     return even
 
 
-def _pixel_size(layout: Layout, size: float | str | None) -> float | None:
-    if size is not None:
-        return parse_pixel_size(size)
-    try:
-        return layout.pixel_size()
-    except ScanError as fault:  # the scan is of use without it
-        layout.notes.append(f"{fault}: give the pixel size with --pixel-size")
-        return None
-
-
 def open_scan(
     path: Location,
     *,
@@ -224,36 +228,44 @@ def open_scan(
     angles: Location | npt.ArrayLike | None = None,
     logged: bool = False,
     pixel_size: float | str | None = None,
+    source_to_axis: float | str | None = None,
+    source_to_detector: float | str | None = None,
+    center_row: float | None = None,
 ) -> ScanFile:
     """Understand a scan from its headers, and leave its frames on disk. See :doc:`/your-data`.
 
     The keywords supply what the scan lacks, or override what it has.
 
     Args:
-        path: An NXtomo or Data Exchange file, a folder of TIFFs, a stack, or a pattern with ``*``.
-        entry: Which NXtomo entry, if there are several.
+        path: An NXtomo, Data Exchange or MATLAB file, a folder of TIFFs, a stack, or a pattern
+            with ``*``.
+        entry: Which NXtomo entry or MATLAB struct, if there are several.
         flat: TIFFs named as for ``path``, another HDF5 scan, or one number for every pixel.
         dark: Likewise.
         angles: A text or CSV file; a range in degrees, ``"0:180"`` without its end or
             ``"0..180"`` with it; or an array of radians.
         logged: The views hold line integrals, -log(transmission), and need no flat or dark.
-        pixel_size: At the sample: millimetres, text such as ``"0.65um"``, or ``"none"``.
+        pixel_size: At the sample, or for a cone on the detector: millimetres, text such as
+            ``"0.65um"``, or ``"none"``.
+        source_to_axis: For a cone or fan beam, a length like that. ``"none"`` makes it parallel.
+        source_to_detector: Likewise.
+        center_row: The detector row in the source's plane; the middle by default.
 
     Raises:
         ScanError: With the file's name, the cause, and the flag that would supply what is missing.
     """
-    if logged and (flat is not None or dark is not None):
-        raise ScanError("logged data take no flat or dark field")
     given = _given(flat, "flat"), _given(dark, "dark")
     with _blaming(path), _layout(Path(path), entry) as layout:
+        if (logged := logged or layout.logged) and (flat is not None or dark is not None):
+            raise ScanError("logged data take no flat or dark field")
         layout.leave_out({p for field in given if isinstance(field, Frames) for p in field.files})
         frames = (layout.counts, *([] if logged else _fields(layout, *given)))
         _, rows, columns = shape = layout.counts.shape
         least = 16 * max(sum(stack.shape[0] for stack in frames), rows) * columns
         require_host_memory(f"a row or a view of a scan of shape {shape}", least, "is that right?")
         radians = _angles(layout, angles)
-        size = _pixel_size(layout, pixel_size)
-        return ScanFile(str(path), radians, size, layout.notes, layout.format, frames)
+        size, cone = optics(layout, pixel_size, source_to_axis, source_to_detector, center_row)
+        return ScanFile(str(path), radians, size, layout.notes, layout.format, frames, cone)
 
 
 def read_scan(path: Location, *, slices: slice | None = None) -> Scan:

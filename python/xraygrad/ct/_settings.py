@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from xraygrad.ct._binning import to_binned
 from xraygrad.ct._scan import ScanError, require_whole
 
 ITERATIONS = 100
+FITTABLE = ("center", "angles", "hardening")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +21,12 @@ class Settings:
     tv: float
     method: str
     instrument: bool
+    #: What else is fitted, in the order of ``FITTABLE`` and joined by commas; None for nothing.
+    fit: str | None = None
+
+    @property
+    def fitted(self) -> list[str]:
+        return self.fit.split(",") if self.fit else []
 
     @property
     def couples_slices(self) -> bool:
@@ -34,6 +42,7 @@ def check_settings(
     tv: float,
     method: str,
     instrument: bool,
+    fit: str | Sequence[str],
 ) -> Settings:
     """The settings for a detector of this many columns, once it is binned by this factor."""
     require_whole(size=size, iterations=0 if iterations is None else iterations)
@@ -43,6 +52,10 @@ def check_settings(
         raise ScanError(f"center={center} must lie on the detector, from 0 to {columns - 1}")
     if method not in ("fit", "fbp"):
         raise ScanError(f"method={method!r} must be 'fit' or 'fbp'")
+    names = [name.strip() for name in fit.split(",")] if isinstance(fit, str) else list(fit or ())
+    if unknown := [name for name in names if name not in FITTABLE]:
+        raise ScanError(f"cannot fit {unknown[0]!r}: choose among {', '.join(FITTABLE)}")
+    fitted = ",".join(name for name in FITTABLE if name in names) or None
     center = None if center is None else to_binned(float(center), factor)
     size = int(size or columns // factor)
-    return Settings(center, size, int(iterations), float(tv), method, bool(instrument))
+    return Settings(center, size, int(iterations), float(tv), method, bool(instrument), fitted)

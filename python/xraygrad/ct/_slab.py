@@ -1,6 +1,7 @@
 """Reconstructing some slices: the host's work before, the device's, and the host's after."""
 
 import dataclasses
+import functools
 import gc
 import threading
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import warp as wp
 import xraygrad as xg
 from xraygrad.ct._fbp import Filtered
 from xraygrad.ct._fit import Callback, Factor, Fitted, fit_counts, to_host
+from xraygrad.ct._model import Model, optical_depths
 from xraygrad.ct._scan import Floats, Scan
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._sinograms import depths, over_views
@@ -56,16 +58,16 @@ def _solve(
     callback: Callback,
 ) -> Fitted:
     workspace = xg.Workspace(device)
-    geometry = xg.ParallelBeam(scan.angles, scan.shape[2], center=survey.center)
+    imaging = functools.partial(optical_depths, rays=survey.rays(scan), spectrum=survey.spectrum)
     volume, exposure = start.backproject(workspace), survey.beam
     if settings.method == "fbp":
-        depth = xg.project(volume, geometry, workspace=workspace)
+        depth = imaging(Model(workspace), volume)
         fit = xg.MinimizeResult([], 0, True, "filtered backprojection takes no steps")
         return Fitted(to_host(volume), np.exp(-gain.depth), exposure, to_host(depth), fit)
     drift = Factor(-np.log(np.where(exposure > 0, exposure, 1)))
     prior = survey.prior._replace(weight=settings.tv * survey.prior.weight)
     return fit_counts(
-        scan, geometry, volume, gain, drift, prior, settings.iterations, callback, workspace
+        scan, imaging, volume, gain, drift, prior, settings.iterations, callback, workspace
     )
 
 
@@ -83,7 +85,9 @@ def reconstruct_slab(
     depth = depths(scan, exposure, survey.least)
     gain = _stripes(depth, survey) if settings.instrument else Factor(np.zeros_like(scan.flat))
     depth -= gain.depth
-    start = Filtered(depth, scan.angles, exposure > 0, survey.center, settings.size)
+    rays, paths = survey.rays(scan), survey.spectrum.paths(depth) if survey.spectrum else depth
+    start = Filtered(paths, rays, exposure > 0, settings.size)
+    del paths
     with device_turn:
         try:
             fitted = _solve(scan, start, gain, survey, settings, device, callback)
@@ -103,4 +107,5 @@ def reconstruct_slab(
         "flaws": scan._flaws[:, kept].sum(axis=1).tolist(),
         **dataclasses.asdict(fitted.fit),
     }
-    return Slab(fitted.volume[kept], fitted.gain[kept], depth[:, kept], summary)
+    level = fitted.volume[rays.heights(settings.size)[2]]
+    return Slab(level[kept], fitted.gain[kept], depth[:, kept], summary)

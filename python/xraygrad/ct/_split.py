@@ -5,6 +5,8 @@ from typing import NamedTuple
 import warp as wp
 
 from xraygrad.ct._memory import host_memory, require_host_memory, require_memory
+from xraygrad.ct._rays import Rays
+from xraygrad.ct._scan import ScanError
 from xraygrad.ct._settings import Settings
 
 #: Slices fitted and dropped on each side of a slab, so that the prior sees across its ends.
@@ -49,6 +51,20 @@ class Needs(NamedTuple):
             sharing = -(-processes // wp.get_cuda_device_count())
             require_memory(what, sharing * on_device, device.free_memory, str(device), remedy)
         require_host_memory(what, processes * (on_host + on_device * device.is_cpu), remedy)
+
+
+def require_whole_cone(
+    rays: Rays, needs: Needs, size: int, device: wp.Device, slab: int | None = None
+) -> None:
+    """A cone's rays cross the slices, so all of those must fit at once."""
+    if slab is not None and slab < rays.rows:
+        raise ScanError("a cone's rays cross the slices, so it cannot be split: leave out --slab")
+    slices = rays.heights(size)[1]
+    what = f"a cone-beam volume of {slices} × {size} × {size} voxels, which is fitted whole,"
+    remedy = "take larger voxels (--bin), fewer of them (--size), or a band of rows (--slices)"
+    needs.require(slices, device, what, remedy, held=1)
+    if max(slices * size**2, len(rays.angles) * rays.rows * rays.columns) >= 2**31:
+        raise ScanError(f"{what} or its views, has over 2^31 - 1 elements: {remedy}")
 
 
 def _tallest(needs: Needs, device: wp.Device) -> int:

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import warp as wp
 
-import xraygrad as xg
 from xraygrad.ct._air import air_transmission
-from xraygrad.ct._binning import to_binned
+from xraygrad.ct._calibration import calibrate, fit_flicker
 from xraygrad.ct._center import center_of
-from xraygrad.ct._fbp import Filtered
-from xraygrad.ct._fit import Factor, fit_counts
+from xraygrad.ct._model import Spectrum
 from xraygrad.ct._prior import Prior, choose_prior
-from xraygrad.ct._scan import Bools, Floats, Indices, Scan
+from xraygrad.ct._rays import Rays
+from xraygrad.ct._scan import Bools, Floats, Scan, ScanError
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._sinograms import mean_sinogram, over_views
 
-_ROWS, _COARSE_COLUMNS, _ITERATIONS = 16, 128, 30
+#: The views and columns that it takes to fit anything of the instrument.
+_FEWEST = 8
 #: A view with less than this share of the usual signal was taken with no beam.
 _BLANK = 0.02
 #: The degree of a polynomial in the angle that counts as a slow change.
@@ -38,6 +38,13 @@ class Survey:
     #: The least transmission that a line integral is taken from.
     least: float
     notes: list[str]
+    #: Each view's, if they were fitted.
+    angles: list[float] | None = None
+    spectrum: Spectrum | None = None
+
+    def rays(self, scan: Scan) -> Rays:
+        angles = scan.angles if self.angles is None else np.array(self.angles)
+        return Rays.of(scan)._replace(angles=angles, center=self.center)
 
     @property
     def beam(self) -> Floats:
@@ -46,13 +53,9 @@ class Survey:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Survey":
-        return dataclasses.replace(cls(**fields), prior=Prior(*fields["prior"]))
-
-
-def sample_rows(rows: int) -> Indices:
-    """Rows spread evenly over a scan."""
-    count = min(rows, _ROWS)
-    return ((np.arange(count) + 0.5) * rows / count).astype(int)
+        stored = cls(**fields)
+        spectrum = stored.spectrum and Spectrum(*stored.spectrum)
+        return dataclasses.replace(stored, prior=Prior(*stored.prior), spectrum=spectrum)
 
 
 def _lit(scan: Scan) -> Bools:
@@ -85,48 +88,69 @@ def _steadied(scan: Scan, exposure: Floats) -> Scan:
     return scan._replace(counts=counts, flat=scan.dark + (scan.flat - scan.dark) * mean)
 
 
-def _drift(
-    sinogram: Floats, angles: Floats, center: float, widen: float, workspace: xg.Workspace
+def _centred(sinogram: Floats, rays: Rays, settings: Settings, notes: list[str]) -> Rays:
+    """With the centre that was given, or else found. A cone's or a fit's may be the middle."""
+    if settings.center is not None:
+        return rays._replace(center=settings.center)
+    try:
+        return rays._replace(center=center_of(sinogram, rays))
+    except ScanError:
+        if "center" not in settings.fitted:
+            if not rays.is_cone:
+                raise
+            notes.append(
+                "the axis is taken to fall on the detector's middle (--center, --fit center)"
+            )
+        return rays
+
+
+def _calibrated(
+    scan: Scan, exposure: Floats, rays: Rays, settings: Settings, widen: float, device: wp.Device
+) -> tuple[Rays, Spectrum | None]:
+    if min(len(rays.angles), rays.columns) < _FEWEST:
+        raise ScanError(f"fitting {settings.fit} takes at least {_FEWEST} views and columns")
+    if "hardening" in settings.fitted and not rays.is_cone:  # a mean of unlike rows would hide it
+        scan = scan._rows(np.argmax(np.nansum(scan.line_integrals(), axis=(0, 2)), keepdims=True))
+    sinogram = mean_sinogram(scan) + np.log(exposure)[:, None]
+    return calibrate(sinogram, rays, settings.fitted, widen, device)
+
+
+def _flickering(
+    sinogram: Floats, air: Floats, rays: Rays, widen: float, device: wp.Device
 ) -> Floats:
-    """Each view's exposure, fitted together with one coarse slice."""
-    views, columns = sinogram.shape
-    factor = -(-columns // _COARSE_COLUMNS)
-    width = columns // factor
-    depth = sinogram[:, : width * factor].reshape(views, 1, width, factor).mean(axis=-1)
-    coarse = Scan._unchecked(np.exp(-depth), angles, np.ones((1, width)), None, (), None)
-    center, prior = to_binned(center, factor), choose_prior(coarse)
-    size = round(2 * widen * max(center + 1, width - center))
-    start = Filtered(depth.astype(np.float32), angles, np.ones(views, bool), center, size)
-    gain, exposure = Factor(np.zeros((1, width))), Factor(np.zeros(views), stiffness=1.0)
-    geometry, volume = xg.ParallelBeam(angles, width, center=center), start.backproject(workspace)
-    fitted = fit_counts(
-        coarse, geometry, volume, gain, exposure, prior, _ITERATIONS, None, workspace
-    )
-    return fitted.exposure.astype(np.float64)
+    """The exposures that air gave, with the faster changes that only a fit can find."""
+    drift = np.log(fit_flicker(sinogram, rays, widen, device))
+    # To the fit, a slow change may as well be matter that turns in and out of view.
+    turns = np.interp(rays.angles, (rays.angles.min(), rays.angles.max()), (-1, 1))
+    slow = np.polynomial.legendre.legvander(turns, _SLOW)
+    exposure = air * np.exp(drift - slow @ np.linalg.lstsq(slow, drift, rcond=None)[0])
+    return exposure * (air.mean() / exposure.mean())
 
 
-def _exposure(scan: Scan, center: float | None, device: wp.Device) -> tuple[Floats, list[str]]:
-    """Air gives the beam's slow course, or else the flat field does. A fit finds the rest."""
-    sinogram = mean_sinogram(scan)
+def _instrument(
+    scan: Scan, settings: Settings, device: wp.Device, notes: list[str]
+) -> tuple[Scan, Floats, Rays, Spectrum | None]:
+    """The scan under a steady beam, and the exposures, rays and spectrum that it had."""
+    sinogram, rays, spectrum = mean_sinogram(scan), Rays.of(scan), None
     air = air_transmission(scan, sinogram)
-    exposure = np.ones(len(sinogram)) if air is None else air
-    level = exposure.mean()
-    if len(sinogram) >= 8 and sinogram.shape[1] >= 8:
-        sinogram = sinogram + np.log(exposure)[:, None]
-        center = center_of(sinogram, scan.angles) if center is None else center
-        widen = 1.5 if air is None else 1.0
-        drift = np.log(_drift(sinogram, scan.angles, center, widen, xg.Workspace(device)))
-        # To the fit, a slow change may as well be matter that turns in and out of view.
-        turns = np.interp(scan.angles, (scan.angles.min(), scan.angles.max()), (-1, 1))
-        slow = np.polynomial.legendre.legvander(turns, _SLOW)
-        drift -= slow @ np.linalg.lstsq(slow, drift, rcond=None)[0]
-        exposure = exposure * np.exp(drift)
-    notes = []
+    widen = 1.5 if air is None else 1.0
+    exposure = air if settings.instrument and air is not None else np.ones(len(sinogram))
+    sinogram = sinogram + np.log(exposure)[:, None]
+    rays = _centred(sinogram, rays, settings, notes)
+    if settings.fit:
+        rays, spectrum = _calibrated(scan, exposure, rays, settings, widen, device)
+    if not settings.instrument:
+        return scan, exposure, rays, spectrum
     if air is None:
         notes.append("no air shows at the detector's edges: only the beam's flicker is fitted")
-    elif abs(level - 1) > 0.02:
-        notes.append(f"air transmits {level:.3f}: the beam is scaled to match")
-    return exposure * (level / exposure.mean()), notes
+    elif abs(air.mean() - 1) > 0.02:
+        notes.append(f"air transmits {air.mean():.3f}: the beam is scaled to match")
+    if min(sinogram.shape) >= _FEWEST:
+        exposure = _flickering(sinogram, exposure, rays, widen, device)
+    scan = _steadied(scan, exposure)
+    if not settings.fit:
+        rays = _centred(mean_sinogram(scan), Rays.of(scan), settings, [])
+    return scan, exposure, rays, spectrum
 
 
 def _gain_error(depth: Floats, mask: Bools) -> float:
@@ -148,12 +172,12 @@ def survey(sample: Scan, settings: Settings, device: wp.Device) -> Survey:
     )
     brightest = np.quantile(np.nan_to_num(scan.transmission()), 0.98, axis=(1, 2))
     scan = explicable(scan, np.maximum(brightest, 1), choose_prior(scan).dispersion)
-    exposure = lit.astype(np.float64)
-    if settings.instrument:
-        exposure[lit], remarks = _exposure(scan, settings.center, device)
-        scan, notes = _steadied(scan, exposure[lit]), notes + remarks
-    center = settings.center
-    center = center_of(mean_sinogram(scan), scan.angles) if center is None else center
+    exposure, angles = lit.astype(np.float64), sample.angles.copy()
+    scan, exposure[lit], rays, spectrum = _instrument(scan, settings, device, notes)
+    angles[lit] = rays.angles
     prior, depth = choose_prior(scan), scan.line_integrals()
     least = float(np.exp(-np.nanmax(depth)))
-    return Survey(center, exposure.tolist(), _gain_error(depth, scan.mask), prior, least, notes)
+    return Survey(
+        rays.center, exposure.tolist(), _gain_error(depth, scan.mask), prior, least, notes,
+        angles.tolist() if "angles" in settings.fitted else None, spectrum,
+    )  # fmt: skip

@@ -60,3 +60,12 @@ class Exchange(Layout):
             self.notes.append("a lens magnifies the image: give the pixel size with --pixel-size")
             return None
         return hdf5.length(self._file, _AT_THE_DETECTOR, self.notes)
+
+    def pitch(self, magnification: float) -> float | None:
+        if size := hdf5.length(self._file, _AT_THE_SAMPLE, self.notes):
+            return size * magnification
+        return self.pixel_size()
+
+    def distances(self) -> tuple[float | None, float | None]:
+        source, detector = (f"{_INSTRUMENT}/{part}/distance" for part in ("source", "detector"))
+        return hdf5.distances(self._file, source, detector, self.notes)

@@ -80,6 +80,17 @@ class Uniform(Frames):
         out[:] = self._value
 
 
+class Held(Frames):
+    """Frames of a format that can only be read whole."""
+
+    def __init__(self, name: str, values: npt.NDArray[Any]) -> None:
+        super().__init__(name, values.shape, values.dtype)
+        self._values = values
+
+    def _fill(self, out: npt.NDArray[Any], frames: Indices, rows: Indices) -> None:
+        out[:] = self._values[np.ix_(frames, rows)]
+
+
 class Joined(Frames):
     """Several stacks, one after another."""
 

@@ -4,6 +4,7 @@ It reads a chunk that was never written, or a virtual dataset whose source has g
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +54,31 @@ def angles(dataset: Any, name: str, values: Floats, notes: list[str]) -> Floats:
     return radians(values, attribute(dataset, "units", "unit"), name, notes)
 
 
+def _quantities(group: Any, names: Iterable[str]) -> Iterator[tuple[float, str, str]]:
+    """The first number, unit and name of each of these datasets that has one."""
+    for dataset, name in filter(None, (find(group, name) for name in names)):
+        if dataset.dtype.kind in "uif" and 0 < dataset.size < BELIEVABLE // 8:
+            yield float(np.ravel(dataset)[0]), attribute(dataset, "units", "unit"), name
+
+
+def distances(
+    group: Any, source: str, detector: str, notes: list[str]
+) -> tuple[float | None, float | None]:
+    """From the source to the axis and to the detector, given each one's distance to the sample."""
+    try:
+        found = [next(_quantities(group, [name]), (0.0, "", name)) for name in (source, detector)]
+    except ScanError:  # a broken link, to something that a parallel beam does not need
+        return None, None
+    before, behind = (millimetres(abs(value), unit) for value, unit, _ in found)
+    if all(value for value, _, _ in found) and not (before and behind):
+        name = found[bool(before)][2]
+        notes.append(f"{name} has no known unit: give a cone's distances with --source-to-axis")
+    return before, before and behind and before + behind
+
+
 def length(group: Any, names: tuple[str, ...], notes: list[str]) -> float | None:
     """The pixel size in millimetres, from the first of these datasets that has one."""
-    for dataset, name in filter(None, (find(group, name) for name in names)):
-        if dataset.dtype.kind not in "uif" or not 0 < dataset.size < BELIEVABLE // 8:
-            continue
-        value, unit = float(np.ravel(dataset)[0]), attribute(dataset, "units", "unit")
+    for value, unit, name in _quantities(group, names):
         if (size := millimetres(value, unit)) is not None:
             notes.append(f"the pixel size is from {name}")
             return size

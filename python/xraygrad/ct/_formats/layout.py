@@ -18,6 +18,8 @@ class Layout(abc.ABC):
     #: The format's name, as users know it.
     format: str
     counts: Frames
+    #: Whether the format holds line integrals.
+    logged = False
 
     def __init__(self) -> None:
         self.notes: list[str] = []
@@ -35,6 +37,14 @@ class Layout(abc.ABC):
     @abc.abstractmethod
     def pixel_size(self) -> float | None:
         """A pixel's width at the sample in millimetres, if it is recorded."""
+
+    def distances(self) -> tuple[float | None, float | None]:
+        """From the source to the axis and to the detector, in millimetres, if they are recorded."""
+        return None, None
+
+    def pitch(self, magnification: float) -> float | None:
+        """A pixel's width on the detector, for a cone beam."""
+        return self.pixel_size()
 
     def as_field(self, kind: str) -> Frames:
         """The frames that serve as another scan's ``"flat"`` or ``"dark"``."""

@@ -122,3 +122,13 @@ class NXtomo(Layout):
         homes = (*_paths(self._entry, "sample"), self._holder)
         names = tuple(f"{home}/x_pixel_size" for home in homes)
         return hdf5.length(self._entry, names, self.notes)
+
+    def pitch(self, magnification: float) -> float | None:
+        if size := hdf5.length(self._entry, (f"{self._holder}/x_pixel_size",), self.notes):
+            return size
+        return (size := self.pixel_size()) and size * magnification
+
+    def distances(self) -> tuple[float | None, float | None]:
+        source = next(iter(_paths(self._entry, "source")), "source")
+        names = f"{source}/distance", f"{self._holder}/distance"
+        return hdf5.distances(self._entry, *names, self.notes)

@@ -29,13 +29,13 @@ def millimetres(value: float, unit: str) -> float | None:
     return float(f"{value * _MILLIMETRES[unit]:.7g}")
 
 
-def parse_pixel_size(size: float | str) -> float | None:
+def parse_length(size: float | str, what: str = "pixel size") -> float | None:
     """Millimetres from a number of them, or from text such as ``0.65um``. ``none`` gives None."""
     if (text := str(size).strip()).lower() == "none":
         return None
     found = re.fullmatch(rf"({NUMBER})\s*(\D*)", text)
     if not found or (length := millimetres(float(found[1]), found[2] or "mm")) is None:
-        raise ScanError(f"pixel size {text!r} is not a positive length, such as 0.65um or 0.1mm")
+        raise ScanError(f"{what} {text!r} is not a positive length, such as 0.65um or 0.1mm")
     return length
 
 

@@ -1,0 +1,79 @@
+"""A fit's chain of operators, and what it makes of a volume."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import warp as wp
+
+import xraygrad as xg
+from xraygrad.ct._rays import Rays
+from xraygrad.ct._scan import Floats
+from xraygrad_kernels.calibration import from_units
+
+Array: TypeAlias = "wp.array[Any, Any]"
+
+
+class Model:
+    """Planned operators that run in order, the weighted losses among them, and the unknowns."""
+
+    def __init__(self, workspace: xg.Workspace) -> None:
+        self.workspace = workspace
+        self._steps: list[Callable[[], Any]] = []
+        self._losses: list[tuple[float, Array]] = []
+        self.unknowns: list[Array] = []
+
+    def array(self, values: Any, dtype: type = wp.float32, fitted: bool = False) -> Array:
+        return wp.array(values, dtype=dtype, device=self.workspace.device, requires_grad=fitted)
+
+    def then(self, operator: Any, *inputs: Any, **keywords: Any) -> Any:
+        self._steps.append(xg.plan(operator, *inputs, workspace=self.workspace, **keywords).run)
+        return self._steps[-1]()
+
+    def add(self, weight: float, operator: Any, *inputs: Any, **keywords: Any) -> None:
+        out = self.array([0], wp.float64, fitted=True)
+        self._losses.append((weight, self.then(operator, *inputs, out=out, **keywords)))
+
+    def launch(self, kernel: wp.Kernel, size: int, *inputs: Any) -> Array:
+        """The output of a Warp kernel, which is its last argument."""
+        out, device = self.array(np.zeros(size), fitted=True), self.workspace.device
+        self._steps.append(functools.partial(wp.launch, kernel, size, inputs, [out], device=device))
+        self._steps[-1]()
+        return out
+
+    def unknown(self, start: Any, unit: float) -> Array:
+        """Values that the optimiser moves from their start, in steps of this unit."""
+        self.unknowns.append(change := self.array(np.zeros(len(start)), fitted=True))
+        return self.launch(from_units, len(start), self.array(start), unit, change)
+
+    def __call__(self) -> list[tuple[float, Array]]:
+        for step in self._steps:
+            step()
+        return self._losses
+
+
+class Spectrum(NamedTuple):
+    """A few energies that stand for the beam, with attenuation relative to the volume's."""
+
+    weights: list[float]
+    mu: list[float]
+
+    def depth(self, paths: Floats) -> Floats:
+        from scipy.special import logsumexp
+
+        return -logsumexp(-paths[..., None] * self.mu, b=self.weights, axis=-1)
+
+    def paths(self, depth: Floats) -> Floats:
+        """The inverse of ``depth``."""
+        table = np.sinh(np.linspace(-3, 7, 4001))
+        return np.interp(depth, self.depth(table), table).astype(np.float32)
+
+
+def optical_depths(model: Model, volume: Array, rays: Rays, spectrum: Spectrum | None) -> Array:
+    """What a settled instrument measures of a volume."""
+    pose = rays.pose(volume.shape[-1])
+    paths = model.then(xg.project, volume, rays.geometry(), pose=pose and model.array(pose))
+    if spectrum is None:
+        return paths
+    return model.then(xg.transmit_spectral, paths, *map(model.array, spectrum), logged=True)
