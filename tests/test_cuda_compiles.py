@@ -18,6 +18,7 @@ from xraygrad_kernels import (
     parallel_beam,
     ray_gather,
     ray_march,
+    ray_slopes,
     ray_table,
     spectral,
     stacks,
@@ -137,12 +138,12 @@ def test_the_projectors(slices, ptx):
 def test_the_projectors_for_any_rays(planar, ptx):
     for kernel in (
         ray_march.project_kernel(planar, planar),
-        ray_march.slopes_kernel(planar),
+        ray_slopes.slopes_kernel(planar),
         ray_gather.upright_kernel(1 if planar else 16, planar, planar),
         ray_gather.swap_kernel() if planar else ray_gather.leaning_kernel(True),
     ):
         assert ".local" not in ptx(kernel), "sums have spilled out of registers"
-    ptx(ray_table.table_kernel() if planar else ray_table.parameters_kernel())
+    ptx(ray_table.table_kernel() if planar else ray_slopes.parameters_kernel())
 
 
 @pytest.mark.parametrize(("real", "logged"), [(wp.float32, False), (wp.float64, True)])

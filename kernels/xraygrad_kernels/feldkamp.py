@@ -11,7 +11,7 @@ import warp as wp
 
 from xraygrad_kernels.build import Kernel, arguments, kernel
 from xraygrad_kernels.memory import block_loader, loader, storer
-from xraygrad_kernels.ray_table import centred
+from xraygrad_kernels.placement import centred
 
 _load, _load_turn = loader(wp.float32), block_loader(wp.vec2)
 _store = storer(wp.float32, wp.float64, False)

@@ -13,17 +13,16 @@ import warp as wp
 from xraygrad_kernels.bits import floored, fma, hat, quotient, rounded_integer, rounder
 from xraygrad_kernels.build import Kernel, arguments, kernel, per_backend
 from xraygrad_kernels.memory import loader, storer
+from xraygrad_kernels.placement import EXTENT, centred
 from xraygrad_kernels.ray_march import crossing, ordered
 from xraygrad_kernels.ray_table import (
     CAMERA,
     DIRECTION,
-    EXTENT,
     MOMENT,
     SOURCE,
     VIEW_ROWS,
     any_leaning,
     at_pixel,
-    centred,
     fastest_axis,
     step,
     step_length,

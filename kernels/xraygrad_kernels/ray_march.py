@@ -1,4 +1,4 @@
-"""Joseph's projector for rays in any direction, and its derivative in those rays.
+"""Joseph's projector for rays in any direction.
 
 A ray steps from plane to plane along the axis that it crosses fastest, and interpolates between
 four voxels in each. Vectors are *ordered* with that axis first, and otherwise z last. *Planar* rays
@@ -12,28 +12,25 @@ import warp as wp
 
 from xraygrad_kernels.bits import floored, fma, rounded_integer, rounder
 from xraygrad_kernels.build import Kernel, arguments, kernel, on_cuda, per_backend
-from xraygrad_kernels.memory import loader, storer
+from xraygrad_kernels.memory import storer
+from xraygrad_kernels.placement import EXTENT, centred
 from xraygrad_kernels.ray_table import (
     DIRECTION,
-    EXTENT,
     MOMENT,
-    SLOPES,
     SOURCE,
     at_pixel,
-    centred,
     fastest_axis,
     step_length,
     view_row,
 )
-from xraygrad_kernels.reduction import block_size, warp_size, warp_sum
+from xraygrad_kernels.reduction import block_size
 from xraygrad_kernels.status import halted, raise_flags
 
 #: Steps that are summed in float32 before they join a float64 total.
 RUN = wp.constant(8)
-_load = loader(wp.float32)
-_load_wide, _store_wide = loader(wp.float64), storer(wp.float64, wp.float64, False)
-_Sums, _Totals = (wp.types.vector(5, real) for real in (wp.float32, wp.float64))
-_Arguments: Any = arguments(
+_store_wide = storer(wp.float64, wp.float64, False)
+Sums = wp.types.vector(5, wp.float32)
+Marching: Any = arguments(
     **EXTENT,
     **dict.fromkeys(("table", "volume", "projections", "partials"), wp.uint64),
     **dict.fromkeys(("x_stride", "y_stride", "z_stride"), wp.int32),
@@ -48,7 +45,7 @@ _Arguments: Any = arguments(
 
 
 @wp.struct
-class _Ray:
+class Ray:
     start: wp.vec2  # where it crosses the grid's middle plane
     slope: wp.vec2
     middle: float
@@ -66,12 +63,6 @@ def ordered(v: Any, axis: int) -> Any:
 
 
 @wp.func
-def _unordered(v: wp.vec3, axis: int) -> wp.vec3:
-    y = wp.where(axis == 0, v[1], wp.where(axis == 1, v[0], v[2]))
-    return wp.vec3(wp.where(axis == 0, v[0], v[1]), y, wp.where(axis == 2, v[0], v[2]))
-
-
-@wp.func
 def crossing(n: wp.vec3, axis: int) -> wp.vec2:
     """Where a ray crosses the middle plane of an axis, times its speed along that axis."""
     moment = ordered(n, axis) * wp.where(axis == 1, -1.0, 1.0)
@@ -79,7 +70,7 @@ def crossing(n: wp.vec3, axis: int) -> wp.vec2:
 
 
 @wp.func
-def _place(a: _Arguments, view: int, down: int, along: int, thread: int) -> wp.vec3i:
+def thread_place(a: Marching, view: int, down: int, along: int, thread: int) -> wp.vec3i:
     """A thread's row, column and part. Neighbouring threads get neighbouring voxels."""
     rays = a.tall * a.wide
     by_step = a.x_stride == 1 and fastest_axis(view_row(a.table, view, DIRECTION)) == 0
@@ -88,7 +79,7 @@ def _place(a: _Arguments, view: int, down: int, along: int, thread: int) -> wp.v
     return wp.vec3i(down * a.tall + ray % a.tall, along * a.wide + ray // a.tall, part)
 
 
-class _Marcher(NamedTuple):
+class Marcher(NamedTuple):
     aim: Any
     locate: Any
     interpolate: Any
@@ -97,7 +88,7 @@ class _Marcher(NamedTuple):
 
 
 @cache
-def _marcher(planar: bool) -> _Marcher:
+def marcher(planar: bool) -> Marcher:
     fetch = per_backend("return __ldg(v + k);", "return v[k];")
     above = "0.f, 0.f" if planar else "get(i0 & k1, at + s[2]), get(i1 & k1, at + s[1] + s[2])"
 
@@ -125,8 +116,8 @@ def _marcher(planar: bool) -> _Marcher:
         """Four neighbours in plane j. Unless all are known to be inside, those outside are 0."""
 
     @wp.func
-    def aim(a: _Arguments, view: int, row: int, d: wp.vec3, n: wp.vec3, axis: int) -> _Ray:
-        ray = _Ray()
+    def aim(a: Marching, view: int, row: int, d: wp.vec3, n: wp.vec3, axis: int) -> Ray:
+        ray = Ray()
         ray.size = ordered(wp.vec3i(a.nx, a.ny, a.nz), axis)
         ray.stride = ordered(wp.vec3i(a.x_stride, a.y_stride, a.z_stride), axis)
         ray.origin = wp.where(planar, row * a.z_stride, 0)
@@ -159,7 +150,7 @@ def _marcher(planar: bool) -> _Marcher:
     # region book:march
     @wp.func(inline=True)
     def interpolate(
-        volume: wp.uint64, ray: _Ray, j: int, cell: wp.vec2i, f: wp.vec2, inside: bool
+        volume: wp.uint64, ray: Ray, j: int, cell: wp.vec2i, f: wp.vec2, inside: bool
     ) -> wp.vec3:
         """The value at a fraction f into a cell of plane j, and its slope along each side."""
         live = wp.uint32(j - ray.first) < wp.uint32(ray.count)
@@ -176,7 +167,7 @@ def _marcher(planar: bool) -> _Marcher:
             )
 
     @wp.func(inline=True)
-    def locate(ray: _Ray, t: float) -> tuple[wp.vec2i, wp.vec2]:
+    def locate(ray: Ray, t: float) -> tuple[wp.vec2i, wp.vec2]:
         """The cell that the ray meets t planes from the middle one, and the fraction into it."""
         cell = wp.vec2i()
         f = wp.vec2(0.5)
@@ -189,7 +180,7 @@ def _marcher(planar: bool) -> _Marcher:
         # endregion book:march
 
     @wp.func(inline=True)
-    def is_inside(ray: _Ray, first: int, last: int) -> bool:
+    def is_inside(ray: Ray, first: int, last: int) -> bool:
         """Whether these steps, and so all between, have all their neighbours in the grid."""
         one, _f = locate(ray, float(first) - ray.middle)
         other, _g = locate(ray, float(last) - ray.middle)
@@ -203,37 +194,37 @@ def _marcher(planar: bool) -> _Marcher:
         return inside
 
     @wp.func(inline=True)
-    def add_up(a: _Arguments, ray: _Ray, run: int, inside: bool) -> tuple[_Sums, float]:
+    def add_up(a: Marching, ray: Ray, run: int, inside: bool) -> tuple[Sums, float]:
         """Over a run: the sums of the value, of its two slopes, and of each slope times the
         plane's position; and the least fraction into a cell."""
-        s = _Sums()
+        s = Sums()
         least = float(1.0)
         for k in range(RUN):
             t = fma(float(k), float(a.parts), float(run) - ray.middle)
             cell, f = locate(ray, t)
             v = interpolate(a.volume, ray, run + k * a.parts, cell, f, inside)
-            s = _Sums(s[0] + v[0], s[1] + v[1], s[2] + v[2], fma(t, v[1], s[3]), fma(t, v[2], s[4]))
+            s = Sums(s[0] + v[0], s[1] + v[1], s[2] + v[2], fma(t, v[1], s[3]), fma(t, v[2], s[4]))
             least = wp.min(least, wp.min(f))
         return s, least
 
-    return _Marcher(aim, locate, interpolate, is_inside, add_up)
+    return Marcher(aim, locate, interpolate, is_inside, add_up)
 
 
 @cache
 def project_kernel(planar: bool, accumulate: bool) -> Kernel:
     """A block for each tile of each view. Rays in several parts go to ``partials``, part first."""
-    aim, _, _, is_inside, add_up = _marcher(planar)
+    aim, _, _, is_inside, add_up = marcher(planar)
     store = storer(wp.float32, wp.float64, accumulate)
 
-    @kernel("march", _Arguments, launch_bounds=(256, 4))
-    def march(a: _Arguments) -> None:
+    @kernel("march", Marching, launch_bounds=(256, 4))
+    def march(a: Marching) -> None:
         item = a.first + wp.tid()
         tile = item // block_size()
         across = (a.columns + a.wide - 1) // a.wide
         # On CUDA a band of rows goes through every view while its slices are in the cache.
         view = wp.where(on_cuda(), tile // across % a.views, tile // across // a.rows)
         down = wp.where(on_cuda(), tile // across // a.views, tile // across % a.rows)
-        place = _place(a, view, down, tile % across, item % block_size())
+        place = thread_place(a, view, down, tile % across, item % block_size())
         if halted(a.status) or place[0] >= a.rows or place[1] >= a.columns:
             return
         row = centred(place[0], a.rows)
@@ -257,97 +248,3 @@ def project_kernel(planar: bool, accumulate: bool) -> Kernel:
             raise_flags(a.status, wp.where(store(a.projections, at, total), 0, a.flag))
 
     return march
-
-
-@cache
-def slopes_kernel(planar: bool) -> Kernel:
-    """The derivative of Σ projections·(line integrals) in each view's d and n.
-
-    Each warp leaves its sums in ``partials``, as [view][slope][warp].
-    """
-    aim, locate, interpolate, _, add_up = _marcher(planar)
-
-    @wp.func
-    def sums_along(a: _Arguments, aimed: _Ray, part: int) -> _Totals:
-        # On a cell's edge, as nearly as float32 can tell, the slope is the mean of those on either
-        # side. A nudge puts every such sample just inside the upper cell.
-        nudge = 6.0e-8 * float(wp.max(wp.max(aimed.size), 32))
-        ray = aimed
-        ray.start = aimed.start + wp.vec2(nudge)
-        totals = _Totals()
-        for run in range(part, ray.first + ray.count, RUN * a.parts):
-            if run + RUN * a.parts > ray.first:
-                s, least = add_up(a, ray, run, False)
-                kinks = wp.where(least < 2.0 * nudge, RUN, 0)
-                for j in range(run, run + kinks * a.parts, a.parts):
-                    t = float(j) - ray.middle
-                    cell, f = locate(ray, t)
-                    edge = wp.vec2i(int(f[0] < 2.0 * nudge), int(f[1] < 2.0 * nudge))
-                    before = interpolate(a.volume, ray, j, cell - edge, f + wp.vec2(edge), False)
-                    bend = 0.5 * (before - interpolate(a.volume, ray, j, cell, f, False))
-                    v = wp.cw_mul(bend, wp.vec3(0.0, float(edge[0]), float(edge[1])))
-                    s += _Sums(0.0, v[1], v[2], t * v[1], t * v[2])
-                totals += _Totals(s)
-        return totals
-
-    @wp.func
-    def slopes_of(a: _Arguments, view: int, place: wp.vec3i) -> tuple[wp.vec3, wp.vec3]:
-        """One line integral's derivative in its ray's d and n."""
-        row = centred(place[0], a.rows)
-        column = centred(place[1], a.columns)
-        d = at_pixel(a.table, view, DIRECTION, column, row)
-        n = at_pixel(a.table, view, MOMENT, column, row)
-        sides = wp.vec3(a.dx, a.dy, a.dz)
-        axis = fastest_axis(d)
-        # A diagonal ray has a kink too, between stepping along x and along y.
-        ways = wp.where(axis < 2 and wp.abs(wp.abs(d[0]) - wp.abs(d[1])) < 2.0e-7, 2, 1)
-        of_d = wp.vec3()
-        of_n = wp.vec3()
-        for _way in range(ways):
-            s = _Sums(sums_along(a, aim(a, view, place[0], d, n, axis), place[2]))
-            along = ordered(d, axis)
-            start = crossing(n, axis)
-            rate = 1.0 / along[0]
-            spread = s[1] * start[0] + s[2] * start[1] + s[3] * along[1] + s[4] * along[2]
-            stretch = wp.cw_mul(d, sides)
-            of_d += _unordered(wp.vec3(-s[0] - spread * rate, s[3], s[4]) * rate, axis)
-            of_d += wp.cw_mul(stretch, sides) * (s[0] / wp.length_sq(stretch))
-            of_n += _unordered(wp.vec3(0.0, s[2], -s[1]) * wp.where(axis == 1, -rate, rate), axis)
-            axis = 1 - axis
-        length = step_length(d, sides) / float(ways)
-        return of_d * length, of_n * length
-
-    @kernel("ray_slopes", _Arguments, launch_bounds=(256, 3))
-    def ray_slopes(a: _Arguments) -> None:
-        if halted(a.status):
-            return
-        item = a.first + wp.tid()
-        # Start where the forward pass ended, which may still be in the cache.
-        block = a.items // block_size() - 1 - item // block_size()
-        view = block // a.groups
-        group = block % a.groups
-        warps = block_size() // warp_size()
-        warp = group * warps + item % block_size() // warp_size()
-        across = (a.columns + a.wide - 1) // a.wide
-        for tile in range(group, across * ((a.rows + a.tall - 1) // a.tall), a.groups):
-            place = _place(a, view, tile // across, tile % across, item % block_size())
-            of_d = wp.vec3()
-            of_n = wp.vec3()
-            seed = wp.float64(0)
-            if place[0] < a.rows and place[1] < a.columns:
-                of_d, of_n = slopes_of(a, view, place)
-                pixel = (view * a.rows + place[0]) * a.columns + place[1]
-                seed = wp.float64(_load(a.projections, wp.int64(pixel))) * a.unit
-            lever = wp.vec3d(wp.vec3(1.0, centred(place[1], a.columns), centred(place[0], a.rows)))
-            for half in range(2):
-                slope = wp.vec3d(wp.where(half == 0, of_d, of_n)) * seed
-                for k in range(9):
-                    total = warp_sum(lever[k // 3] * slope[k % 3])
-                    if item % warp_size() == 0:
-                        at = wp.int64(view * SLOPES + 9 * half + k) * wp.int64(a.groups * warps)
-                        at += wp.int64(warp)
-                        if tile != group:
-                            total += _load_wide(a.partials, at)
-                        _store_wide(a.partials, at, total)
-
-    return ray_slopes

@@ -32,15 +32,14 @@ def _voxel(a: _Arguments, z: int, y: int, x: int) -> float:
 def variation(a: _Arguments, z: int, y: int, x: int) -> tuple[float, wp.vec3]:
     """One voxel's term, and its derivative in the three forward differences."""
     ahead = wp.vec3(_voxel(a, z + 1, y, x), _voxel(a, z, y + 1, x), _voxel(a, z, y, x + 1))
-    g = ahead - wp.vec3(_voxel(a, z, y, x))
-    k = exponent(wp.max(wp.max(wp.abs(g)), a.smoothing))  # scaled by 2^-k, squares stay in range
-    g *= pow2(-k, 1.0)
+    steps = ahead - wp.vec3(_voxel(a, z, y, x))
+    k = exponent(wp.max(wp.max(wp.abs(steps)), a.smoothing))  # over 2^k, squares stay in range
+    g = steps * pow2(-k, 1.0)
     s = a.smoothing * pow2(-k, 1.0)
-    square = wp.dot(g, g)
-    root = wp.sqrt(square + s * s)
+    root = wp.sqrt(wp.dot(g, g) + s * s)
     if root == 0.0:
         return 0.0, wp.vec3()
-    return square / (root + s) / pow2(-k, 1.0), g * (1.0 / root)  # root - s, without cancelling
+    return wp.dot(g * (1.0 / (root + s)), steps), g * (1.0 / root)  # root - s, with no cancelling
     # endregion book:variation
 
 

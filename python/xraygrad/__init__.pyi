@@ -3,6 +3,7 @@ from xraygrad import ct as ct
 from xraygrad._define_loss import define_loss as define_loss
 from xraygrad._diffraction import Diffraction as Diffraction
 from xraygrad._errors import ContractError as ContractError
+from xraygrad._errors import DeviceMemoryError as DeviceMemoryError
 from xraygrad._errors import GradientRangeError as GradientRangeError
 from xraygrad._errors import NumericalError as NumericalError
 from xraygrad._errors import TransmissionError as TransmissionError

@@ -109,7 +109,11 @@ def require_number(name: str, value: object, domain: Domain = FINITE) -> float:
     """Return ``value`` as a float if it is a number in the domain."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ContractError(f"{name} must be a number, not {type(value).__name__}")
-    if not domain.holds(number := float(value)):
+    try:
+        number = float(value)
+    except OverflowError:
+        raise ContractError(f"{name} is too large a number for float64") from None
+    if not domain.holds(number):
         raise ContractError(f"{name}={number} must be {domain.rule}")
     return number
 

@@ -14,6 +14,7 @@ from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 import warp as wp
 
 from xraygrad._arguments import Array, Tabled, byte_size, find_overlap, require_array
+from xraygrad._device import room_for
 from xraygrad._errors import ContractError
 from xraygrad._launch import Launches, compiling
 from xraygrad._recipe import Arrays, Recipe, gradient_name
@@ -81,7 +82,8 @@ class Prepared(Generic[R]):
             active = recording and bool(active_inputs(self.recipe, arrays))
             device = self.workspace.device
             for name, (shape, dtype, *_) in self._missing.items():
-                arrays[name] = wp.empty(shape, dtype=dtype, device=device, requires_grad=active)
+                with room_for(f"{self.definition.name}'s {name}"):
+                    arrays[name] = wp.empty(shape, dtype, device=device, requires_grad=active)
             self.workspace._after_allocation()
 
     def validate(self, arrays: Arrays, work: Launches | None) -> None:

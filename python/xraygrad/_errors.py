@@ -21,6 +21,10 @@ class GradientRangeError(NumericalError):
     """A gradient is infinite or NaN. See :doc:`/workspaces`."""
 
 
+class DeviceMemoryError(XraygradError, MemoryError, RuntimeError):
+    """The device has no room for an array. See :doc:`/workspaces`."""
+
+
 def one_line(failure: Exception) -> str:
     """A library's complaint, fit for the end of ours."""
     return " ".join(str(failure).split())

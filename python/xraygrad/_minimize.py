@@ -1,19 +1,23 @@
-"""Bounded L-BFGS over a taped objective: the evaluations, the line search and when to stop."""
+"""Bounded L-BFGS over a taped objective: the line search, and when to stop."""
 
 import dataclasses
 import math
+import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import warp as wp
 
-from xraygrad._arguments import REALS, Array, require_array, require_count, require_number
+from xraygrad._arguments import Array, require_array, require_count
+from xraygrad._device import room_for
 from xraygrad._errors import ContractError, GradientRangeError, NumericalError
 from xraygrad._lbfgs import Bound, Measures, Vectors
-from xraygrad._tape import Backward, active_tape
-from xraygrad._workspace import Workspace, default_workspace, raise_for
+from xraygrad._objective import Losses, Objective
+from xraygrad._tape import active_tape
+from xraygrad._workspace import Workspace, default_workspace
 
-Losses: TypeAlias = Array | Sequence[tuple[float, Array]]
+#: Warp has one active tape and one current stream for all threads, so their runs take turns.
+_turn = threading.RLock()
 _TRIALS = 40
 _SUFFICIENT_DECREASE, _STILL_STEEP = 1e-4, 0.9
 
@@ -37,83 +41,10 @@ class _Point(NamedTuple):
     sums: Measures
 
 
-class _Objective:
-    """Evaluates the caller's function and gradient, leaving earlier status flags as they were."""
-
-    def __init__(
-        self, function: Callable[[], Losses], x: Sequence[Array], workspace: Workspace
-    ) -> None:
-        self._function, self._x = function, x
-        self._earlier: dict[Workspace, int] = {}
-        self._flags(workspace)
-        #: The relative spacing of the coarsest loss's values.
-        self.epsilon = 2.0**-52
-
-    def _flags(self, workspace: Workspace) -> int:
-        """Take a workspace's flags. Those found when it is first seen are the caller's."""
-        if flags := workspace._status.read()[0]:
-            workspace.clear_status()
-        if workspace in self._earlier:
-            return flags
-        self._earlier[workspace] = flags
-        return 0
-
-    def restore_flags(self) -> None:
-        for workspace, flags in self._earlier.items():
-            workspace.clear_status()
-            workspace._status.raise_flags(flags)
-
-    def _terms(self, returned: object) -> dict[Array, float]:
-        pairs = [(1.0, returned)] if isinstance(returned, wp.array) else returned
-        if not isinstance(pairs, Sequence) or not all(
-            isinstance(pair, Sequence) and len(pair) == 2 for pair in pairs
-        ):
-            raise ContractError(
-                "objective must return a one-element loss, or a list of (weight, loss) pairs, "
-                f"not {returned!r}"
-            )
-        terms: dict[Array, float] = {}
-        for weight, loss in pairs:
-            require_array("the objective's loss", loss, REALS, (1,))
-            terms[loss] = terms.get(loss, 0.0) + require_number("a loss's weight", weight)
-            self.epsilon = max(self.epsilon, 2.0**-23 * (loss.dtype is wp.float32))
-        if all(loss.grad is None for loss in terms):
-            raise ContractError(
-                "the objective's loss has no .grad: it must depend on x, through arrays "
-                "created with requires_grad=True"
-            )
-        return terms
-
-    def __call__(self) -> float:
-        """The loss, with its gradient in ``x.grad``."""
-        tape = wp.Tape()
-        try:
-            with tape:
-                terms = self._terms(self._function())
-            for launch in tape.launches:  # a tape knows kernels' gradients only after a backward
-                for argument in () if callable(launch) else (*launch[3], *launch[4]):
-                    tape.get_adjoint(argument)
-            for array in self._x:
-                tape.get_adjoint(array)
-            tape.zero()
-            for loss, weight in terms.items():
-                if loss.grad is not None:
-                    loss.grad.fill_(weight)
-            tape.backward()
-        finally:
-            used = [step.workspace for step in tape.launches if isinstance(step, Backward)]
-            flags = [self._flags(workspace) for workspace in {*self._earlier, *used}]
-        total = sum(weight * float(loss.numpy()[0]) for loss, weight in terms.items())
-        if not math.isfinite(total):
-            raise NumericalError(f"the objective gave a loss of {total}")
-        raise_for(max(flags), "the objective")
-        return total
-
-
 class _Search:
     """The state of one run."""
 
-    def __init__(self, objective: _Objective, vectors: Vectors) -> None:
+    def __init__(self, objective: Objective, vectors: Vectors) -> None:
         self._objective, self._vectors = objective, vectors
         vectors.move(0.0)  # into the bounds
         self.point = self._evaluate()
@@ -271,11 +202,11 @@ def minimize(
     if active_tape(workspace.device) is not None:
         raise ContractError("minimize records tapes of its own: call it outside `with wp.Tape()`")
     bounds = _for_each("lower", lower, len(arrays)), _for_each("upper", upper, len(arrays))
-    with wp.ScopedStream(workspace.stream, sync_exit=True):
+    with _turn, room_for("minimize"), wp.ScopedStream(workspace.stream, sync_exit=True):
         vectors = Vectors(arrays, *bounds, workspace)
         vectors.measure()
         vectors.accept(remember=False)
-        taped = _Objective(objective, list(arrays.values()), workspace)
+        taped = Objective(objective, list(arrays.values()), workspace)
         try:
             search = _Search(taped, vectors)
             converged, message = search.run(limit, callback)

@@ -29,7 +29,7 @@ from xraygrad._slice_projector import SliceProjector
 from xraygrad._validation import finite_scan
 from xraygrad._workspace import Workspace
 from xraygrad_kernels.domains import FINITE
-from xraygrad_kernels.ray_table import PARAMETERS
+from xraygrad_kernels.placement import PARAMETERS
 from xraygrad_kernels.stacks import bordered
 from xraygrad_kernels.status import Flag
 

@@ -11,7 +11,7 @@ from xraygrad._geometry import SOUND, ConeBeam, Geometry, ParallelBeam
 from xraygrad._grid import HEADER, fold_step, one_wave
 from xraygrad._recipe import Arrays, Scan, Scratch, Step, gradient_name
 from xraygrad._workspace import Workspace
-from xraygrad_kernels import ray_gather, ray_march, ray_table
+from xraygrad_kernels import ray_gather, ray_march, ray_slopes, ray_table
 from xraygrad_kernels.domains import FINITE
 from xraygrad_kernels.program import Operand, Role
 from xraygrad_kernels.status import Flag
@@ -141,18 +141,18 @@ class RayProjector:
         views, rays = fields["views"], math.prod(self._shapes[1])
         blocks = 4 * one_wave(self._device) // 256 if self._cuda else 64
         groups = min(self._tiles(fields), -(-blocks // max(views, 1)))
-        warps, size = groups * (8 if self._cuda else 1), views * ray_table.SLOPES
+        warps, size = groups * (8 if self._cuda else 1), views * ray_slopes.SLOPES
         partials = used.then(8 * size * warps)
         slopes = partials.then(8 * size)
         fields |= {"partials": partials, "groups": groups}
         outputs = {gradient_name(name): gradient_name(name) for name in wanted}
         last = self._placing | outputs | {"slopes": slopes, "accumulate": int(add)}
-        march = ray_march.slopes_kernel(self._planar)
+        march = ray_slopes.slopes_kernel(self._planar)
         return [
             *steps,
             Step(march, views * groups * self._threads, fields, rays * max(self._shapes[0])),
             fold_step(
                 partials, Operand("", Role.ELEMENT, wp.float64), size, warps, self._cuda, out=slopes
             ),
-            Step(ray_table.parameters_kernel(), self._threads, last, 0),
+            Step(ray_slopes.parameters_kernel(), self._threads, last, 0),
         ]

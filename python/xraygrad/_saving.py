@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +21,16 @@ def writable(paths: list[Path], error: type[Exception]) -> list[Path]:
     for taken in filter(Path.is_dir, paths):
         raise error(f"{taken}: a folder of that name is in the way")
     return paths
+
+
+def require_apart(
+    outputs: Sequence[Path], inputs: Iterable[Path], what: str, error: type[Exception]
+) -> None:
+    """Refuse to write over a file that is read, under whatever name."""
+    existing = [output for output in outputs if output.exists()]
+    for path in inputs if existing else ():
+        if path.exists() and any(map(path.samefile, existing)):
+            raise error(f"{path}: the output would overwrite {what}: choose another with -o")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Recording a call on a Warp tape, and its backward pass."""
 
+import threading
 import traceback
 from collections.abc import Callable
 from functools import cache
@@ -15,10 +16,23 @@ from xraygrad._recipe import Arrays, Recipe, gradient_name, seed_name
 from xraygrad._workspace import Workspace, same_stream
 
 
+class _ThreadsTape(wp.Tape):
+    """A tape that the operators of other threads stay off. Warp's own records every thread."""
+
+    thread: int
+
+
+def threads_tape() -> wp.Tape:
+    """A new one, for the calling thread."""
+    tape = _ThreadsTape()  # type: ignore[no-untyped-call]
+    tape.thread = threading.get_ident()
+    return tape
+
+
 def active_tape(device: wp.Device) -> wp.Tape | None:
     """The tape of the enclosing ``with wp.Tape()``. Warp has no public way to ask."""
     tape: wp.Tape | None = device.runtime.tape
-    return tape
+    return None if isinstance(tape, _ThreadsTape) and tape.thread != threading.get_ident() else tape
 
 
 def active_inputs(recipe: Recipe[Any], arrays: Arrays) -> tuple[str, ...]:

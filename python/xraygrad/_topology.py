@@ -16,9 +16,9 @@ from xraygrad._arguments import (
     require_count,
     scalars_of,
 )
+from xraygrad._device import resolve_device
 from xraygrad._errors import ContractError
 from xraygrad._registry import Registered
-from xraygrad._workspace import resolve_device
 from xraygrad_kernels.restraints import CROWD
 
 Integers = npt.NDArray[np.int64]

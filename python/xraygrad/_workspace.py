@@ -9,29 +9,13 @@ from typing import Any
 import warp as wp
 
 from xraygrad._arguments import Array
+from xraygrad._device import resolve_device, room_for
 from xraygrad._errors import ContractError, GradientRangeError, NumericalError
 from xraygrad_kernels.status import STATUS_WORDS, Flag
 
 #: Room for the partial sums of every total that one kernel can compute.
 _REDUCTION_BYTES = 2**20
 _defaults = threading.local()
-#: Two threads that start Warp at once get a runtime each, and tapes that miss their calls.
-_starting = threading.Lock()
-
-
-def resolve_device(device: wp.DeviceLike) -> wp.Device:
-    """Warp's device of that name, or an error that says why there is none."""
-    with _starting:
-        wp.init()
-    if isinstance(device, str) and device.startswith("cuda") and not wp.is_cuda_available():
-        raise ContractError(
-            f"device {device!r} was asked for, but no CUDA device is available: use 'cpu'"
-        )
-    try:
-        return wp.get_device(device)
-    except (ValueError, RuntimeError, IndexError):
-        known = ", ".join(str(d) for d in wp.get_devices())
-        raise ContractError(f"there is no device {device!r}; this machine has {known}") from None
 
 
 def same_stream(a: wp.Stream | None, b: wp.Stream | None) -> bool:
@@ -160,7 +144,8 @@ class Workspace:
     def _lasting(self, allocate: Callable[[], Any]) -> Any:
         """Allocate memory that is valid at once, even if a graph is being captured."""
         if not self._is_capturing():
-            made = allocate()
+            with room_for("the workspace"):
+                made = allocate()
             self._after_allocation()
             return made
 

@@ -32,7 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     options = _parser().parse_args(arguments)
     try:
-        options.run(options)
+        from xraygrad._device import room_for  # which loads Warp, as --help need not
+
+        with room_for("the command"):
+            options.run(options)
     except (xg.XraygradError, OSError, MemoryError) as failure:
         print(f"xraygrad: error: {str(failure) or 'out of memory'}", file=sys.stderr)
         return 1

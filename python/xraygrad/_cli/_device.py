@@ -16,11 +16,13 @@ def start(device: str | None) -> Any:
     """The device, with Warp's remarks on drivers sent to stdout: stderr is for failures."""
     import warp as wp
 
+    from xraygrad._device import start_warp
+
     wp.config.log_level = wp.LOG_WARNING
     stderr = os.dup(2)
     try:
         os.dup2(1, 2)
-        wp.init()
+        start_warp()
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)

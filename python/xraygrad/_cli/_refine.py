@@ -2,9 +2,11 @@
 
 import argparse
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xraygrad._cli._device import add_device, start
+from xraygrad._saving import require_apart
 
 if TYPE_CHECKING:
     from xraygrad.crystal import Cycle
@@ -104,11 +106,8 @@ def _run(options: argparse.Namespace) -> None:
     from_pdb = model.structure.input_format.name == "Pdb"
     outputs = output_paths(options.output or ("refined.pdb" if from_pdb else "refined.cif"))
     model_bytes(model, outputs[0])  # refuse now what could not be written later
-    for path in (options.model, options.data, *options.ligand):
-        if any(out.exists() and os.path.exists(path) and out.samefile(path) for out in outputs):
-            raise crystal.CrystalError(
-                f"{path}: the output would overwrite it: choose another with -o"
-            )
+    inputs = map(Path, (options.model, options.data, *options.ligand))
+    require_apart(outputs, inputs, "it", crystal.CrystalError)
     restraints, notes = None, ["There is no monomer library, so the geometry is not scored"]
     if options.cycles or options.monomers or os.environ.get("CLIBD_MON"):
         restraints = crystal.build_restraints(model, options.monomers, options.ligand)

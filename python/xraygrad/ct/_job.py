@@ -124,7 +124,7 @@ class Job:
 
     def survey(self, device: wp.Device) -> Survey:
         sample = self._read(self._rays.sample_rows())
-        with device_turn:
+        with device_turn():
             return survey(sample, self.settings, device)
 
     def reconstruct(

@@ -76,7 +76,7 @@ def reconstruct(
     if rays.is_cone:
         require_whole_cone(rays, needs, settings.size, device)
     needs.require(rows, device, what, remedy, held=1)
-    with device_turn:
+    with device_turn():
         found = survey(scan._rows(rays.sample_rows()), settings, device)
     slab = reconstruct_slab(scan, slice(None), found, settings, device, callback)
     report = make_report(

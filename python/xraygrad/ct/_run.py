@@ -11,6 +11,7 @@ from typing import Any
 
 import warp as wp
 
+from xraygrad._saving import require_apart
 from xraygrad.ct._binning import binned_shape
 from xraygrad.ct._checkpoint import Checkpoint, Plan
 from xraygrad.ct._job import Finished, Job
@@ -133,9 +134,9 @@ def reconstruct_to(
     rows = range(scan.shape[1])[choose_rows(slices, scan.shape[1])]
     job = Job(scan, rows, int(bin), settings, slab and int(slab))
     if isinstance(scan, ScanFile):
-        for output in filter(Path.exists, paths):
-            if any(output.samefile(file) for stack in scan._frames for file in stack.files):
-                raise ScanError(f"{output}: the output would overwrite the scan")
+        require_apart(
+            paths, (file for stack in scan._frames for file in stack.files), "the scan", ScanError
+        )
     checkpoint = Checkpoint(paths[0], job.request())
     try:
         with checkpoint.held(), hire(device, workers, scheduler) as hired:

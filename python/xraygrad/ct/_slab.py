@@ -1,15 +1,18 @@
 """Reconstructing some slices: the host's work before, the device's, and the host's after."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import warp as wp
 
 import xraygrad as xg
+from xraygrad._device import room_for
 from xraygrad.ct._fbp import Filtered
 from xraygrad.ct._fit import Callback, Factor, Fitted, fit_counts, to_host
 from xraygrad.ct._model import Model, optical_depths
@@ -18,10 +21,16 @@ from xraygrad.ct._settings import Settings
 from xraygrad.ct._sinograms import depths, over_views
 from xraygrad.ct._survey import Survey, explicable
 
-#: Warp has one active tape a process, and a slab may fill the device. Threads take turns.
-device_turn = threading.RLock()
+_turn = threading.RLock()
 #: Elements, below which a slab's scratch is not worth a pass of the garbage collector.
 _WORTH_COLLECTING = 2**18
+
+
+@contextlib.contextmanager
+def device_turn() -> Iterator[None]:
+    """A slab may fill the device, so threads take turns on it."""
+    with _turn, room_for("the reconstruction"):
+        yield
 
 
 class Slab(NamedTuple):
@@ -88,7 +97,7 @@ def reconstruct_slab(
     rays, paths = survey.rays(scan), survey.spectrum.paths(depth) if survey.spectrum else depth
     start = Filtered(paths, rays, exposure > 0, settings.size)
     del paths
-    with device_turn:
+    with device_turn():
         try:
             fitted = _solve(scan, start, gain, survey, settings, device, callback)
         finally:
