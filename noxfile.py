@@ -1,5 +1,7 @@
 """``nox`` runs lint, types, tests and book; ``nox -s bench`` measures speed."""
 
+import sys
+
 import nox
 
 nox.needs_version = ">=2025.2.9"
@@ -58,3 +60,9 @@ def bench(session: nox.Session) -> None:
         session.install("--no-deps", "nanodrr==0.1.7")
         session.install("roma", "jaxtyping", "platformdirs")
     session.run("python", "tests/benchmarks/run.py", *session.posargs)
+
+
+@nox.session(python=False)
+def figures(session: nox.Session) -> None:
+    """The book's tables of speeds, from files that ``nox -s bench -- --json FILE`` wrote."""
+    session.run(sys.executable, "tests/benchmarks/tables.py", *session.posargs)

@@ -162,6 +162,7 @@ def test_a_repeated_call_allocates_nothing_and_a_new_scalar_compiles_nothing(dev
         lambda x, out: xg.gaussian_xray_nll(x, x, x, reduction="none", out=out),
         lambda x, out: xg.project(x, xg.ParallelBeam([0], 1), out=out),
         lambda x, out: xg.total_variation(x, smoothing=1, out_grad_volume=out),
+        lambda x, out: xg.transmit_spectral(x, wp.ones(1), wp.ones(1), out=out),
     ],
 )
 def test_a_workspace_keeps_none_of_the_callers_arrays_alive(call):

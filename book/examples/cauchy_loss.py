@@ -1,6 +1,6 @@
-"""Define a loss that ignores outliers, and fit with it."""
+"""Define a loss that ignores outliers, and check its derivative."""
 
-# region book:example
+# region book:define
 import numpy as np
 import warp as wp
 
@@ -23,25 +23,11 @@ def derivative(input: wp.Float, target: wp.Float, scale: wp.Float):
 cauchy = xg.define_loss(
     "cauchy", value, derivative, parameters={"scale": 1.0}, domains={"scale": "(0, inf)"}
 )
+# endregion book:define
 
-# The depth of a foil from 2000 readings, one in twenty of them a stray hit on the detector.
-rng = np.random.default_rng(0)
-readings = rng.poisson(1000 * np.exp(-0.8), 2000) + 5000 * (rng.random(2000) < 0.05)
-measured, thickness = wp.array(readings, dtype=float), wp.zeros(2000, dtype=float)
-
-
-def fit(loss, **options):
-    level = wp.full(1, 500.0, requires_grad=True)  # one count, shared by every reading
-    xg.minimize(
-        lambda: loss(xg.transmit(thickness, level).counts, measured, **options),
-        level,
-        lower=0.0,
-        max_iterations=50,
-    )
-    return -np.log(level.numpy()[0] / 1000)
-
-
-robust, plain = fit(cauchy, scale=30.0), fit(xg.mse)
-print(f"true depth 0.8; cauchy finds {robust:.3f}, mse {plain:.3f}")
-assert abs(robust - 0.8) < 0.01 < abs(plain - 0.8)
-# endregion book:example
+# region book:check
+x, target, grad = np.linspace(-3, 3, 7), wp.array(np.ones(7)), wp.array(np.zeros(7))
+print(cauchy(wp.array(x), target, reduction="sum", out_grad_input=grad).numpy())
+up, down = (cauchy(wp.array(x + h), target, reduction="none").numpy() for h in (1e-6, -1e-6))
+assert np.allclose(grad.numpy(), (up - down) / 2e-6)
+# endregion book:check

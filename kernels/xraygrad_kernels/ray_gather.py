@@ -34,6 +34,7 @@ from xraygrad_kernels.status import halted, raise_flags
 
 #: Zeros at each end of a detector column, which stand in for bounds checks.
 BORDER = wp.constant(3)
+_NEVER = wp.constant(1.0e30)
 _load, _store = loader(wp.float32), storer(wp.float32, wp.float32, False)
 _Arguments: Any = arguments(
     **EXTENT,
@@ -117,13 +118,13 @@ def _camera(a: _Arguments, view: int, k: int, q: wp.vec3) -> tuple[float, wp.vec
 
 @wp.func
 def _may_step(to_voxel: wp.vec3) -> wp.vec3:
-    """0 for each axis along which a ray that passes a voxel may step, and huge for the others."""
+    """0 for each axis along which a ray near a voxel may step, and ``_NEVER`` for the rest."""
     size = wp.abs(to_voxel)
     least = fma(wp.max(size), 0.99999, -2.0)
     return wp.vec3(
-        wp.where(size[0] >= least, 0.0, 1.0e30),
-        wp.where(size[1] >= least, 0.0, 1.0e30),
-        wp.where(size[2] >= least, 0.0, 1.0e30),
+        wp.where(size[0] >= least, 0.0, _NEVER),
+        wp.where(size[1] >= least, 0.0, _NEVER),
+        wp.where(size[2] >= least, 0.0, _NEVER),
     )
 
 
@@ -167,7 +168,59 @@ def leaning_kernel(accumulate: bool) -> Kernel:
     """One thread per voxel."""
     keep = _keeper(accumulate)
 
+    @wp.func(inline=True)
+    def along_one_axis(
+        a: _Arguments, view: int, d: wp.mat33, miss: wp.mat33, axis: int, shadow: wp.vec4i
+    ) -> float:
+        """Where all the rays step alike. Rows come in threes, as those beyond weigh nothing."""
+        terms = wp.mat33()  # a ray's speed, and its two misses times that
+        for k in range(3):
+            off = ordered(miss[k], axis)
+            terms[k] = wp.vec3(ordered(d[k], axis)[0], off[1], off[2])
+        total = float(0.0)
+        row = int(shadow[2])
+        while row <= shadow[3]:
+            level = step(centred(row, a.rows), terms[2], terms[0])
+            readings = _column(a, view, shadow[0])
+            c = centred(shadow[0], a.columns)
+            while c <= centred(shadow[1], a.columns):
+                first = step(c, terms[1], level)
+                for tap in range(BORDER):
+                    ray = step(float(tap), terms[2], first)
+                    rate = quotient(1.0, ray[0])
+                    weight = hat(ray[1] * rate) * hat(ray[2] * rate)
+                    total = fma(weight, _reading(readings, wp.uint32(row), BORDER + tap), total)
+                readings += wp.uint64(4 * a.height)
+                c += 1.0
+            row += BORDER
+        return total
+
     @wp.func
+    def along_any_axis(
+        a: _Arguments, view: int, d: wp.mat33, miss: wp.mat33, to_voxel: wp.vec3, shadow: wp.vec4i
+    ) -> wp.float64:
+        """Each ray chooses its axis as the projector has it do."""
+        total = wp.float64(0)
+        for column in range(shadow[0], shadow[1] + 1):
+            level_d = step(centred(column, a.columns), d[1], d[0])
+            level_miss = step(centred(column, a.columns), miss[1], miss[0])
+            readings = _column(a, view, column)
+            part = float(0.0)
+            r = centred(shadow[2], a.rows)
+            while r <= centred(shadow[3], a.rows):
+                direction = step(r, d[2], level_d)
+                axis = fastest_axis(direction)
+                speed = ordered(direction, axis)[0]
+                off = ordered(step(r, miss[2], level_miss), axis) * quotient(1.0, speed)
+                if speed * ordered(to_voxel, axis)[0] > 0.0:
+                    row = wp.uint32(r - centred(0, a.rows))
+                    reading = _reading(readings, row, (a.height - a.rows) // 2)
+                    part = fma(hat(off[1]) * hat(off[2]), reading, part)
+                r += 1.0
+            total += wp.float64(part)
+        return total
+
+    @wp.func(inline=True)
     def from_view(a: _Arguments, view: int, q: wp.vec3) -> wp.float64:
         u, per_u = _camera(a, view, 0, q)
         v, per_v = _camera(a, view, 1, q)
@@ -176,29 +229,16 @@ def leaning_kernel(accumulate: bool) -> Kernel:
         may_step = _may_step(to_voxel)
         columns = _shadow(u, per_u, w, tilt, may_step, a.columns)
         rows = _shadow(v, per_v, w, tilt, may_step, a.rows)
+        shadow = wp.vec4i(columns[0], columns[1], rows[0], rows[1])
         d = wp.mat33()
         miss = wp.mat33()  # a ray's moment about the voxel
         for k in range(3):
             d[k] = view_row(a.table, view, DIRECTION + k)
             miss[k] = wp.cross(d[k], q) + view_row(a.table, view, MOMENT + k)
-        total = wp.float64(w - w)  # NaN for a bad view
-        for column in range(columns[0], columns[1] + 1):
-            level_d = step(centred(column, a.columns), d[1], d[0])
-            level_miss = step(centred(column, a.columns), miss[1], miss[0])
-            readings = _column(a, view, column)
-            part = float(0.0)
-            r = centred(rows[0], a.rows)
-            for row in range(rows[0], rows[1] + 1):
-                direction = step(r, d[2], level_d)
-                axis = fastest_axis(direction)
-                speed = ordered(direction, axis)[0]
-                off = ordered(step(r, miss[2], level_miss), axis) * quotient(1.0, speed)
-                if speed * ordered(to_voxel, axis)[0] > 0.0:
-                    reading = _reading(readings, wp.uint32(row), (a.height - a.rows) // 2)
-                    part = fma(hat(off[1]) * hat(off[2]), reading, part)
-                r += 1.0
-            total += wp.float64(part)
-        return total
+        alike = may_step[0] + may_step[1] + may_step[2] > 1.5 * _NEVER and a.height > a.rows
+        if alike and w > wp.dot(wp.abs(tilt), wp.vec3(2.0)):
+            return wp.float64(along_one_axis(a, view, d, miss, fastest_axis(to_voxel), shadow))
+        return along_any_axis(a, view, d, miss, to_voxel, shadow) + wp.float64(w - w)  # or NaN
 
     @kernel("gather", _Arguments, launch_bounds=256)
     def gather(a: _Arguments) -> None:
@@ -255,7 +295,7 @@ def upright_kernel(per_thread: int, planar: bool, accumulate: bool) -> Kernel:
         w, tilt = _camera(a, view, 2, q)
         to_voxel = q - view_row(a.table, view, SOURCE)
         may_step = _may_step(wp.vec3(to_voxel[0], to_voxel[1], 0.0))
-        columns = _shadow(u, per_u, w, tilt, wp.vec3(may_step[0], may_step[1], 1.0e30), a.columns)
+        columns = _shadow(u, per_u, w, tilt, wp.vec3(may_step[0], may_step[1], _NEVER), a.columns)
         sums = Stack(before)
         for column in range(columns[0], columns[1] + 1):
             c = centred(column, a.columns)

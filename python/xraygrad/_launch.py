@@ -1,8 +1,10 @@
 """Running a recipe's steps: on the workspace's CUDA stream, or on a pool of CPU threads."""
 
+import contextlib
 import os
+import signal
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
@@ -83,22 +85,31 @@ class _Launcher:
         own, *others = (launch for _, _, launch in self._parts[threads])
         pool = _pool(available - 1, os.getpid())
         running: list[Future[None]] = []
-        try:
-            running.extend(pool.submit(launch.launch) for launch in others)
-            own.launch()
-        finally:
-            _outwait(running)
+        with _ctrl_c_deferred():
+            try:
+                running.extend(pool.submit(launch.launch) for launch in others)
+                own.launch()
+            finally:
+                wait(running)
         for part in running:
             part.result()
 
 
-def _outwait(running: list[Future[None]]) -> None:
-    """Wait even through Ctrl-C: unwinding would free arrays that kernels are still writing."""
+@contextlib.contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """An interruption would free arrays that kernels are writing, or leave the pool locked."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
     try:
-        wait(running)
-    except KeyboardInterrupt:
-        _outwait(running)
-        raise
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
 
 
 class Launches:

@@ -116,12 +116,12 @@ class _LinearMap:
             _require_pose(pose, shapes[1][0])
         constants = {k: _on_device(k, value, workspace) for k, value in geometry._values.items()}
         self._shared: dict[str, Any] = {"constants": constants, "guarantee": _GUARANTEE}
-        self._inputs = {name: source} | geometry._arrays | posed
+        inputs = {name: source} | geometry._arrays | posed
+        self._inputs = {k: Layout(array.shape, array.dtype) for k, array in inputs.items()}
         self._rays = RayProjector(geometry, shapes, constants | posed, workspace)
         self._pair: RayProjector | SliceProjector = self._rays
         self._scans = [
-            finite_scan(k, array, workspace, DOMAINS.get(k, FINITE))
-            for k, array in self._inputs.items()
+            finite_scan(k, array, workspace, DOMAINS.get(k, FINITE)) for k, array in inputs.items()
         ]
         if isinstance(geometry, ParallelBeam) and not posed:
             self._pair = SliceProjector(geometry, shapes, constants, workspace.device.is_cuda)
@@ -166,7 +166,7 @@ class _LinearMap:
             if (like := self._inputs.get(name)) is None:
                 raise ContractError(f"{gradient} needs {name} to be given, and as a Warp array")
             require_array(gradient, values[gradient], (like.dtype,), like.shape)
-            writes[gradient] = Layout(like.shape, like.dtype)
+            writes[gradient] = like
         unread = wanted == [self._name]  # a linear map's VJP does not depend on its input
         return Recipe(
             f"float32/{'+'.join(writes)}/{self._kind}",

@@ -16,7 +16,7 @@ def compare(report, work, ours, peer, theirs):
     # A hundredth, as the few torsions that lie on a cusp may take either side's slope.
     agree(gradient[::7].cpu(), their_gradient[::7].cpu(), 1e-2 if "torsion" in work else 1e-4, work)
     times = race({"ours": ours, "theirs": theirs})
-    report.add(f"torch: {work}", times["ours"], peer, times["theirs"], 1.0)
+    report.add(work, times["ours"], peer, times["theirs"], 1.0)
 
 
 def cuda(report, device):

@@ -138,16 +138,26 @@ def cuda(report, device):
             {"ours": work.ours, "tape": work.taped(), "copy": copier(work.nbytes, device)} | peers,
             0.015,
         )
-        for peer, target in (("copy", 0.9), ("jax.jit", 1.0), ("torch.compile", 1.9)):
-            report.add(f"{name}, float32, 2^26", times["ours"], peer, times[peer], target)
-        report.add(
-            f"{name}, on a tape, 2^26", times["tape"], "torch.compile", times["torch.compile"], 1.0
-        )
+        for ours, peer, target, column in (
+            ("ours", "copy", 0.9, "Of a copy"),
+            ("ours", "jax.jit", 1.0, "Over jax.jit"),
+            ("ours", "torch.compile", 1.9, "Over torch.compile"),
+            ("tape", "torch.compile", 1.0, "On a tape, over that"),
+        ):
+            form = "on a tape" if ours == "tape" else "float32"
+            report.add(f"{name}, {form}, 2^26", times[ours], peer, times[peer], target, column)
         for dtype in ("float16", "bfloat16"):
             work = Work(name, 2**26, device, getattr(torch, dtype))
             work.check(work.in_torch(), 2.0**-8)
             times = race({"ours": work.ours, "copy": copier(work.nbytes, device)}, 0.015)
-            report.add(f"{name}, {dtype}, 2^26", times["ours"], "copy", times["copy"], 0.75)
+            report.add(
+                f"{name}, {dtype}, 2^26",
+                times["ours"],
+                "copy",
+                times["copy"],
+                0.75,
+                f"{dtype}, of a copy",
+            )
     with_median(report, device)
 
 

@@ -57,7 +57,7 @@ def cone(report, device, size=512):
     for op in pair:
         report.add(f"cone {op}, 512³, 512 views", times[op], "ASTRA", times[f"ASTRA {op}"])
     ours, theirs = (sum(times[prefix + op] for op in pair) for prefix in ("", "ASTRA "))
-    report.add("both of those", ours, "ASTRA", theirs, 1.0)
+    report.add("cone project and backproject", ours, "ASTRA", theirs, 1.0)
     tilted = {
         "back": xg.plan(xg.backproject, forward.result, geometry, pose=tilt, out=back.result).run,
         "pose": xg.plan(xg.project_vjp, volume, geometry, pose=tilt, **seed).run,
@@ -91,7 +91,7 @@ def parallel(report, device):
     agree(forward.result.numpy()[:, ::37], views[::37].permute(1, 0, 2).cpu(), 1e-2, "project")
     agree(back.result.numpy()[::37], result[::37].cpu(), 1e-2, "backproject")
     for op in ("project", "backproject"):
-        report.add(f"{op}, 512³, 512 views", times[op], "ASTRA", times[f"ASTRA {op}"], 4.0)
+        report.add(f"parallel {op}, 512³, 512 views", times[op], "ASTRA", times[f"ASTRA {op}"], 4.0)
 
 
 def cpu(report, device):

@@ -34,9 +34,10 @@ def main():
         for family in options.families:
             module = importlib.import_module(f"bench_{family}")
             if measure := getattr(module, "cuda" if device.is_cuda else "cpu", None):
+                report.device, report.family = measure.__name__, family
                 measure(report, device)
-    if options.json:
-        options.json.write_text(json.dumps(report.rows, indent=1))
+            if options.json:
+                options.json.write_text(json.dumps(report.rows, indent=1))
 
 
 if __name__ == "__main__":

@@ -111,15 +111,19 @@ class Report:
     """Rows of (work, our time, a reference's time), each with the least ratio that will do."""
 
     def __init__(self):
-        self.rows = []
+        self.rows, self.device, self.family = [], None, None
 
-    def add(self, work, ours, reference, theirs, target=None):
+    def add(self, work, ours, reference, theirs, target=None, column=None):
+        """``column`` heads this comparison where the book has a grid of them."""
         ratio = theirs / ours
         verdict = (
             "" if target is None else f"target {target}: {'met' if ratio >= target else 'MISSED'}"
         )
         self.rows.append(
             {
+                "device": self.device,
+                "family": self.family,
+                "column": column,
                 "work": work,
                 "seconds": ours,
                 "reference": reference,

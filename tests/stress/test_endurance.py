@@ -163,19 +163,27 @@ def test_ctrl_c_at_any_moment_leaves_the_workspace_usable():
         total = xg.mse(large, xg.transmit(large, workspace=workspace).T, workspace=workspace)
         return work(workspace, *arrays) + bits(total)
 
-    right, before = everything(), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    right, fired = everything(), []
+
+    def ctrl_c(*_):
+        fired.append(True)
+        signal.raise_signal(signal.SIGINT)
+
+    handlers = {signal.SIGALRM: ctrl_c, signal.SIGINT: signal.default_int_handler}
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         for delay in np.random.default_rng(0).uniform(1e-4, 5e-3, STEPS // 4):
+            fired.clear()
             try:
                 signal.setitimer(signal.ITIMER_REAL, delay)
-                for _ in range(20):
+                while not fired:  # Python drops one that arrives in a finaliser
                     everything()
-                signal.setitimer(signal.ITIMER_REAL, 0)
             except KeyboardInterrupt:
                 interrupted += 1
             assert everything() == right
             workspace.check_status()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     assert interrupted > STEPS // 8

@@ -94,6 +94,7 @@ def changed(values, key, extreme=None, rng=None):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_no_finite_result_is_silently_wrong(name):
     (values, fitted), rng, compared, wrong = arguments(name), np.random.default_rng(0), 0, []
     for key in (k for k, value in values.items() if is_real(value)):
