@@ -155,3 +155,23 @@ def test_the_sums_have_the_same_bits_every_run_in_scratch_that_does_not_grow(mon
         arrays = {"pose": wp.ones(6), "seed": wp.ones((4, rows, 1000)), "out_grad_pose": wp.ones(6)}
         scratch.append(xg.plan(xg.project_vjp, put(volume), geometry, **arrays).scratch_bytes)
     assert scratch[0] == scratch[1]
+
+
+def test_pytorch_and_jax_get_the_poses_gradient(device):
+    import jax
+
+    import xraygrad.jax as xj
+    import xraygrad.torch as xt
+
+    shape, rows, values = CASES["vectors"]
+    geometry, volume = geometry_of(values, rows), oracle.blobs(shape).astype("f4")
+    right = vjp(volume, np.ones((5, rows, 13)), values, rows)["pose"]
+    where = wp.device_to_torch(device)
+    pose = torch.tensor(values["pose"], device=where, requires_grad=True)
+    xt.project(torch.tensor(volume, device=where), geometry, pose=pose).sum().backward()
+    with jax.default_device(wp.device_to_jax(device)):
+        by_jax = jax.grad(lambda p: xj.project(volume, geometry, pose=p).sum())(
+            np.float32(values["pose"])
+        )
+    for got in (pose.grad.cpu(), by_jax):
+        np.testing.assert_allclose(got, right, atol=1e-3 * np.abs(right).max())

@@ -64,9 +64,49 @@ def test_a_wrong_array_or_switch_is_named_in_every_place(name):
                     op(**{k: v for k, v in given.items() if not k.startswith(prefix)})
 
 
-def shaped(*shape):
+def with_cones(name):
+    """Also with rays that are upright or lean, and with the pose's gradient."""
+    for op, given in calls_of(name):
+        yield op, given
+        for tilt in (0, 0.3) if "geometry" in given else ():
+            angles, distances = GEOMETRY.angles, {"source_to_axis": 30, "source_to_detector": 40}
+            posed = {
+                "geometry": xg.ConeBeam(angles, 2, 7, **distances),
+                "pose": put([tilt, 0, 0] * 2),
+            }
+            yield op, given | posed | ({"out_grad_pose": wp.ones(6)} if "seed" in given else {})
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATORS if name != "sigma_floor"])
+def test_nothing_is_written_after_an_offender(name):
+    for op, given in with_cones(name):
+        op(**given)  # what this leaves in the scratch would show
+        outputs = [array for key, array in given.items() if key.startswith("out")]
+        spoilt = next((key for key in given if key.startswith("seed")), next(iter(given)))
+        for array in outputs:
+            array.fill_(7)
+        with pytest.raises(xg.ContractError, match=f"{spoilt}.*=nan"):
+            op(**given | {spoilt: wp.full_like(given[spoilt], np.nan)})
+        assert all((array.numpy() == 7).all() for array in outputs)
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATORS if name != "sigma_floor"])
+def test_each_gradient_that_is_not_finite_sets_the_flag(name):
+    workspace = xg.Workspace()
+    for op, given in with_cones(name):
+        rest = {k: v for k, v in given.items() if not k.startswith("out_grad")}
+        rest |= {k: wp.full_like(v, np.inf) for k, v in given.items() if k.startswith("seed")}
+        for key in given.keys() - rest.keys():
+            op(**rest, **{key: given[key]}, workspace=workspace, validate=False)
+            with pytest.raises(xg.GradientRangeError):
+                workspace.check_status()
+            workspace.clear_status()
+
+
+def shaped(*shape, at=256):
     """An array with no memory behind it."""
-    return wp.array(ptr=256, dtype=wp.float32, shape=shape)
+    grad = wp.array(ptr=at + 2**50, dtype=wp.float32, shape=shape)
+    return wp.array(ptr=at, dtype=wp.float32, shape=shape, grad=grad)
 
 
 def fit(x=None, objective=None, **options):
@@ -128,6 +168,10 @@ REFUSALS = {
         wp.ones((1, 1, 1)), smoothing=1e-60
     ),
     "sigmas=1e-60 is out of float32's": lambda: bond(1.0, 1e-60),
+    "either_hand=2": lambda: xg.chiral_nll(
+        put(np.eye(4, 3)), xg.Topology([range(4)], 4), 1.0, 1.0, either_hand=2
+    ),
+    "x has 4294967296 values": lambda: fit([shaped(2**30, at=2**33 * k) for k in range(1, 5)]),
     "transforms has shape": lambda: bond(
         1.0, 1.0, op=xg.repulsion_nll, transforms=wp.ones((1, 3, 3))
     ),
@@ -191,6 +235,22 @@ def test_what_waits_is_refused_in_a_graph(cuda):
             workspace.check_status()
         with pytest.raises(xg.ContractError, match="build it before the capture"):
             xg.Topology(indices, 2)
+
+
+def test_pytorch_refuses_mixed_devices_and_waiting_in_a_graph(cuda):
+    import torch
+
+    import xraygrad.torch as xt
+
+    x, rows = torch.eye(2, 3, device=str(cuda)), torch.tensor([[0, 1]], device=str(cuda))
+    with pytest.raises(xg.ContractError, match="n0 is on cpu"):
+        xt.transmit(x, x.cpu())
+    xt.transmit(x, validate=True)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        with pytest.raises(xg.ContractError, match="validation waits"):
+            xt.transmit(x, validate=True)
+        with pytest.raises(xg.ContractError, match="building a Topology waits"):
+            xt.bond_nll(x, rows, 1.0, 1.0)
 
 
 def test_the_frameworks_refuse_what_they_cannot_pass_on():

@@ -13,14 +13,23 @@ def from_units(
 
 
 @wp.kernel
+def shares(logarithms: wp.array[float], weights: wp.array[float]) -> None:
+    """Three weights that add up to 1."""
+    k = wp.tid()
+    total = wp.exp(logarithms[0]) + wp.exp(logarithms[1]) + wp.exp(logarithms[2])
+    weights[k] = wp.exp(logarithms[k]) / total
+
+
+@wp.kernel
 def attenuations(
-    weights: wp.vec3, softness: wp.array[float], typical: float, mu: wp.array[float]
+    weights: wp.array[float], softness: wp.array[float], typical: float, mu: wp.array[float]
 ) -> None:
-    """Each energy's μ, from the extra depth that it sees along a typical path.
+    """Three energies' μ, from the extra depth that each sees along a typical path.
 
     The volume could shrink as every μ grows, so that path is made to keep its length as its depth.
     """
     k = wp.tid()
-    extra = wp.vec3(softness[0], softness[1], softness[2])
-    left = wp.dot(weights, wp.vec3(wp.exp(-extra[0]), wp.exp(-extra[1]), wp.exp(-extra[2])))
+    left = float(0.0)
+    for e in range(3):
+        left += weights[e] * wp.exp(-softness[e])
     mu[k] = 1.0 + (softness[k] + wp.log(left)) / typical

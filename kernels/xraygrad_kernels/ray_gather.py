@@ -321,6 +321,8 @@ def upright_kernel(per_thread: int, planar: bool, accumulate: bool) -> Kernel:
                 rows = wp.vec3(edge, per_slice * float(a.lanes), wp.abs(rise))
                 if reach <= 1.0:
                     sums = two_rows(sums, weight, readings, a.rows + BORDER, rows, 0)
+                elif reach <= 1.5:  # the loop below would take half as long again
+                    sums = three_rows(sums, weight, readings, a.rows + BORDER, rows, 0)
                 else:
                     skip = int(0)
                     while float(skip) < 2.0 * reach:

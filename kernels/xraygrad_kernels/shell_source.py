@@ -181,7 +181,12 @@ class ShellSource:
         )
 
     def _prefetch(self) -> str:
-        """Start the next row on its way, so that memory stays busy while this one is computed."""
+        """Start the next row on its way, so that memory stays busy while this one is computed.
+
+        A tape's backward pass goes without: it would fetch even an input that its formula ignores.
+        """
+        if any(y.accumulate for y in self.written):
+            return ""
         fetches = (
             f'asm volatile("prefetch.global.L2 [%0];" :: "l"({_pointer(x)} + next));'
             for x in self.loaded

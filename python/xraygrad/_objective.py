@@ -7,7 +7,7 @@ from typing import TypeAlias
 import warp as wp
 
 from xraygrad._arguments import REALS, Array, require_array, require_number
-from xraygrad._errors import ContractError, NumericalError
+from xraygrad._errors import ContractError, NumericalError, XraygradError
 from xraygrad._tape import Backward, threads_tape
 from xraygrad._workspace import Workspace, raise_for
 
@@ -20,7 +20,7 @@ class Objective:
     def __init__(
         self, function: Callable[[], Losses], x: Sequence[Array], workspace: Workspace
     ) -> None:
-        self._function, self._x = function, x
+        self._function, self._x, self._has_run = function, x, False
         self._earlier: dict[Workspace, int] = {}
         self._flags(workspace)
         #: The relative spacing of the coarsest loss's values.
@@ -61,6 +61,16 @@ class Objective:
             )
         return terms
 
+    def _backward(self, tape: wp.Tape) -> None:
+        try:
+            tape.backward()
+        except ContractError as refusal:
+            if not self._has_run:
+                raise
+            # It is no fault of the step, so the search must not answer by shortening that.
+            raise XraygradError(f"another thread changed Warp's stream: {refusal}") from None
+        self._has_run = True
+
     def __call__(self) -> float:
         """The loss, with its gradient in ``x.grad``."""
         tape = threads_tape()
@@ -76,7 +86,7 @@ class Objective:
             for loss, weight in terms.items():
                 if loss.grad is not None:
                     loss.grad.fill_(weight)
-            tape.backward()
+            self._backward(tape)
         finally:
             used = [step.workspace for step in tape.launches if isinstance(step, Backward)]
             flags = [self._flags(workspace) for workspace in {*self._earlier, *used}]

@@ -16,8 +16,8 @@ from xraygrad_kernels.domains import FINITE
 from xraygrad_kernels.program import Operand, Role
 from xraygrad_kernels.status import Flag
 
-#: Fewer rays than this would not fill a GPU, so each is shared among this many threads.
-_FEW_RAYS, _PARTS = 2**19, 8
+#: Fewer rays than this would not fill a GPU, so each is shared among threads.
+_FEW_RAYS = 2**19
 
 
 def _power_of_two(least: int, most: int) -> int:
@@ -70,14 +70,14 @@ class RayProjector:
         return target, Step(ray_gather.swap_kernel(), items, fields | {"height": height}, 8 * items)
 
     def _marching(
-        self, volume: str, projections: str
+        self, volume: str, projections: str, shared: int
     ) -> tuple[list[Step], dict[str, Any], Scratch]:
         """The steps that come before a march, its fields, and the last scratch that they use."""
         (nz, ny, nx), (_, rows, _) = shapes = self._shapes
         voxels, rays = map(math.prod, shapes)
         steps, used = [self._fill_table()], self._table
         fields = self._extent | self._sides | {"unit": self._unit, "projections": projections}
-        parts = _PARTS if self._cuda and rays <= _FEW_RAYS else 1
+        parts = shared if self._cuda and rays <= _FEW_RAYS else 1
         # With z innermost, a detector's rows read adjacent voxels from every side.
         if self._cuda and min(nz, rows) >= 8 and rays * max(shapes[0]) >= 4 * voxels:
             used, swap = self._swap(volume, (1, nz, ny * nx), nz)
@@ -94,7 +94,7 @@ class RayProjector:
         return int(-(-fields["rows"] // fields["tall"]) * -(-fields["columns"] // fields["wide"]))
 
     def _project(self, source: str, target: str, flag: Flag, add: bool) -> list[Step]:
-        steps, fields, used = self._marching(source, target)
+        steps, fields, used = self._marching(source, target, shared=8)
         rays, parts = math.prod(self._shapes[1]), fields["parts"]
         items = fields["views"] * self._tiles(fields) * self._threads
         fields |= {"flag": flag.value}
@@ -137,7 +137,7 @@ class RayProjector:
         self, volume: str, projections: str, wanted: Collection[str], add: bool
     ) -> list[Step]:
         """The derivative of Σ projections · project(volume) in these of the placing arrays."""
-        steps, fields, used = self._marching(volume, projections)
+        steps, fields, used = self._marching(volume, projections, shared=4)
         views, rays = fields["views"], math.prod(self._shapes[1])
         blocks = 4 * one_wave(self._device) // 256 if self._cuda else 64
         groups = min(self._tiles(fields), -(-blocks // max(views, 1)))

@@ -50,6 +50,14 @@ def stack(*pages, then=None):
     return opened.read()
 
 
+def swollen():
+    tifffile.imwrite("a.tif", COUNTS[0], metadata=None)
+    with tifffile.TiffFile("a.tif", mode="r+") as file:
+        for tag in ("ImageWidth", "ImageLength"):
+            file.pages[0].tags[tag].overwrite(9999)
+    return ct.open_scan("a.tif")
+
+
 def vanishing():
     opened = ct.open_scan(write("a.h5"))
     os.truncate("a.h5", 99)
@@ -101,6 +109,7 @@ REFUSALS = {
     "takes its data from gone": from_nowhere,
     "takes its data from raw, which is truncated": cut_short,
     "exchange/data cannot be read": vanishing,
+    "claims shape (9999, 9999)": swollen,
     "no TIFF file matches": lambda: ct.open_scan("none_*.tif"),
     "in page 1, but": lambda: stack(COUNTS[0], COUNTS[0].T),
     "is truncated, in frame 3": lambda: stack(*COUNTS, then=1000),
@@ -118,3 +127,14 @@ def test_a_cone_that_no_array_can_hold_is_refused_however_large_the_memory(cpu, 
     monkeypatch.setattr(_memory, "host_memory", lambda: 2**60)
     with pytest.raises(ct.ScanError, match=r"over 2\^31 - 1 elements"):
         ct.reconstruct(scan(cone=ct.Cone(1, 2), pixel_size=1), size=10**5)
+
+
+def test_a_folder_that_cannot_be_written_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: False)  # as root may write anywhere
+    with pytest.raises(ct.ScanError, match="is not writable"):
+        ct.reconstruct_to(tmp_path / "a.tif", scan())
+
+
+def test_a_cone_is_held_to_the_gpus_own_memory(cuda):
+    with pytest.raises(ct.ScanError, match=f"needs about .* GiB, and {cuda} has"):
+        ct.reconstruct(scan(cone=ct.Cone(1, 2), pixel_size=1), size=20_000)

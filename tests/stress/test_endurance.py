@@ -22,12 +22,16 @@ VOLUME = np.random.default_rng(0).uniform(0, 0.1, (4, 16, 16))
 STEPS = int(os.environ.get("XRAYGRAD_TEST_STEPS", "600"))
 
 
-def work(workspace, volume, counts):
+def queued(workspace, volume, counts):
     """Operators with scratch, sums and flags."""
     depth = xg.project(volume, GEOMETRY, workspace=workspace)
     slope = xg.transmit(depth, workspace=workspace).T  # an array that is safe on this stream
     loss = xg.transmission_nll(depth, counts, 9.0, out_grad_L=slope, workspace=workspace)
-    return bits(loss, xg.backproject(slope, GEOMETRY, shape=volume.shape, workspace=workspace))
+    return loss, xg.backproject(slope, GEOMETRY, shape=volume.shape, workspace=workspace)
+
+
+def work(*arguments):
+    return bits(*queued(*arguments))
 
 
 def inputs():
@@ -61,24 +65,41 @@ def test_memory_stays_flat_over_many_steps_of_the_optimiser(device):
 
 def test_threads_with_their_own_workspaces_and_streams_get_the_same_bits(device):
     arrays, start = inputs(), threading.Barrier(6)
+    unknowns = [[put(VOLUME, grad=True) for _ in range(15)] for _ in range(7)]
+    workspaces = [
+        xg.Workspace(device, wp.Stream(device) if device.is_cuda else None) for _ in range(6)
+    ]
 
-    def fit(workspace):
-        x = put(VOLUME, grad=True)
+    def fit(workspace, x):
         options = {"workspace": workspace}
         xg.minimize(
             lambda: xg.total_variation(x, smoothing=0.1, **options), x, max_iterations=3, **options
         )
-        return bits(x)
+        return [x]
 
     def run(k):
-        workspace = xg.Workspace(device, wp.Stream(device) if device.is_cuda else None)
         start.wait()
-        return [fit(workspace) if k % 3 == 0 else work(workspace, *arrays) for _ in range(15)]
+        return [
+            queued(workspaces[k], *arrays) if k % 3 else fit(workspaces[k], x) for x in unknowns[k]
+        ]
 
-    right = fit(xg.Workspace()), work(xg.Workspace(), *arrays)
+    right = bits(*fit(xg.Workspace(), unknowns[6][0])), work(xg.Workspace(), *arrays)
     with ThreadPoolExecutor(6) as pool:
-        for k, results in enumerate(pool.map(run, range(6))):
-            assert results == [right[k % 3 > 0]] * 15
+        everything = list(pool.map(run, range(6)))
+    for k, results in enumerate(everything):
+        assert [bits(*result) for result in results] == [right[k % 3 > 0]] * 15
+
+
+def test_the_optimiser_stops_if_its_stream_is_taken_away(cuda):
+    x, workspace = put(VOLUME, grad=True), xg.Workspace()
+    with pytest.raises(xg.XraygradError, match="another thread changed"):
+        xg.minimize(
+            lambda: xg.total_variation(x, smoothing=0.1, workspace=workspace),
+            x,
+            max_iterations=3,
+            callback=lambda *_: cuda.set_stream(wp.Stream(cuda), sync=True),
+            workspace=workspace,
+        )
 
 
 def start_python(device, **environment):

@@ -15,14 +15,14 @@ from xraygrad.ct._model import Array, Model, Spectrum, optical_depths
 from xraygrad.ct._prior import choose_prior
 from xraygrad.ct._rays import Rays
 from xraygrad.ct._scan import Floats, Scan, ScanError
-from xraygrad_kernels.calibration import attenuations
+from xraygrad_kernels.calibration import attenuations, shares
 
 _FLICKER_COLUMNS = 128
 #: The most columns at each stage of a calibration.
 _STAGES = (48, 96, 192, 512)
 #: How far a view's angle is expected to be from the one recorded.
 _ANGLE_ERROR = math.radians(1)
-_FIRST_SPECTRUM = Spectrum([0.25, 0.5, 0.25], [0.8, 1.0, 1.3])
+_FIRST_SPECTRUM = Spectrum([0.45, 0.45, 0.1], [0.8, 1.1, 2.0])
 
 
 class _Slice:
@@ -90,10 +90,11 @@ class _Unknowns:
         weights, mu = self._spectrum
         typical = max(float(np.sum(depth**2) / (np.sum(np.abs(depth)) + 1e-30)), 1e-3)
         # Most of a change in every energy cancels, so these steps are longer.
-        softness = model.unknown(typical * np.array(mu), 20 * typical * _unit(depth))
-        arrays["mu"] = model.launch(attenuations, len(mu), wp.vec3(weights), softness, typical)
-        spectrum = model.array(weights), arrays["mu"]
-        return model.then(xg.transmit_spectral, paths, *spectrum, logged=True)
+        unit = 10 * _unit(depth)
+        softness = model.unknown(typical * np.array(mu), typical * unit)
+        arrays["weights"] = left = model.launch(shares, 3, model.unknown(np.log(weights), unit))
+        arrays["mu"] = model.launch(attenuations, 3, left, softness, typical)
+        return model.then(xg.transmit_spectral, paths, left, arrays["mu"], logged=True)
 
 
 def calibrate(
@@ -113,7 +114,9 @@ def calibrate(
             rays = rays._replace(center=from_binned(float(found["center"][0]), factor))
         if "angles" in found:  # a turn of them all would only turn the volume
             rays = rays._replace(angles=found["angles"] - np.mean(found["angles"] - recorded))
-        spectrum = spectrum and spectrum._replace(mu=np.maximum(found["mu"], 0.02).tolist())
+        if spectrum:
+            weights, mu = np.maximum(found["weights"], 1e-6), np.maximum(found["mu"], 0.02)
+            spectrum = Spectrum(weights.tolist(), mu.tolist())
     if not 0 <= rays.center <= rays.columns - 1:
         raise ScanError(
             "the fitted centre has left the detector: give a better start with --center"
