@@ -33,6 +33,11 @@ def one_wave(device: wp.Device) -> int:
     return int(device.sm_count * RESIDENT_THREADS)
 
 
+def power_of_two(least: int, most: int) -> int:
+    """The first that is not below ``least``, or else ``most``."""
+    return min(1 << max(least - 1, 0).bit_length(), most)
+
+
 def summing_items(size: int, device: wp.Device, cost: int = 1) -> int:
     """The work items of a kernel that sums this many terms; on CUDA, in blocks of 256.
 

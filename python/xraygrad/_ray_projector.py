@@ -8,7 +8,7 @@ import warp as wp
 
 from xraygrad._arguments import Shape, byte_size
 from xraygrad._geometry import SOUND, ConeBeam, Geometry, ParallelBeam
-from xraygrad._grid import HEADER, fold_step, one_wave
+from xraygrad._grid import HEADER, fold_step, one_wave, power_of_two
 from xraygrad._recipe import Arrays, Scan, Scratch, Step, gradient_name
 from xraygrad._workspace import Workspace
 from xraygrad_kernels import ray_gather, ray_march, ray_slopes, ray_table
@@ -18,10 +18,6 @@ from xraygrad_kernels.status import Flag
 
 #: Fewer rays than this would not fill a GPU, so each is shared among threads.
 _FEW_RAYS = 2**19
-
-
-def _power_of_two(least: int, most: int) -> int:
-    return min(1 << max(least - 1, 0).bit_length(), most)
 
 
 class RayProjector:
@@ -83,7 +79,7 @@ class RayProjector:
             used, swap = self._swap(volume, (1, nz, ny * nx), nz)
             steps.append(swap)
             fields |= {"volume": used, "x_stride": nz, "y_stride": nx * nz, "z_stride": 1}
-            tall = _power_of_two(rows, 16)
+            tall = power_of_two(rows, 16)
         else:
             fields |= {"volume": volume, "x_stride": 1, "y_stride": nx, "z_stride": ny * nx}
             tall = 1
@@ -119,7 +115,7 @@ class RayProjector:
             (ray_gather.upright_kernel(stack, self._planar, add), stack),
             (ray_gather.leaning_kernel(add), 1),
         ):
-            lanes = _power_of_two(-(-nz // per_thread), min(self._threads, 32))
+            lanes = power_of_two(-(-nz // per_thread), min(self._threads, 32))
             tall = min(2, self._threads)
             wide = self._threads // lanes // tall
             tiles = -(-nz // (lanes * per_thread)) * -(-ny // tall) * -(-nx // wide)

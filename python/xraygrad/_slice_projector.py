@@ -5,6 +5,7 @@ from typing import Any
 
 from xraygrad._arguments import Shape
 from xraygrad._geometry import ParallelBeam
+from xraygrad._grid import power_of_two
 from xraygrad._recipe import Arrays, Scratch, Step
 from xraygrad_kernels.parallel_beam import Tiling, backproject_kernel, project_kernel, table_kernel
 from xraygrad_kernels.stacks import Stacking, bordered, stack_kernel
@@ -13,10 +14,10 @@ from xraygrad_kernels.status import Flag
 
 def _tiling(slices: int, cuda: bool) -> Tiling:
     """Stack as many slices as there are, up to what fills a cache line or a vector register."""
-    depth = 1 << max(slices - 1, 0).bit_length()
+    depth = power_of_two(slices, 32 if cuda else 16)
     if not cuda:
-        return Tiling(Stacking(min(depth, 16), 1), 1, 1)
-    lanes = min(max(depth // 4, 1), 8)
+        return Tiling(Stacking(depth, 1), 1, 1)
+    lanes = max(depth // 4, 1)
     return Tiling(Stacking(min(depth, 4), lanes), 4, 64 // lanes)
 
 
