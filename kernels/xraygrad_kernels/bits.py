@@ -86,7 +86,7 @@ def floored(x: float) -> float:
 
 
 @wp.func_native(
-    per_backend("return __saturatef(1.f - fabsf(x));", "x = 1.f - fabsf(x); return x > 0 ? x : 0;")
+    per_backend("return __saturatef(1.f - fabsf(x));", "return wp::max(1.f - fabsf(x), 0.f);")
 )
 def hat(x: float) -> float:
     """max(1 - |x|, 0), the weight of linear interpolation."""

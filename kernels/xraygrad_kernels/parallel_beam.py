@@ -184,8 +184,12 @@ def backproject_kernel(tiling: Tiling, accumulate: bool, narrow: bool) -> Kernel
         total = Total()
         for run in range(0, a.in_lines, RUN):
             part = Stack()
-            for k in range(RUN):
-                part = add_view(a, part, views, run + k, float(y), float(x))
+            if wp.static(tiling.threads > 1):
+                for k in range(RUN):
+                    part = add_view(a, part, views, run + k, float(y), float(x))
+            else:
+                for view in range(run, wp.min(run + RUN, a.in_lines)):
+                    part = add_view(a, part, views, view, float(y), float(x))
             total += Total(part)
         if y < a.lines and x < a.cells:
             unstack(a, total, chunk, lane, y, x)
