@@ -45,10 +45,10 @@ def assert_reads_right(volume, side, height=0.0):
     [
         (TURN, 1, None),
         (np.arange(360), 1, None),
-        (200 - np.arange(112) * 2, 1, None),
+        (200 - np.arange(112) * 45 % 112 * 2, 1, None),
         (TURN, 10, 2),
     ],
-    ids=["90 views", "360 views", "a short scan", "a cone off its middle row"],
+    ids=["90 views", "360 views", "a short scan, out of order", "a cone off its middle row"],
 )
 def test_balls_read_right_and_the_centre_is_found(degrees, rows, center_row, method):
     scan = balls(degrees, rows, 33.2, center_row)

@@ -100,10 +100,10 @@ def find_center(scan: Scan) -> float:
 
 def _rebinned(sinogram: Floats, rays: Rays) -> tuple[Floats, Floats]:
     """A fan's rays, sorted into the parallel views that they fill, and those views' angles."""
-    order, fan = np.argsort(angles := np.unwrap(rays.angles), kind="stable"), rays.fan_angles
+    (angles, gap), fan = rays.arc(), rays.fan_angles
+    order = np.argsort(angles, kind="stable")
     angles = angles[order]
-    step = np.ptp(angles) / max(len(angles) - 1, 1)
-    period = 2 * np.pi if np.ptp(angles) + 1.5 * step >= 2 * np.pi else None
+    period = 2 * np.pi if gap <= max(4 * np.pi / len(angles), np.radians(5)) else None
     filled = (angles + fan.min() >= angles[0]) & (angles + fan.max() <= angles[-1])
     kept = angles if period else angles[filled]
     lines = [

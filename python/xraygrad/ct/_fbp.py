@@ -26,18 +26,14 @@ def _arcs(angles: Floats, period: float) -> Floats:
     return ((gaps + np.roll(gaps, 1)) / 2 / repeats)[which]
 
 
-def _shared_with_opposites(angles: Floats, fan: Floats) -> Floats:
+def _shared_with_opposites(rays: Rays) -> Floats:
     """In part of a turn, each ray's share against the ray that runs the other way."""
-    order = np.sort(angles % (2 * np.pi))
-    gaps = np.diff(order, append=order[0] + 2 * np.pi)
-    margin = np.median(gaps) / 2 + 1e-6
-    start, span = (
-        order[np.argmax(gaps) + 1 - len(order)] - margin,
-        2 * (np.pi + margin) - gaps.max(),
-    )
+    angles = rays.arc()[0][:, None]
+    margin = angles.max() / len(angles) / 2 + 1e-6
+    half = angles.max() / 2 + margin
     own, opposite = (
-        np.maximum(span / 2 - np.abs((t - start) % (2 * np.pi) - span / 2), 0) ** 2
-        for t in (angles[:, None], angles[:, None] + np.pi - 2 * fan)
+        np.maximum(half - np.abs((t + margin) % (2 * np.pi) - half), 0) ** 2
+        for t in (angles, angles + np.pi - 2 * rays.fan_angles)
     )
     share: Floats = own / np.maximum(own + opposite, 1e-30)
     return share
@@ -54,7 +50,7 @@ def _weights(rays: Rays) -> tuple[Floats, Floats]:
         return turn, (1 + np.sin(np.pi / 2 * across)) / 2
     if not rays.is_cone:
         return _arcs(angles, np.pi), np.ones(columns)
-    return turn, np.full(columns, 0.5) if whole else _shared_with_opposites(angles, rays.fan_angles)
+    return turn, np.full(columns, 0.5) if whole else _shared_with_opposites(rays)
 
 
 class Filtered:

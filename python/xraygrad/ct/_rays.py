@@ -46,6 +46,12 @@ class Rays(NamedTuple):
         """Each column's angle to the ray through the axis."""
         return np.arctan((np.arange(self.columns) - self.center) / self.distance)
 
+    def arc(self) -> tuple[Floats, float]:
+        """Each view's angle from the end of the widest gap between them, and that gap."""
+        order = np.sort(self.angles % (2 * np.pi))
+        gaps = np.diff(order, prepend=order[-1] - 2 * np.pi)
+        return (self.angles % (2 * np.pi) - order[np.argmax(gaps)]) % (2 * np.pi), gaps.max()
+
     def flat(self, factor: int = 1) -> "Rays":
         """One row in the source's plane, with its columns binned."""
         center, distance = to_binned(self.center, factor), self.distance / factor
