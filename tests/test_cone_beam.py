@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import ray_oracles as oracle
 import xraygrad as xg
 from arrays import bits, poisoned, put
+from test_projection import check_the_adjoint_identity_and_its_bits
 
 SIZES = st.sampled_from([0.4, 1.0, 1.9])
 SHAPES = st.tuples(*[st.integers(1, 11)] * 3)
@@ -116,16 +117,11 @@ def test_the_adjoint_identity_in_a_wide_cone_with_the_same_bits_every_run(radius
     rng = np.random.default_rng(0)
     geometry = cone(rng.uniform(0, 7, 20), 60, 90, radius, 1.2 * radius, voxel_size=(0.7, 1.3, 1))
     x, y = put(rng.normal(size=(50, 40, 45))), put(rng.normal(size=(20, 60, 90)))
-    seen = set()
-    for threads in "123":
-        monkeypatch.setenv("XRAYGRAD_NUM_THREADS", threads)
-        Ax, Aty = xg.project(x, geometry), xg.backproject(y, geometry, shape=x.shape)
-        seen.add(tuple(bits(Ax, Aty)))
-    assert len(seen) == 1
+    check_the_adjoint_identity_and_its_bits(geometry, x, y, monkeypatch)
     # With y = Ax, an error in the weights could not hide behind random signs.
+    Ax = xg.project(x, geometry)
     AtAx = xg.backproject(Ax, geometry, shape=x.shape)
-    x, y, Ax, Aty, AtAx = (a.numpy().astype("f8").ravel() for a in (x, y, Ax, Aty, AtAx))
-    assert abs(Ax @ y - x @ Aty) < 1e-7 * np.linalg.norm(Ax) * np.linalg.norm(y)
+    x, Ax, AtAx = (a.numpy().astype("f8").ravel() for a in (x, Ax, AtAx))
     assert x @ AtAx == pytest.approx(Ax @ Ax, rel=1e-6)
 
 

@@ -6,6 +6,7 @@ import warp as wp
 import ray_oracles as oracle
 import xraygrad as xg
 from arrays import bits, poisoned, put
+from oracles import finite_differences
 
 SIDES, PITCH = (0.9, 1.1, 1.0), (1.4, 1.3)
 TURN = {"angles": [0.3, 1.15, 2.5, 5.0], "center": [6.3]}
@@ -59,14 +60,12 @@ def vjp(volume, seed, values, rows, dtype="f8", **sizes):
 
 
 def differences(volume, seed, values, rows, name, step, **sizes):
-    def loss(change):
-        arrays = {k: put(v + change if k == name else v, "f8") for k, v in values.items()}
+    def loss(moved):
+        arrays = {k: put(moved if k == name else v, "f8") for k, v in values.items()}
         views = xg.project(put(volume), geometry_of(arrays, rows, **sizes), pose=arrays.get("pose"))
         return np.vdot(views.numpy().astype("f8"), seed)
 
-    shape = np.shape(values[name])
-    changes = step * np.eye(np.prod(shape)).reshape(-1, *shape)
-    return np.reshape([(loss(change) - loss(-change)) / (2 * step) for change in changes], shape)
+    return finite_differences(loss, values[name], step)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

@@ -55,10 +55,7 @@ def test_the_transpose_has_the_very_same_entries():
     assert np.array_equal(forward, back.numpy().reshape(16, 16))
 
 
-def test_the_adjoint_identity_holds_with_the_same_bits_for_any_thread_count(monkeypatch):
-    rng = np.random.default_rng(0)
-    geometry = xg.ParallelBeam(rng.uniform(0, 7, 90), 150, center=70.2, voxel_size=(1, 0.8, 1.3))
-    x, y = put(rng.normal(size=(3, 120, 100))), put(rng.normal(size=(90, 3, 150)))
+def check_the_adjoint_identity_and_its_bits(geometry, x, y, monkeypatch):
     seen = set()
     for threads in "123":
         monkeypatch.setenv("XRAYGRAD_NUM_THREADS", threads)
@@ -67,6 +64,13 @@ def test_the_adjoint_identity_holds_with_the_same_bits_for_any_thread_count(monk
     assert len(seen) == 1
     x, y, Ax, Aty = (a.numpy().astype("f8").ravel() for a in (x, y, Ax, Aty))
     assert abs(Ax @ y - x @ Aty) < 1e-7 * np.linalg.norm(Ax) * np.linalg.norm(y)
+
+
+def test_the_adjoint_identity_holds_with_the_same_bits_for_any_thread_count(monkeypatch):
+    rng = np.random.default_rng(0)
+    geometry = xg.ParallelBeam(rng.uniform(0, 7, 90), 150, center=70.2, voxel_size=(1, 0.8, 1.3))
+    x, y = put(rng.normal(size=(3, 120, 100))), put(rng.normal(size=(90, 3, 150)))
+    check_the_adjoint_identity_and_its_bits(geometry, x, y, monkeypatch)
 
 
 def test_rays_through_voxel_centres_and_along_their_faces():

@@ -1,13 +1,62 @@
 """An operator and its VJP, given real signatures from a description of their arguments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from inspect import Parameter, Signature
+from operator import itemgetter
 from typing import Any
 
-from xraygrad._arguments import Array
+from xraygrad._arguments import Array, require_array, require_some
 from xraygrad._call import PROTOCOL, Adapter, operator
 from xraygrad._errors import ContractError
-from xraygrad._recipe import Recipe, gradient_name
+from xraygrad._recipe import Layout, Recipe, Scan, Step, gradient_name, no_result
+from xraygrad._validation import finite_scan
+
+
+def pair_recipe(
+    values: Mapping[str, Any],
+    variant: str,
+    inputs: tuple[str, ...],
+    result: Layout,
+    scans: Sequence[Scan],
+    forward: Callable[[], Sequence[Step]],
+    backward: Callable[[Collection[str], bool], Sequence[Step]],
+    **shared: Any,
+) -> Recipe[Any]:
+    """The recipe of an operator with one output or, if ``values`` has a seed, that of its VJP.
+
+    Args:
+        inputs: The arrays that can get a gradient.
+        backward: Takes the inputs whose gradients are wanted, and whether to add to those.
+        shared: Further fields of either recipe.
+    """
+    if "seed" not in values:
+        if values["out"] is not None:
+            require_array("out", values["out"], (result.dtype,), result.shape)
+        return Recipe(
+            f"{variant}/out",
+            forward(),
+            {"out": result},
+            itemgetter("out"),
+            scans,
+            inputs,
+            lambda active: backward(active, True),
+            **shared,
+        )
+    require_some("seed", seed=values["seed"])
+    seed = require_array("seed", values["seed"], (result.dtype,), result.shape)
+    gradients = require_some("gradient", **{k: values[k] for k in map(gradient_name, inputs)})
+    wanted = [name for name in inputs if gradient_name(name) in gradients]
+    writes = {gradient_name(k): Layout(values[k].shape, values[k].dtype) for k in wanted}
+    for name, layout in writes.items():
+        require_array(name, gradients[name], (layout.dtype,), layout.shape)
+    return Recipe(
+        f"{variant}/{'+'.join(writes)}",
+        backward(wanted, False),
+        writes,
+        no_result,
+        [*scans, finite_scan("seed", seed, values["workspace"])],
+        **shared,
+    )
 
 
 def operator_pair(

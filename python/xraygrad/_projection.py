@@ -30,6 +30,7 @@ from xraygrad._validation import finite_scan
 from xraygrad._workspace import Workspace
 from xraygrad_kernels.domains import FINITE
 from xraygrad_kernels.placement import PARAMETERS
+from xraygrad_kernels.ray_slopes import SLOPES
 from xraygrad_kernels.stacks import bordered
 from xraygrad_kernels.status import Flag
 
@@ -55,7 +56,7 @@ def _shapes(geometry: Geometry, volume: Shape, by_slice: bool) -> tuple[Shape, S
     slices, ny, nx = volume
     rows = slices if geometry._rows is None else geometry._rows
     views, _, columns = projections = geometry._views, rows, geometry.columns
-    planes = bordered(ny) * bordered(nx), bordered(views) * bordered(columns), 18 * views
+    planes = bordered(ny) * bordered(nx), bordered(views) * bordered(columns), SLOPES * views
     axes = (ny, nx, columns) if by_slice else (*volume, rows, columns)
     if max(math.prod(volume), math.prod(projections), *planes) > MAX_SIZE or max(axes) > _MAX_AXIS:
         raise ContractError(
@@ -158,7 +159,8 @@ class _LinearMap:
         seed = require_three_axes("seed", values["seed"], shape=self._shape)
         wanted = [k for k in (self._name, *PARAMETERS) if values[gradient_name(k)] is not None]
         require_some(
-            "gradient", **{gradient_name(k): k in wanted or None for k in (*self._inputs, *wanted)}
+            "gradient",
+            **{gradient_name(k): values[gradient_name(k)] for k in (*self._inputs, *wanted)},
         )
         writes = {}
         for name in wanted:

@@ -103,8 +103,8 @@ class Recipe(Generic[Result]):
     #: The steps that add to these inputs' gradients, from the seed of every output.
     #: None for a recipe that computes gradients itself, and so cannot be recorded.
     adjoint: Callable[[tuple[str, ...]], Sequence[Step]] | None = None
-    #: Inputs that cannot be recorded with (False) or without (True) a gradient, and why.
-    demands: Mapping[str, tuple[bool, str]] = field(default_factory=dict)
+    #: Inputs that cannot be recorded without a gradient, and why.
+    demands: Mapping[str, str] = field(default_factory=dict)
     #: Arrays that come with an argument rather than as one, such as a geometry's angles.
     constants: Arrays = field(default_factory=dict)
     guarantee: Guarantee = CONDITIONED

@@ -1,17 +1,15 @@
 """Transmission of a whole spectrum through several materials."""
 
-import functools
 from collections.abc import Collection, Mapping
-from operator import itemgetter
 from typing import Any
 
 import warp as wp
 
-from xraygrad._arguments import REALS, given, require_array, require_choice, require_some
+from xraygrad._arguments import REALS, given, require_array, require_choice
 from xraygrad._errors import ContractError, TransmissionError
 from xraygrad._grid import fold_step, one_wave
-from xraygrad._pair import operator_pair
-from xraygrad._recipe import Layout, Recipe, Scratch, Step, gradient_name, no_result
+from xraygrad._pair import operator_pair, pair_recipe
+from xraygrad._recipe import Layout, Recipe, Scratch, Step, gradient_name
 from xraygrad._validation import finite_scan
 from xraygrad_kernels import spectral as kernels
 from xraygrad_kernels.domains import FINITE, NON_NEGATIVE
@@ -86,33 +84,15 @@ class _Spectrum:
 
 def _write(values: Mapping[str, Any]) -> Recipe[Any]:
     spectrum, workspace = _Spectrum(values), values["workspace"]
-    shape, real, *_ = result = spectrum.result
     scans = [finite_scan(k, values[k], workspace, domain) for k, domain in _DOMAINS.items()]
-    if "seed" not in values:
-        for name, array in given(out=values["out"]).items():
-            require_array(name, array, (real,), shape)
-        return Recipe(
-            f"{spectrum.variant}/out",
-            [spectrum.by_pixel(out="out")],
-            {"out": result},
-            itemgetter("out"),
-            scans,
-            tuple(_DOMAINS),
-            functools.partial(spectrum.backward, add=True),
-        )
-    require_some("seed", seed=values["seed"])
-    seed = require_array("seed", values["seed"], (real,), shape)
-    gradients = require_some("gradient", **{k: values[k] for k in map(gradient_name, _DOMAINS)})
-    wanted = [name for name in _DOMAINS if gradient_name(name) in gradients]
-    writes = {gradient_name(name): Layout(values[name].shape, real) for name in wanted}
-    for name, layout in writes.items():
-        require_array(name, gradients[name], (real,), layout.shape)
-    return Recipe(
-        f"{spectrum.variant}/{'+'.join(writes)}",
-        spectrum.backward(wanted, add=False),
-        writes,
-        no_result,
-        [*scans, finite_scan("seed", seed, workspace)],
+    return pair_recipe(
+        values,
+        spectrum.variant,
+        tuple(_DOMAINS),
+        spectrum.result,
+        scans,
+        lambda: [spectrum.by_pixel(out="out")],
+        spectrum.backward,
     )
 
 

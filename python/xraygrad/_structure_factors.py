@@ -1,17 +1,16 @@
 """From atoms to structure factors."""
 
 from collections.abc import Collection, Mapping
-from operator import itemgetter
 from typing import Any
 
 import warp as wp
 
-from xraygrad._arguments import given, require_array, require_coordinates, require_some
+from xraygrad._arguments import given, require_array, require_coordinates
 from xraygrad._diffraction import Diffraction
 from xraygrad._errors import ContractError
 from xraygrad._grid import fold_step, one_wave
-from xraygrad._pair import operator_pair
-from xraygrad._recipe import CONDITIONED, Layout, Recipe, Scratch, Step, gradient_name, no_result
+from xraygrad._pair import operator_pair, pair_recipe
+from xraygrad._recipe import CONDITIONED, Layout, Recipe, Scratch, Step, gradient_name
 from xraygrad._validation import finite_scan
 from xraygrad_kernels import structure_factors as kernels
 from xraygrad_kernels.program import Operand, Role
@@ -92,37 +91,17 @@ class _Summation:
 
 
 def _write(values: Mapping[str, Any]) -> Recipe[Any]:
-    summation, is_vjp = _Summation(values), "seed" in values
-    result, real = summation.result, summation.real
-    shared: dict[str, Any] = {"constants": summation.constants, "guarantee": _GUARANTEE}
-    if not is_vjp:
-        for name, array in given(out=values["out"]).items():
-            require_array(name, array, (real,), result.shape)
-        return Recipe(
-            f"{summation.variant}/out",
-            summation.forward(),
-            {"out": result},
-            itemgetter("out"),
-            summation.scans,
-            _INPUTS,
-            lambda active: summation.backward(active, add=True),
-            **shared,
-        )
-    seed = require_array(
-        "seed", require_some("seed", seed=values["seed"])["seed"], (real,), result.shape
-    )
-    gradients = require_some("gradient", **{k: values[k] for k in map(gradient_name, _INPUTS)})
-    wanted = {name: values[name] for name in _INPUTS if gradient_name(name) in gradients}
-    writes = {gradient_name(name): Layout(like.shape, like.dtype) for name, like in wanted.items()}
-    for name, layout in writes.items():
-        require_array(name, gradients[name], (layout.dtype,), layout.shape)
-    return Recipe(
-        f"{summation.variant}/{'+'.join(writes)}",
-        summation.backward(wanted, add=False),
-        writes,
-        no_result,
-        [*summation.scans, finite_scan("seed", seed, values["workspace"])],
-        **shared,
+    summation = _Summation(values)
+    return pair_recipe(
+        values,
+        summation.variant,
+        _INPUTS,
+        summation.result,
+        summation.scans,
+        summation.forward,
+        summation.backward,
+        constants=summation.constants,
+        guarantee=_GUARANTEE,
     )
 
 

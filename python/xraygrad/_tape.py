@@ -47,8 +47,8 @@ def check_recordable(name: str, recipe: Recipe[Any], arrays: Arrays, explicit: b
             f"{name} cannot compute a gradient while a tape is recording, as there are no second "
             "derivatives: call it outside the tape, or let tape.backward() compute the gradient"
         )
-    for argument, (needed, reason) in recipe.demands.items():
-        if (arrays[argument].grad is not None) != needed:
+    for argument, reason in recipe.demands.items():
+        if arrays[argument].grad is None:
             raise ContractError(reason)
     if not (active := active_inputs(recipe, arrays)):
         if explicit:

@@ -135,7 +135,7 @@ def under_spec(recipe: Recipe[R], workspace: Workspace | None) -> Recipe[R]:
     for name, switch in (("L", "active_L"), ("n0", "active_beam")):
         if getattr(workspace.spec, switch):
             reason = f"the spec has {switch}=True, but {name} has no .grad"
-            demands[name] = (True, f"{reason}: create it with requires_grad=True")
+            demands[name] = f"{reason}: create it with requires_grad=True"
         elif gradient_name(name) in recipe.writes:
             raise ContractError(
                 f"{gradient_name(name)} was given, but the workspace's spec has {switch}=False"

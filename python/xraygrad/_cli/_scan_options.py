@@ -5,8 +5,10 @@ import logging
 from typing import Any
 
 SCAN = "an NXtomo, Data Exchange or MATLAB file, a TIFF folder or stack, or a quoted pattern with *"
-_NAMES = ("entry", "flat", "dark", "angles", "logged", "pixel_size")
-_CONE = ("source_to_axis", "source_to_detector", "center_row")
+_NAMES = (
+    *("entry", "flat", "dark", "angles", "logged", "pixel_size"),
+    *("source_to_axis", "source_to_detector", "center_row"),
+)
 
 
 def add_scan_options(command: argparse.ArgumentParser) -> None:
@@ -38,7 +40,7 @@ def add_scan_options(command: argparse.ArgumentParser) -> None:
 
 def given(options: argparse.Namespace) -> dict[str, Any]:
     """Those that were used."""
-    values = {name: getattr(options, name) for name in (*_NAMES, *_CONE)}
+    values = {name: getattr(options, name) for name in _NAMES}
     return {name: value for name, value in values.items() if value or isinstance(value, float)}
 
 

@@ -70,12 +70,12 @@ def reconstruct(
     _, rows, columns = scan.shape
     settings = check_settings(columns, 1, center, size, iterations, tv, method, instrument, fit)
     device = xg.Workspace(device).device
-    what = f"fitting {rows} × {settings.size} × {settings.size} voxels at once"
-    remedy = "take fewer slices, or use reconstruct_to"
     rays, needs = Rays.of(scan), Needs.of(scan.shape, 1, settings)
     if rays.is_cone:
         require_whole_cone(rays, needs, settings.size, device)
-    needs.require(rows, device, what, remedy, held=1)
+    else:
+        what = f"fitting {rows} × {settings.size} × {settings.size} voxels at once"
+        needs.require(rows, device, what, "take fewer slices, or use reconstruct_to", held=1)
     with device_turn():
         found = survey(scan._rows(rays.sample_rows()), settings, device)
     slab = reconstruct_slab(scan, slice(None), found, settings, device, callback)
