@@ -193,6 +193,7 @@ def test_the_remaining_kernels(ptx):
         *(atoms_kernel(wp.float32, crowded, crowded) for crowded in (True, False)),
         median.clear_kernel(),
         *(median.pass_kernel(t, wp.float64) for t in (wp.bfloat16, wp.float32, wp.float64)),
+        *(median.lone_kernel(t, wp.float32) for t in (wp.float16, wp.float64)),
         fold_kernel(wp.float32, True, True),
         fold_kernel(wp.float64, False, False),
     ):

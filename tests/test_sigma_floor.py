@@ -26,8 +26,10 @@ def test_it_is_a_tenth_of_the_lower_median_of_the_finite_values(dtype, values, o
 def test_many_values_that_differ_only_in_their_last_bits(dtype):
     rng = np.random.default_rng(0)
     step = 2.0**-52 if dtype is np.float64 else 2.0**-23
-    for values in (1 + step * rng.integers(0, 5000, 300_000), rng.normal(-1, 3, 300_001)):
-        check(values, dtype)
+    for size in (2**16 - 1, 2**16, 300_001):  # the last for one block, and the first for many
+        check(1 + step * rng.integers(0, 5000, size), dtype)
+        check(np.where(rng.random(size) < 0.3, np.inf, rng.normal(-1, 3, size)), dtype)
+        check(np.full(size, np.nan), dtype)
 
 
 def test_known_values():
@@ -35,11 +37,12 @@ def test_known_values():
     assert xg.sigma_floor(put([np.nan, np.inf])).numpy()[0] == 0
 
 
-def test_it_replays_in_a_graph(cuda):
-    sigma, out, workspace = put([1, 2, 3]), poisoned(1), xg.Workspace()
+@pytest.mark.parametrize("copies", [1, 30_000])
+def test_it_replays_in_a_graph(cuda, copies):
+    sigma, out, workspace = put([1, 2, 3] * copies), poisoned(1), xg.Workspace()
     with wp.ScopedCapture() as capture:
         xg.sigma_floor(sigma, out=out, workspace=workspace, validate=False)
     for median in (20, 50):
-        sigma.assign(np.array([99, median, 1], "f4"))
+        sigma.assign(np.array([99, median, 1] * copies, "f4"))
         wp.capture_launch(capture.graph)
         assert out.numpy()[0] == median / 10

@@ -2,8 +2,8 @@
 
 Floats map to integer keys of the same order. Each pass counts the next 11 bits of the keys that
 match the bits found so far, and its last block picks the bin that holds the median. Counts are
-integers, so their order does not matter. The state is [prefix, rank, histogram], and
-a CUDA block has 256 threads.
+integers, so their order does not matter. The state is [prefix, rank, histogram]. A small array is
+left to one block, which makes every pass in one launch.
 """
 
 from functools import cache
@@ -27,25 +27,31 @@ _Arguments: Any = arguments(
     scale=wp.float64,
 )
 
-_COMMON = (
-    per_backend(
-        "constexpr int lanes = 256; const int lane = threadIdx.x;"
-        "__shared__ unsigned counts[BINS];"
-        "auto sync = [] { __syncthreads(); };"
-        "auto add = [](unsigned* at, unsigned n) { atomicAdd(at, n); };",
-        "const int lane = 0, lanes = 1; unsigned counts[BINS]; auto sync = [] {};"
-        "auto add = [](unsigned* at, unsigned n) { __atomic_fetch_add(at, n, __ATOMIC_RELAXED); };",
-    ).replace("BINS", str(_BINS))
-    + f"""
-    constexpr int BINS = {_BINS}, BITS = 8 * sizeof(Key);
-    constexpr Key SIGN = Key(1) << (BITS - 1);
-    const int width = wp::min({DIGIT_BITS}, BITS - a.known), shift = BITS - a.known - width;
-    wp::uint64* state = (wp::uint64*)a.state;
-    unsigned* histogram = (unsigned*)(state + 2);
+#: The threads of a CUDA block that shares a pass with others, and of one that works alone.
+SHARING_THREADS, LONE_THREADS = 256, 1024
+
+
+def _common(dtype: DType, out_type: DType, threads: int) -> str:
+    real, key = ("double", "wp::uint64") if dtype is wp.float64 else ("float", "wp::uint32")
+    return (
+        f"""
+        using T = {real}; using Key = {key}; using Out = wp::{out_type.__name__};
+        using Stored = decltype(like);
+        constexpr int BINS = {_BINS}, DIGIT = {DIGIT_BITS}, BITS = 8 * sizeof(Key);
+        constexpr Key SIGN = Key(1) << (BITS - 1);
+        wp::uint64* state = (wp::uint64*)a.state;
+        """
+    ) + per_backend(
+        f"constexpr int lanes = {threads}; const int lane = threadIdx.x;"
+        "__shared__ unsigned counts[BINS]; auto sync = [] { __syncthreads(); };",
+        "const int lane = 0, lanes = 1; unsigned counts[BINS]; auto sync = [] {};",
+    )
+
+
+_DIGIT = """
+    const int width = wp::min(DIGIT, BITS - known), shift = BITS - known - width;
     const Key prefix = state[0];
-    (void)add;
-    """
-)
+"""
 _COUNT = (
     """
     for (int bin = lane; bin < BINS; bin += lanes) counts[bin] = 0;
@@ -74,23 +80,31 @@ _COUNT = (
         for (wp::int64 index = a.size * item / a.items; index < stop; ++index) count(values[index]);
         """,
     )
-    + """
-    sync();
-    for (int bin = lane; bin < BINS; bin += lanes)
-        if (counts[bin]) add(histogram + bin, counts[bin]);
+    + "sync();"
+)
+_MERGE = (
     """
-    + per_backend("__threadfence(); sync();", "")
+    unsigned* histogram = (unsigned*)(state + 2);
+    for (int bin = lane; bin < BINS; bin += lanes) if (counts[bin])
+    """
+    + per_backend(
+        "atomicAdd(histogram + bin, counts[bin]);\n__threadfence(); sync();",
+        "__atomic_fetch_add(histogram + bin, counts[bin], __ATOMIC_RELAXED);",
+    )
     + "return a.items / lanes;"
 )
-_PICK = (
-    """
-    const int share = BINS / lanes;
-    const unsigned known_rank = state[1];
+_TAKE = """
+    unsigned* histogram = (unsigned*)(state + 2);
     #pragma unroll 8
     for (int bin = lane; bin < BINS; bin += lanes)
         counts[bin] = ((volatile unsigned*)histogram)[bin];
     for (int bin = lane; bin < BINS; bin += lanes) histogram[bin] = 0;
     sync();
+"""
+_PICK = (
+    """
+    const int share = BINS / lanes;
+    const unsigned known_rank = state[1];
     const unsigned* own = counts + lane * share;
     unsigned mine = 0, before = 0, total = 0;
     for (int k = 0; k < share; ++k) mine += own[k];
@@ -114,7 +128,7 @@ _PICK = (
         "total = mine;",
     )
     + """
-    const unsigned rank = a.known ? known_rank : (total - 1) / 2;
+    const unsigned rank = known ? known_rank : (total - 1) / 2;
     if (total == 0 && lane == 0 && shift == 0) *(Out*)a.out = 0;
     if (rank >= before && rank - before < mine) {
         int k = 0;
@@ -150,14 +164,12 @@ def clear_kernel() -> Kernel:
 @cache
 def pass_kernel(dtype: DType, out_type: DType) -> Kernel:
     """One pass. The last writes scale × the median to ``out``, or 0 if nothing is finite."""
-    real, key = ("double", "wp::uint64") if dtype is wp.float64 else ("float", "wp::uint32")
-    types = f"using T = {real}; using Key = {key}; using Out = wp::{out_type.__name__};"
-    common = f"{types} using Stored = decltype(like); {_COMMON}"
+    common = _common(dtype, out_type, SHARING_THREADS) + "const int known = a.known;" + _DIGIT
 
-    @wp.func_native(common + _COUNT)
+    @wp.func_native(common + _COUNT + _MERGE)
     def count_digits(a: _Arguments, item: int, like: dtype) -> int: ...
 
-    @wp.func_native(common + _PICK)
+    @wp.func_native(common + _TAKE + _PICK)
     def pick_bin(a: _Arguments, like: dtype) -> None: ...
 
     @kernel("median_pass", _Arguments)
@@ -169,3 +181,22 @@ def pass_kernel(dtype: DType, out_type: DType) -> Kernel:
             pick_bin(a, dtype(0))
 
     return median_pass
+
+
+@cache
+def lone_kernel(dtype: DType, out_type: DType) -> Kernel:
+    """Every pass, by one block. It needs no cleared state."""
+
+    @wp.func_native(f"""
+        {_common(dtype, out_type, LONE_THREADS)}
+        if (lane == 0) state[0] = state[1] = 0;
+        for (int known = 0; known < BITS; known += DIGIT) {{ sync(); {_DIGIT} {_COUNT} {_PICK} }}
+    """)
+    def select(a: _Arguments, item: int, like: dtype) -> None: ...
+
+    @kernel("median", _Arguments, launch_bounds=LONE_THREADS)
+    def median(a: _Arguments) -> None:
+        if not halted(a.status):
+            select(a, wp.tid(), dtype(0))
+
+    return median

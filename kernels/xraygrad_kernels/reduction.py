@@ -36,17 +36,19 @@ def warp_size() -> int:
     """The number of work items in a warp."""
 
 
-_WARP_SUM = "for (int step = 16; step; step /= 2) value += __shfl_down_sync(~0u, value, step);"
+def sum_over_warp(variable: str) -> str:
+    """CUDA code that leaves a variable's sum over the warp in the warp's first thread."""
+    return f"for (int k = 16; k; k /= 2) {variable} += __shfl_down_sync(~0u, {variable}, k);"
 
 
-@wp.func_native(per_backend(_WARP_SUM, "") + "return value;")
+@wp.func_native(per_backend(sum_over_warp("value"), "") + "return value;")
 def warp_sum(value: wp.float64) -> wp.float64:
     """The sum over the warp, in its first thread. Every thread must call it."""
 
 
 @wp.func_native(
     per_backend(
-        _WARP_SUM
+        sum_over_warp("value")
         + """
         __shared__ double warps[32];
         __syncthreads();

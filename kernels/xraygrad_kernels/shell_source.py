@@ -10,6 +10,7 @@ from typing import Any
 import warp as wp
 
 from xraygrad_kernels.program import Operand, Program, Role
+from xraygrad_kernels.reduction import sum_over_warp
 
 #: The CPU adds into this many interleaved sums, which vectorises without reordering anything.
 _CPU_SUM_LANES = 16
@@ -247,7 +248,7 @@ class ShellSource:
         """Leave one partial sum a row for each warp (CUDA) or work item (CPU)."""
         team = 32 if self.program.cuda else 1
         gather = (
-            "for (int k = 16; k; k /= 2) sum[0] += __shfl_down_sync(~0u, sum[0], k);"
+            sum_over_warp("sum[0]")
             if self.program.cuda
             else f"for (int l = 1; l < {self.sum_lanes}; ++l) sum[0] += sum[l];"
         )

@@ -9,7 +9,31 @@ from xraygrad._call import operator
 from xraygrad._grid import HEADER
 from xraygrad._recipe import CONDITIONED, Layout, Recipe, Step
 from xraygrad._workspace import Workspace
-from xraygrad_kernels.median import DIGIT_BITS, STATE_BYTES, clear_kernel, pass_kernel
+from xraygrad_kernels import median
+from xraygrad_kernels.build import DType
+
+#: Below this size, one block is done before the host could launch the passes of many.
+_LONE_SIZE = 2**16
+
+
+def _steps(sigma: Array, dtype: DType) -> list[Step]:
+    device, size = wp.get_device(sigma.device), sigma.size
+    state = {"state": HEADER.then(median.STATE_BYTES)}
+    fields = state | {"values": "sigma", "size": size, "out": "out", "scale": 0.1}
+    if size < _LONE_SIZE:
+        items = median.LONE_THREADS if device.is_cuda else 1
+        return [Step(median.lone_kernel(sigma.dtype, dtype), items, fields, size, items)]
+    # Every block adds a histogram to the common one, so few blocks do much each.
+    if device.is_cuda:
+        items = median.SHARING_THREADS * min(size // 2048 + 1, 8 * device.sm_count)
+    else:
+        items = min(size // 2**16 + 1, 256)
+    kernel = median.pass_kernel(sigma.dtype, dtype)
+    passes = [
+        Step(kernel, items, fields | {"known": known}, size, median.SHARING_THREADS)
+        for known in range(0, 64 if sigma.dtype is wp.float64 else 32, median.DIGIT_BITS)
+    ]
+    return [Step(median.clear_kernel(), median.STATE_BYTES // 4, state, 0), *passes]
 
 
 @operator()
@@ -30,20 +54,9 @@ def sigma_floor(
     """
     real = arithmetic_type(require_array("sigma", sigma, FLOATS).dtype)
     dtype = reduced_type("out", out, real)
-    # Every block adds a histogram to the common one, so few blocks do much each.
-    if (device := wp.get_device(sigma.device)).is_cuda:
-        items = 256 * min(sigma.size // 2048 + 1, 8 * device.sm_count)
-    else:
-        items = min(sigma.size // 2**16 + 1, 256)
-    state = {"state": HEADER.then(STATE_BYTES)}
-    fields = state | {"values": "sigma", "size": sigma.size, "out": "out", "scale": 0.1}
-    passes = [
-        Step(pass_kernel(sigma.dtype, dtype), items, fields | {"known": known}, sigma.size)
-        for known in range(0, 64 if real is wp.float64 else 32, DIGIT_BITS)
-    ]
     return Recipe(
         f"{sigma.dtype.__name__}/out",
-        [Step(clear_kernel(), STATE_BYTES // 4, state, 0), *passes],
+        _steps(sigma, dtype),
         {"out": Layout((1,), dtype, total=True)},
         itemgetter("out"),
         scans=[],

@@ -24,6 +24,19 @@ def setting(slices, size, views, device):
     return volume, angles, forward, back
 
 
+def race_astra(forward, back, scan, source):
+    """The times of both pairs on the GPU, and ASTRA's projections and backprojection."""
+    projector = astra.create_projector("cuda3d", scan, astra.create_vol_geom(*source.shape))
+    views, result = source.clone(), source.clone()
+    contenders = {
+        "project": forward.run,
+        "ASTRA project": lambda: astra.projector3d.direct_FP(projector, source, out=views),
+        "backproject": back.run,
+        "ASTRA backproject": lambda: astra.projector3d.direct_BP(projector, views, out=result),
+    }
+    return race(contenders, batches=3), views, result
+
+
 def cone(report, device, size=512):
     """A whole turn at a magnification of 2, with a pixel as large as a voxel at the axis."""
     volume = setting(size, size, 1, device)[0]
@@ -32,22 +45,12 @@ def cone(report, device, size=512):
     distances = {"source_to_axis": 2.0 * size, "source_to_detector": 4.0 * size}
     geometry = xg.ConeBeam(angles, size, size, pixel_size=2.0, **distances)
     scan = astra.create_proj_geom("cone", 2.0, 2.0, size, size, angles, 2.0 * size, 2.0 * size)
-    projector = astra.create_projector("cuda3d", scan, astra.create_vol_geom(size, size, size))
     source = wp.to_torch(volume).flip(1).contiguous()  # ASTRA's rows run along +y
-    views, result = source.clone(), source.clone()
     forward = xg.plan(xg.project, volume, geometry)
     back = xg.plan(xg.backproject, forward.run(), geometry, shape=volume.shape)
     tilt, grad = (wp.array([0.1, 0, 0, 0, 0, 0], dtype=wp.float32, device=device) for _ in range(2))
     seed = {"seed": forward.result, "out_grad_pose": grad}
-    times = race(
-        {
-            "project": forward.run,
-            "ASTRA project": lambda: astra.projector3d.direct_FP(projector, source, out=views),
-            "backproject": back.run,
-            "ASTRA backproject": lambda: astra.projector3d.direct_BP(projector, views, out=result),
-        },
-        batches=3,
-    )
+    times, views, result = race_astra(forward, back, scan, source)
     theirs = views[::37].permute(1, 0, 2).cpu()
     agree(forward.result.numpy()[:, ::37], theirs, 1e-2, "cone project", show=True)
     agree(
@@ -77,17 +80,7 @@ def parallel(report, device):
     volume, angles, forward, back = setting(size, size, size, device)
     # ASTRA's 3-D rows run along +y, which mirrors the angles.
     scan = astra.create_proj_geom("parallel3d", 1.0, 1.0, size, size, -angles)
-    projector = astra.create_projector("cuda3d", scan, astra.create_vol_geom(size, size, size))
-    source, views, result = (wp.to_torch(a) for a in (volume, *map(wp.zeros_like, [volume] * 2)))
-    times = race(
-        {
-            "project": forward.run,
-            "ASTRA project": lambda: astra.projector3d.direct_FP(projector, source, out=views),
-            "backproject": back.run,
-            "ASTRA backproject": lambda: astra.projector3d.direct_BP(projector, views, out=result),
-        },
-        batches=3,
-    )
+    times, views, result = race_astra(forward, back, scan, wp.to_torch(volume))
     agree(forward.result.numpy()[:, ::37], views[::37].permute(1, 0, 2).cpu(), 1e-2, "project")
     agree(back.result.numpy()[::37], result[::37].cpu(), 1e-2, "backproject")
     for op in ("project", "backproject"):
