@@ -147,6 +147,20 @@ def project_kernel(tiling: Tiling, accumulate: bool) -> Kernel:
     return project
 
 
+@wp.func(inline=True)
+def _meet(a: _Arguments, ray: wp.vec4, y: float, x: float) -> tuple[float, float, float]:
+    """A voxel's step j and position i in a view, and the column just left of its ray."""
+    j = wp.where(ray[3] > 0.0, y, x)
+    i = wp.where(ray[3] > 0.0, x, y)
+    hit = quotient(i - fma(j, ray[2], ray[0]), ray[1])
+    return j, i, wp.floor(wp.clamp(hit, -1.0, float(a.in_cells)))
+
+
+@wp.func(inline=True)
+def _weight(ray: wp.vec4, j: float, i: float, column: float) -> float:
+    return hat(fma(j, ray[2], fma(column, ray[1], ray[0])) - i)  # rounded as project has it
+
+
 @cache
 def backproject_kernel(tiling: Tiling, accumulate: bool, narrow: bool) -> Kernel:
     """One thread per voxel and share of a stack. ``narrow`` promises a reach of 1."""
@@ -158,22 +172,39 @@ def backproject_kernel(tiling: Tiling, accumulate: bool, narrow: bool) -> Kernel
         a: _Arguments, part: Stack, views: wp.uint64, view: int, y: float, x: float
     ) -> Stack:
         ray = load_view(a.table, view)
-        j = wp.where(ray[3] > 0.0, y, x)
-        i = wp.where(ray[3] > 0.0, x, y)
+        j, i, left = _meet(a, ray, y, x)
         reach = wp.where(narrow, 1, a.reach)
-        hit = quotient(i - fma(j, ray[2], ray[0]), ray[1])  # the column whose ray meets this voxel
-        left = wp.floor(wp.clamp(hit, -1.0, float(a.in_cells)))
         line = (view + 1) * a.width + 1
         result = Stack(part)
         tap = 1 - reach
         while tap <= reach:
-            position = fma(j, ray[2], fma(left + float(tap), ray[1], ray[0]))  # as project has it
+            weight = _weight(ray, j, i, left + float(tap))
             column = int(left) + tap
             if wp.static(not narrow):
                 column = wp.clamp(column, -1, a.in_cells)
-            result = add_weighted(result, hat(position - i), views, line + column)
+            result = add_weighted(result, weight, views, line + column)
             tap += 1
         return result
+
+    @wp.func(inline=True)
+    def narrow_run(a: _Arguments, views: wp.uint64, run: int, y: float, x: float) -> Stack:
+        """``add_view`` over a run, with all the weights first, so that a CPU vectorises them."""
+        cells = wp.vector(dtype=wp.int32, length=RUN)
+        lower = wp.vector(dtype=wp.float32, length=RUN)
+        upper = wp.vector(dtype=wp.float32, length=RUN)
+        k = int(0)
+        while k < RUN:
+            ray = load_view(a.table, run + k)
+            j, i, left = _meet(a, ray, y, x)
+            cells[k] = (run + k + 1) * a.width + 1 + int(left)
+            lower[k] = _weight(ray, j, i, left)
+            upper[k] = _weight(ray, j, i, left + 1.0)
+            k += 1
+        part = Stack()
+        for n in range(RUN):
+            part = add_weighted(part, lower[n], views, cells[n])
+            part = add_weighted(part, upper[n], views, cells[n] + 1)
+        return part
 
     @kernel("backproject", _Arguments, launch_bounds=tiling.threads)
     def backproject(a: _Arguments) -> None:
@@ -187,6 +218,8 @@ def backproject_kernel(tiling: Tiling, accumulate: bool, narrow: bool) -> Kernel
             if wp.static(tiling.threads > 1):
                 for k in range(RUN):
                     part = add_view(a, part, views, run + k, float(y), float(x))
+            elif wp.static(narrow):
+                part = narrow_run(a, views, run, float(y), float(x))
             else:
                 for view in range(run, wp.min(run + RUN, a.in_lines)):
                     part = add_view(a, part, views, view, float(y), float(x))

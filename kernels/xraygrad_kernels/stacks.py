@@ -48,11 +48,11 @@ class StackFunctions(NamedTuple):
 @wp.func_native(
     per_backend(
         "const float4 v = __ldg((const float4*)table + view); return {v.x, v.y, v.z, v.w};",
-        "return ((const wp::vec4*)table)[view];",
+        "const float* v = (const float*)table + 4ll * view; return {v[0], v[1], v[2], v[3]};",
     )
 )
 def load_view(table: wp.uint64, view: int) -> wp.vec4:
-    """One view's row of the ray table."""
+    """One view's row of the ray table. A CPU vectorises loops over it only as four scalars."""
 
 
 @cache
