@@ -1,5 +1,6 @@
 """Sphinx settings. The book builds, and reads, with no network."""
 
+import importlib.util
 import sys
 from pathlib import Path
 
@@ -15,3 +16,4 @@ html_math_renderer = "mathml"
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
+autodoc_mock_imports = [] if importlib.util.find_spec("gemmi") else ["gemmi"]

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import sys
 import tarfile
 from pathlib import Path
 
@@ -19,6 +21,36 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 DEVICES = os.environ.get("XRAYGRAD_TEST_DEVICES", "").split() or [d.alias for d in wp.get_devices()]
+
+#: Libraries with no wheel for this Python. A test that needs one skips; any other lack fails it.
+UNAVAILABLE = ("gemmi", "h5py", "hdf5plugin", "torch") if sys.version_info >= (3, 15) else ()
+
+
+@contextlib.contextmanager
+def skipping_without_wheels():
+    try:
+        yield
+    except (ModuleNotFoundError, pytest.Collector.CollectError) as failure:
+        absent = failure if isinstance(failure, ModuleNotFoundError) else failure.__cause__
+        if isinstance(absent, ModuleNotFoundError) and absent.name in UNAVAILABLE:
+            pytest.skip(f"{absent.name} has no wheel for this Python", allow_module_level=True)
+        raise
+
+
+class Module(pytest.Module):
+    def collect(self):
+        with skipping_without_wheels():
+            return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with skipping_without_wheels():
+        return (yield)
 
 
 @pytest.fixture(params=DEVICES, autouse=True)

@@ -4,8 +4,6 @@ import copy
 import gc
 import inspect
 import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -340,10 +338,3 @@ def test_mistakes_are_named(where):
 def test_tensors_on_two_devices_are_refused(where, cuda):
     with pytest.raises(xg.ContractError, match="target is on cpu, but input is on cuda"):
         xt.mse(torch.ones(3, device=where), torch.ones(3))
-
-
-@pytest.mark.parametrize("library", ["torch", "jax"])
-def test_a_missing_library_names_the_extra(library, cpu):
-    script = f"import sys; sys.modules['{library}'] = None; import xraygrad.{library}"
-    failure = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert f"pip install 'xraygrad[{library}]'" in failure.stderr

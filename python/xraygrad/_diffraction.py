@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from xraygrad._errors import ContractError
+from xraygrad._libraries import require
 from xraygrad._registry import Registered
 from xraygrad_kernels.structure_factors import RUN
 
@@ -46,7 +47,7 @@ class Diffraction(Registered):
     def __init__(
         self, hkl: npt.ArrayLike, cell: Any, space_group: Any, elements: Sequence[str]
     ) -> None:
-        import gemmi
+        gemmi = require("gemmi", "Diffraction")
 
         self._hkl = _miller_indices(hkl)
         try:

@@ -45,6 +45,12 @@ def test_nxtomo_under_any_name_and_compression(tmp_path, entry, storage):
     assert opened.notes == ["invalid or alignment frames left out: 1"]
 
 
+@pytest.mark.parametrize("block", [None, 512, 4096])
+def test_it_is_known_by_its_signature_even_after_a_users_block(tmp_path, block):
+    h5py.File(tmp_path / "scan.tif", "w", userblock_size=block).close()
+    assert_holds(ct.open_scan(write_nxtomo(tmp_path / "scan.tif", PLAIN)), PLAIN)
+
+
 @pytest.mark.parametrize("how", ["link", "virtual", "raw"])
 def test_frames_in_another_file_are_read_and_never_taken_for_zeros(path, how):
     other = move_out(path, how)

@@ -1,5 +1,9 @@
 """Crystal structures, on the public operators. See :doc:`/restraints` and :doc:`/refinement`."""
 
+from xraygrad._libraries import require as _require
+
+_require("gemmi", __name__)
+
 from xraygrad.crystal._files import CrystalError
 from xraygrad.crystal._model import Model, read_model, write_model
 from xraygrad.crystal._output import save

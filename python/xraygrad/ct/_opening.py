@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy.typing as npt
 
+from xraygrad._libraries import require
 from xraygrad.ct._formats.angle_list import read_angles
 from xraygrad.ct._formats.frames import Frames, Uniform
 from xraygrad.ct._formats.layout import Layout, Missing
@@ -20,25 +21,38 @@ from xraygrad.ct._scan import Floats, Scan, ScanError, check_angles
 from xraygrad.ct._scan_file import Location, ScanFile, blaming
 
 
+def _is_hdf5(path: Path) -> bool:
+    """The signature follows a user's block of 0, 512, 1024, … bytes. TIFFs must not need h5py."""
+    with path.open("rb") as file:
+        start, size = 0, path.stat().st_size
+        while start < size:
+            file.seek(start)
+            if file.read(8) == b"\x89HDF\r\n\x1a\n":
+                return True
+            start = max(512, 2 * start)
+    return False
+
+
 @contextlib.contextmanager
 def _layout(path: Path, entry: str | None) -> Iterator[Layout]:
     """The scan at a path, for as long as its file must stay open."""
-    import h5py
-
-    from xraygrad.ct._formats import exchange, matlab, nxtomo, tiff_folder
+    from xraygrad.ct._formats import matlab, tiff_folder
 
     if not path.exists() and not glob.has_magic(str(path)):
         raise ScanError("no such file")
-    if not path.is_file() or (tiff_folder.is_tiff(path) and not h5py.is_hdf5(path)):
+    if not path.is_file() or (tiff_folder.is_tiff(path) and not _is_hdf5(path)):
         yield tiff_folder.TiffScan(path)
         return
     if matlab.is_matlab(path):
         yield matlab.Matlab(path, entry)
         return
-    if not h5py.is_hdf5(path):
+    if not _is_hdf5(path):
         raise ScanError(
             "not an HDF5 file or a TIFF; scans are NXtomo, Data Exchange, TIFF or MATLAB"
         )
+    h5py = require("h5py", "an HDF5 scan")
+    from xraygrad.ct._formats import exchange, nxtomo
+
     with h5py.File(path, "r") as file:
         if entry is None and "exchange" in list(file):
             yield exchange.Exchange(file)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xraygrad._libraries import require
 from xraygrad._saving import durably
 from xraygrad.ct._report import PER_PIXEL
 from xraygrad.ct._scan import Floats
@@ -71,8 +72,7 @@ def _create_tiff(path: Path, shape: tuple[int, ...], scale: Scale) -> int:
 
 
 def _create_hdf5(path: Path, shape: tuple[int, ...], scale: Scale) -> int:
-    import h5py
-
+    h5py = require("h5py", "an HDF5 volume")
     settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
@@ -86,12 +86,11 @@ def _create_hdf5(path: Path, shape: tuple[int, ...], scale: Scale) -> int:
 
 def read_volume(path: Path) -> Floats:
     """All of a finished volume."""
-    import h5py
     import tifffile
 
     if path.suffix.lower() in TIFF:
         return tifffile.imread(path)
-    with h5py.File(path) as file:
+    with require("h5py", "an HDF5 volume").File(path) as file:
         return file["volume"][()]
 
 

@@ -2,12 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-try:
-    import jax as _jax  # noqa: F401
-except ModuleNotFoundError as absent:
-    raise ModuleNotFoundError(
-        "xraygrad.jax needs JAX: pip install 'xraygrad[jax]'", name=absent.name
-    ) from absent
+from xraygrad._libraries import require as _require
+
+_require("jax", __name__)
 
 from xraygrad._bridge import public_operators as _public_operators
 from xraygrad.jax._ops import wrap

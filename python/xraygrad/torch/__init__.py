@@ -2,12 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-try:
-    import torch as _torch  # noqa: F401
-except ModuleNotFoundError as absent:
-    raise ModuleNotFoundError(
-        "xraygrad.torch needs PyTorch: pip install 'xraygrad[torch]'", name=absent.name
-    ) from absent
+from xraygrad._libraries import require as _require
+
+_require("torch", __name__)
 
 from xraygrad._bridge import public_operators as _public_operators
 from xraygrad.torch import _functional

@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 import numpy.typing as npt
 
+from xraygrad._libraries import require
 from xraygrad.ct._formats.frames import BELIEVABLE, Frames, runs
 from xraygrad.ct._formats.units import millimetres, radians
 from xraygrad.ct._scan import Floats, Indices, ScanError, require_real
@@ -102,7 +103,7 @@ def _load_filters(dataset: Any) -> None:
     settings = dataset.id.get_create_plist()
     filters = (settings.get_filter(k)[0] for k in range(settings.get_nfilters()))
     if dataset.is_virtual or not all(map(h5py.h5z.filter_avail, filters)):
-        import hdf5plugin  # noqa: F401 - registers the filters that HDF5 lacks
+        require("hdf5plugin", "a compressed scan")  # registers the filters that HDF5 lacks
 
 
 def _inspect(dataset: Any, name: str, depth: int = 0) -> tuple[int, set[Path]]:
