@@ -43,6 +43,14 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def sanitize(session: nox.Session) -> None:
+    """The tests on a GPU, under compute-sanitizer's memcheck, racecheck and initcheck."""
+    install(session, "tests")
+    session.install("jax[cuda13]")
+    session.run("python", "tests/sanitize.py", *session.posargs)
+
+
+@nox.session
 def book(session: nox.Session) -> None:
     """The manual, into build/book."""
     install(session, "book")

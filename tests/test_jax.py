@@ -31,9 +31,9 @@ def function_of(name):
     return function, [jnp.asarray(values[key]) for key in keys]
 
 
-@pytest.mark.parametrize("name", OPERATORS)
-def test_each_function_gives_the_operators_bits_under_jit_grad_and_vmap(name):
-    (function, arrays), (value, seed, gradients) = function_of(name), on_a_tape(name)
+def step_of(name):
+    """The function from the case's arrays to its value and gradients, and Warp's bits for those."""
+    function, (value, seed, gradients) = function_of(name)[0], on_a_tape(name)
 
     def step(*arrays):
         if not gradients:
@@ -41,14 +41,30 @@ def test_each_function_gives_the_operators_bits_under_jit_grad_and_vmap(name):
         out, pull_back = jax.vjp(function, *arrays)
         return out, *pull_back(seed.reshape(out.shape))
 
-    batched = jax.jit(jax.vmap(step))(*(jnp.stack([x * 0.9, x]) for x in arrays))
-    for results in (step(*arrays), jax.jit(step)(*arrays), [x[1] for x in batched]):
-        assert results[0].shape == (() if value.size == 1 else value.shape)
-        for ours, theirs in zip(results, [value, *gradients], strict=True):
-            np.testing.assert_array_equal(ours.ravel(), theirs.ravel())
-    np.testing.assert_array_equal(batched[0][0], function(*(x * 0.9 for x in arrays)))
-    if gradients:
+    return step, [value, *gradients]
+
+
+def assert_same(results, right):
+    assert results[0].shape == (() if right[0].size == 1 else right[0].shape)
+    for ours, theirs in zip(results, right, strict=True):
+        np.testing.assert_array_equal(ours.ravel(), theirs.ravel())
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_each_function_gives_the_operators_bits_under_jit_and_grad(name):
+    (function, arrays), (step, right) = function_of(name), step_of(name)
+    assert_same(step(*arrays), right)
+    assert_same(jax.jit(step)(*arrays), right)
+    if right[1:]:
         check_grads(function, arrays, order=1, modes=["rev"], eps=1e-2 if name in SINGLE else 1e-6)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_each_function_gives_the_operators_bits_under_vmap(name):
+    (function, arrays), (step, right) = function_of(name), step_of(name)
+    batched = jax.jit(jax.vmap(step))(*(jnp.stack([x * 0.9, x]) for x in arrays))
+    assert_same([x[1] for x in batched], right)
+    np.testing.assert_array_equal(batched[0][0], function(*(x * 0.9 for x in arrays)))
 
 
 def test_broadcasting_half_types_and_a_users_loss():

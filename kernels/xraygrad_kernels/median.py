@@ -54,26 +54,33 @@ _DIGIT = """
 """
 _COUNT = (
     """
-    for (int bin = lane; bin < BINS; bin += lanes) counts[bin] = 0;
+    for (int k = 0; k < BINS / lanes; ++k) counts[k * lanes + lane] = 0;
     sync();
     auto count = [&](Stored stored) {
         const T v = T(stored);
         Key key; memcpy(&key, &v, sizeof(key));
-        key = key & SIGN ? ~key : key | SIGN;
-        if (wp::abs(v) < INFINITY && (key >> shift >> width) == prefix) {
+        key ^= -(key >> (BITS - 1)) | SIGN;
+        if ((wp::abs(v) < INFINITY) & (key >> shift >> width == prefix)) {
             unsigned* bin = counts + ((key >> shift) & ((1 << width) - 1));
     """
     + per_backend("atomicAdd(bin, 1);", "++*bin;")
     + "} }; const Stored* values = (const Stored*)a.values;"
     + per_backend(
         """
-        for (wp::int64 index = item; index < a.size; index += 8ll * a.items) {
-            Stored batch[8];
+        const unsigned size = a.size;
+        unsigned index = item;
+        Stored batch[8];
+        for (; index + 7 * stride < size; index += 8 * stride) {
             #pragma unroll
-            for (int k = 0; k < 8; ++k) batch[k] = values[wp::min(index + k * a.items, a.size - 1)];
+            for (int k = 0; k < 8; ++k) batch[k] = (values + index)[k * stride];
             #pragma unroll
-            for (int k = 0; k < 8; ++k) if (index + k * a.items < a.size) count(batch[k]);
+            for (int k = 0; k < 8; ++k) count(batch[k]);
         }
+        #pragma unroll
+        for (int k = 0; k < 7; ++k)
+            if (index + k * stride < size) batch[k] = values[index + k * stride];
+        #pragma unroll
+        for (int k = 0; k < 7; ++k) if (index + k * stride < size) count(batch[k]);
         """,
         """
         const wp::int64 stop = a.size * (item + 1) / a.items;
@@ -164,7 +171,8 @@ def clear_kernel() -> Kernel:
 @cache
 def pass_kernel(dtype: DType, out_type: DType) -> Kernel:
     """One pass. The last writes scale × the median to ``out``, or 0 if nothing is finite."""
-    common = _common(dtype, out_type, SHARING_THREADS) + "const int known = a.known;" + _DIGIT
+    common = _common(dtype, out_type, SHARING_THREADS)
+    common += f"const int known = a.known; const unsigned stride = a.items; {_DIGIT}"
 
     @wp.func_native(common + _COUNT + _MERGE)
     def count_digits(a: _Arguments, item: int, like: dtype) -> int: ...
@@ -190,6 +198,8 @@ def lone_kernel(dtype: DType, out_type: DType) -> Kernel:
     @wp.func_native(f"""
         {_common(dtype, out_type, LONE_THREADS)}
         if (lane == 0) state[0] = state[1] = 0;
+        const unsigned stride = lanes;
+        #pragma unroll
         for (int known = 0; known < BITS; known += DIGIT) {{ sync(); {_DIGIT} {_COUNT} {_PICK} }}
     """)
     def select(a: _Arguments, item: int, like: dtype) -> None: ...

@@ -1,12 +1,13 @@
 """Long runs, threads, processes, full memory and interruptions."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -38,7 +39,9 @@ def inputs():
     return put(VOLUME), wp.full((3, 5, 24), 4.0)
 
 
-def test_memory_stays_flat_over_many_steps_of_the_optimiser(device):
+def growth_over_many_steps(alias):
+    """In host bytes, device bytes and Python objects."""
+    wp.set_device(device := wp.get_device(alias))
     (truth, _), marks = inputs(), []
     counts = xg.transmit(xg.project(truth, GEOMETRY), 1e4).counts
     volume, steps = put(VOLUME, grad=True), 0
@@ -58,8 +61,14 @@ def test_memory_stays_flat_over_many_steps_of_the_optimiser(device):
         steps += xg.minimize(objective, volume, lower=0.0, max_iterations=100).iterations
         gc.collect()
         mark()
-    growth = np.subtract(marks[-1], marks[1])
-    print(f"{steps} steps: growth in host bytes, device bytes and objects is {growth}")
+    return np.subtract(marks[-1], marks[1])
+
+
+def test_memory_stays_flat_over_many_steps_of_the_optimiser(device):
+    # In a process of its own, where no other test's threads and heaps are at work.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        growth = fresh.submit(growth_over_many_steps, device.alias).result()
+    print(f"{STEPS} steps: growth in host bytes, device bytes and objects is {growth}")
     assert (growth <= (2**21, 0, 200)).all()
 
 
