@@ -27,19 +27,19 @@ UNAVAILABLE = ("gemmi", "h5py", "hdf5plugin", "torch") if sys.version_info >= (3
 
 
 @contextlib.contextmanager
-def skipping_without_wheels():
+def skipping_without_wheels(what):
     try:
         yield
     except (ModuleNotFoundError, pytest.Collector.CollectError) as failure:
         absent = failure if isinstance(failure, ModuleNotFoundError) else failure.__cause__
         if isinstance(absent, ModuleNotFoundError) and absent.name in UNAVAILABLE:
-            pytest.skip(f"{absent.name} has no wheel for this Python", allow_module_level=True)
+            pytest.skip(f"{what}: no {absent.name} wheel for this Python", allow_module_level=True)
         raise
 
 
 class Module(pytest.Module):
     def collect(self):
-        with skipping_without_wheels():
+        with skipping_without_wheels(self.name):
             return super().collect()
 
 
@@ -48,8 +48,8 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    with skipping_without_wheels():
+def pytest_runtest_call(item):
+    with skipping_without_wheels(item.name):
         return (yield)
 
 

@@ -3,12 +3,13 @@
 # region book:example
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import xraygrad.jax as xj
 
 thickness = jnp.linspace(0, 10, 500)
-counts = jax.random.poisson(jax.random.key(0), 2000 * jnp.exp(-0.3 * thickness)).astype(float)
+counts = jnp.array(np.random.default_rng(0).poisson(2000 * np.exp(-0.3 * thickness)), float)
 
 
 def loss(logs):
