@@ -31,16 +31,22 @@ ENVIRONMENT = {
 }
 #: Tests that use the GPU from other processes. Following XLA's compilers crashes the sanitizer.
 WITH_CHILDREN = re.compile("test_slabs|test_endurance|test_call")
+#: initcheck misses copies that XLA makes for a loop, even with no xraygrad in it, and its own
+#: records fill the host's memory step by step.
+FOR_INITCHECK = "not under_vmap and not memory_stays_flat"
 
 
-def sanitized(tool, *arguments, children=False):
+def sanitized(tool, *arguments, children=False, launches=0):
     command = [
         "compute-sanitizer",
         f"--tool={tool}",
         f"--target-processes={'all' if children else 'application-only'}",
+        f"--launch-count={launches}",
+        "--launch-timeout=600",  # after the default's 10 s of imports, a process hangs for ever
         "--error-exitcode=86",
         "--report-api-errors=no",  # some tests make CUDA refuse an allocation
         "--show-backtrace=device",
+        *(["--kernel-name=kns=_cuda_kernel_"] if tool == "racecheck" else []),  # Warp's alone
         sys.executable,
         *arguments,
     ]
@@ -48,11 +54,10 @@ def sanitized(tool, *arguments, children=False):
     return subprocess.run(command, env=ENVIRONMENT | dict(os.environ), check=False, **pipes)
 
 
-def is_clean(tool, tests):
-    # initcheck takes the counter of any XLA loop for unwritten, even with no xraygrad in it.
-    chosen = ("-k", "not under_vmap") if tool == "initcheck" else ()
-    children = bool(WITH_CHILDREN.search(tests))
-    ran = sanitized(tool, "-m", "pytest", "-q", *chosen, tests, children=children)
+def is_clean(tool, launches, tests):
+    chosen = ("-k", FOR_INITCHECK) if tool == "initcheck" else ()
+    scope = {"children": bool(WITH_CHILDREN.search(tests)), "launches": launches}
+    ran = sanitized(tool, "-m", "pytest", "-q", *chosen, tests, **scope)
     summary = " ".join(ran.stdout.splitlines()[-2:])
     print(f"{tool} {tests}: {ran.stdout if ran.returncode else summary}", flush=True)
     return ran.returncode == 0
@@ -77,6 +82,7 @@ def main():
     parser.add_argument("tests", nargs="*", default=files, help="as pytest names them")
     parser.add_argument("--tool", choices=FAULTS, action="append", help="default: all three")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes at a time")
+    parser.add_argument("--launches", type=int, default=0, help="check only each process's first")
     parser.add_argument("--plant", choices=FAULTS, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.plant:
@@ -89,7 +95,7 @@ def main():
         if FAULTS[tool][1] not in (said := sanitized(tool, __file__, f"--plant={tool}").stdout):
             return f"{tool} missed its planted fault:\n{said}"
         with ThreadPoolExecutor(options.jobs) as pool:
-            clean = pool.map(partial(is_clean, tool), options.tests)
+            clean = pool.map(partial(is_clean, tool, options.launches), options.tests)
         failed += [f"{tool} {t}" for t, ok in zip(options.tests, clean, strict=True) if not ok]
     return f"failed: {', '.join(failed)}" if failed else 0
 
