@@ -29,11 +29,16 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",  # inside a pool, the tools see no array's edges
 }
-#: Tests that use the GPU from other processes. Following XLA's compilers crashes the sanitizer.
+#: Tests that use the GPU from other processes. With JAX, following children can crash the tool.
 WITH_CHILDREN = re.compile("test_slabs|test_endurance|test_call")
-#: initcheck misses copies that XLA makes for a loop, even with no xraygrad in it, and its own
-#: records fill the host's memory step by step.
-FOR_INITCHECK = "not under_vmap and not memory_stays_flat"
+#: Tests that a tool cannot judge. initcheck misses copies that XLA makes for a loop, even with no
+#: xraygrad in it, and its own records grow step by step. racecheck loses track of launches that
+#: several threads make on one stream.
+BEYOND = {
+    "memcheck": (),
+    "racecheck": ("each_thread_has_its_own_default_workspace",),
+    "initcheck": ("under_vmap", "memory_stays_flat"),
+}
 
 
 def sanitized(tool, *arguments, children=False, launches=0):
@@ -55,9 +60,9 @@ def sanitized(tool, *arguments, children=False, launches=0):
 
 
 def is_clean(tool, launches, tests):
-    chosen = ("-k", FOR_INITCHECK) if tool == "initcheck" else ()
+    chosen = " and ".join(f"not {name}" for name in BEYOND[tool])
     scope = {"children": bool(WITH_CHILDREN.search(tests)), "launches": launches}
-    ran = sanitized(tool, "-m", "pytest", "-q", *chosen, tests, **scope)
+    ran = sanitized(tool, "-m", "pytest", "-q", "-k", chosen, tests, **scope)
     summary = " ".join(ran.stdout.splitlines()[-2:])
     print(f"{tool} {tests}: {ran.stdout if ran.returncode else summary}", flush=True)
     return ran.returncode == 0

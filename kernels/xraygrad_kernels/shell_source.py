@@ -172,7 +172,7 @@ class ShellSource:
                 f"s.count = wide ? {self.width} : wp::min(wp::int32(a.size - s.index), s.owned);",
                 f"s.lanes = (s.count + {lanes - 1}) / {lanes} * {lanes};",
                 self._transfer(self.loaded, store=False),
-                self._prefetch() if self.program.cuda else "",
+                self._prefetch(),
                 *(
                     f"s.x_{x.name} = {self.real}({_pointer(x)}[s.row]);"
                     for x in self._inputs(Role.LEADING)
@@ -184,8 +184,16 @@ class ShellSource:
     def _prefetch(self) -> str:
         """Start the next row on its way, so that memory stays busy while this one is computed.
 
-        A tape's backward pass goes without: it would fetch even an input that its formula ignores.
+        On CUDA a tape's backward pass goes without: it would fetch even an input that its formula
+        ignores.
         """
+        if not self.program.cuda:
+            lines = (
+                f"for (unsigned k = 0; k < s.count * sizeof(*{_pointer(x)}); k += 64)"
+                f" __builtin_prefetch((const char*)({_pointer(x)} + s.index + s.stride) + k);"
+                for x in self.loaded
+            )
+            return f"if (s.row + 1 < s.stop) {{\n{_lines(lines)}}}"
         if any(y.accumulate for y in self.written):
             return ""
         fetches = (
