@@ -6,6 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -77,8 +78,8 @@ def _likeness(paths: Iterable[Path]) -> Callable[[Path], int]:
     def likeness(path: Path) -> int:
         at = bisect.bisect(names, name := path.as_posix())
         nearest = names[max(at - 1, 0) : at + 1]
-        shared = (os.path.commonprefix([name, other]) for other in nearest)  # noqa: RUF071
-        return max((len(start) for start in shared if len(start) > 2), default=0)
+        shared = (sum(takewhile(bool, map(str.__eq__, name, other))) for other in nearest)
+        return max((length for length in shared if length > 2), default=0)
 
     return likeness
 
