@@ -49,7 +49,7 @@ def _draw(path: Path, image: Floats, residual: Floats, report: dict[str, Any]) -
         right.plot(image[len(image) // 2], linewidth=0.8)
         right.set(title=f"Row {len(image) // 2} of the slice", xlabel="column")
     right.grid(alpha=0.3)
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=100, bbox_inches="tight")  # a square slice pushes its label out
 
 
 def write_companions(
