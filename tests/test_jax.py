@@ -31,9 +31,9 @@ def function_of(name):
     return function, [jnp.asarray(values[key]) for key in keys]
 
 
-def step_of(name):
+def step_of(name, function):
     """The function from the case's arrays to its value and gradients, and Warp's bits for those."""
-    function, (value, seed, gradients) = function_of(name)[0], on_a_tape(name)
+    value, seed, gradients = on_a_tape(name)
 
     def step(*arrays):
         if not gradients:
@@ -52,7 +52,8 @@ def assert_same(results, right):
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_each_function_gives_the_operators_bits_under_jit_and_grad(name):
-    (function, arrays), (step, right) = function_of(name), step_of(name)
+    function, arrays = function_of(name)
+    step, right = step_of(name, function)
     assert_same(step(*arrays), right)
     assert_same(jax.jit(step)(*arrays), right)
     if right[1:]:
@@ -61,7 +62,8 @@ def test_each_function_gives_the_operators_bits_under_jit_and_grad(name):
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_each_function_gives_the_operators_bits_under_vmap(name):
-    (function, arrays), (step, right) = function_of(name), step_of(name)
+    function, arrays = function_of(name)
+    step, right = step_of(name, function)
     batched = jax.jit(jax.vmap(step))(*(jnp.stack([x * 0.9, x]) for x in arrays))
     assert_same([x[1] for x in batched], right)
     np.testing.assert_array_equal(batched[0][0], function(*(x * 0.9 for x in arrays)))

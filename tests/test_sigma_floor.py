@@ -28,6 +28,7 @@ def test_many_values_that_differ_only_in_their_last_bits(dtype):
     step = 2.0**-52 if dtype is np.float64 else 2.0**-23
     for size in (2**16 - 1, 2**16, 300_001):  # the last for one block, and the first for many
         check(1 + step * rng.integers(0, 5000, size), dtype)
+        check(rng.normal(-1, 3, size), dtype)
         check(np.where(rng.random(size) < 0.3, np.inf, rng.normal(-1, 3, size)), dtype)
         check(np.full(size, np.nan), dtype)
 
