@@ -13,21 +13,16 @@ from restraint_oracles import ARITY, parameters
 from test_transmission import MASKS
 from xraygrad import _grid
 from xraygrad._slice_projector import _tiling
-from xraygrad_kernels import (
-    median,
-    parallel_beam,
-    ray_gather,
-    ray_march,
-    ray_slopes,
-    ray_table,
-    spectral,
-    stacks,
-    structure_factors,
-)
-from xraygrad_kernels.reduction import fold_kernel
-from xraygrad_kernels.restraints import atoms_kernel
-from xraygrad_kernels.shell import pointwise_kernel
+from xraygrad_kernels.diffraction import structure_factors
+from xraygrad_kernels.elementwise.shell import pointwise_kernel
+from xraygrad_kernels.losses import median
+from xraygrad_kernels.projection import geometry_gradients as ray_slopes
+from xraygrad_kernels.projection import parallel_beam, ray_march, ray_table, stacks
+from xraygrad_kernels.projection import ray_adjoint as ray_gather
+from xraygrad_kernels.restraints.restraint import atoms_kernel
+from xraygrad_kernels.runtime.reduction import fold_kernel
 from xraygrad_kernels.total_variation import total_variation_kernel
+from xraygrad_kernels.transmission import spectral
 
 pytestmark = pytest.mark.usefixtures("cpu")
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import warp as wp
 
-from xraygrad_kernels.bits import exponent, pow2
-from xraygrad_kernels.build import Kernel, arguments, kernel
-from xraygrad_kernels.memory import loader, storer
-from xraygrad_kernels.reduction import grid_sum, share
-from xraygrad_kernels.status import Flag, halted, raise_flags
+from xraygrad_kernels.math.bits import exponent, pow2
+from xraygrad_kernels.runtime.build import Kernel, arguments, kernel
+from xraygrad_kernels.runtime.memory import loader, storer
+from xraygrad_kernels.runtime.reduction import grid_sum, share
+from xraygrad_kernels.runtime.status import Flag, halted, raise_flags
 
 _load = loader(wp.float32)
 _VALUE, _GRADIENT = Flag.VALUE.value, Flag.GRADIENT.value

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import warp as wp
 
 from xraygrad._errors import ContractError
-from xraygrad_kernels.build import DType
-from xraygrad_kernels.domains import FINITE, Domain
+from xraygrad_kernels.runtime.build import DType
+from xraygrad_kernels.runtime.domains import FINITE, Domain
 
 if TYPE_CHECKING:
     Array: TypeAlias = wp.array[Any, Any]

@@ -15,9 +15,9 @@ from xraygrad._loss import REDUCTIONS, Loss
 from xraygrad._pair import operator_pair
 from xraygrad._pointwise import BROADCAST, Elements
 from xraygrad._recipe import CONDITIONED, Recipe, gradient_name
-from xraygrad_kernels.domains import FINITE, Domain, interval
-from xraygrad_kernels.loss import Signature, condition_formula, loss_formula
-from xraygrad_kernels.program import Role
+from xraygrad_kernels.elementwise.program import Role
+from xraygrad_kernels.losses.formula import Signature, condition_formula, loss_formula
+from xraygrad_kernels.runtime.domains import FINITE, Domain, interval
 
 Domains: TypeAlias = Mapping[str, str | tuple[Any, str]]
 _RESERVED = {"weight", "mask", "reduction", "out", "seed", *PROTOCOL}

@@ -9,7 +9,7 @@ import numpy.typing as npt
 from xraygrad._errors import ContractError
 from xraygrad._libraries import require
 from xraygrad._registry import Registered
-from xraygrad_kernels.structure_factors import RUN
+from xraygrad_kernels.diffraction.structure_factors import RUN
 
 #: The row and column of each of U's six numbers.
 _U = np.array([[0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]])

@@ -10,7 +10,7 @@ import warp as wp
 from xraygrad._arguments import REALS, Array, require_array, require_count, require_number
 from xraygrad._errors import ContractError
 from xraygrad._registry import Registered
-from xraygrad_kernels.domains import FINITE, POSITIVE, Domain
+from xraygrad_kernels.runtime.domains import FINITE, POSITIVE, Domain
 
 Doubles: TypeAlias = npt.NDArray[np.float64]
 #: What every view must be, for its rays to fan out over its pixels.

@@ -10,9 +10,9 @@ from xraygrad._arguments import Shape
 from xraygrad._errors import ContractError
 from xraygrad._recipe import Scratch, Step
 from xraygrad._workspace import Workspace
-from xraygrad_kernels.program import RESIDENT_THREADS, Operand, Program, Role
-from xraygrad_kernels.reduction import MAX_PARTIALS, fold_kernel
-from xraygrad_kernels.shell import pointwise_kernel
+from xraygrad_kernels.elementwise.program import RESIDENT_THREADS, Operand, Program, Role
+from xraygrad_kernels.elementwise.shell import pointwise_kernel
+from xraygrad_kernels.runtime.reduction import MAX_PARTIALS, fold_kernel
 
 #: The first stretch of scratch is left to numbers that one step computes for a later one.
 HEADER = Scratch(0, 256)

@@ -22,9 +22,9 @@ from xraygrad._errors import ContractError
 from xraygrad._grid import pointwise_steps
 from xraygrad._launch import Launches, compiling
 from xraygrad._workspace import Workspace
-from xraygrad_kernels.build import DType
-from xraygrad_kernels.lbfgs import MEASURE, MEASURES, MOVE, SWEEP
-from xraygrad_kernels.program import Formula, Operand, Program, Role
+from xraygrad_kernels.elementwise.program import Formula, Operand, Program, Role
+from xraygrad_kernels.optim.lbfgs import MEASURE, MEASURES, MOVE, SWEEP
+from xraygrad_kernels.runtime.build import DType
 
 Bound: TypeAlias = float | Array | None
 #: Pairs of step and gradient change that are remembered.

@@ -6,9 +6,9 @@ from operator import itemgetter
 from xraygrad._arguments import Array, given, reduced_type, require_choice, require_some
 from xraygrad._pointwise import Elements
 from xraygrad._recipe import Recipe, Step, gradient_name, no_result
-from xraygrad_kernels.domains import FINITE
-from xraygrad_kernels.program import Formula, Operand, Role
-from xraygrad_kernels.status import Flag
+from xraygrad_kernels.elementwise.program import Formula, Operand, Role
+from xraygrad_kernels.runtime.domains import FINITE
+from xraygrad_kernels.runtime.status import Flag
 
 REDUCTIONS = ("none", "sum", "mean", "batchmean")
 

@@ -5,9 +5,7 @@ from typing import Any
 from xraygrad._define_loss import LossOperator, define_loss
 from xraygrad._recipe import CONDITIONED
 from xraygrad._sigma_floor import sigma_floor
-from xraygrad_kernels import probability_losses as probability
-from xraygrad_kernels import regression_losses as regression
-from xraygrad_kernels import rice
+from xraygrad_kernels.losses import probability, regression, rice
 
 
 def _built_in(

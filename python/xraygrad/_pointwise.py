@@ -22,10 +22,10 @@ from xraygrad._errors import ContractError
 from xraygrad._grid import pointwise_steps
 from xraygrad._recipe import Layout, Scan, Scratch, Step, gradient_name
 from xraygrad._workspace import Workspace
-from xraygrad_kernels.build import DType
-from xraygrad_kernels.domains import FINITE, POSITIVE, Domain
-from xraygrad_kernels.program import COUNT_UNMASKED, Formula, Operand, Program, Role
-from xraygrad_kernels.status import Flag
+from xraygrad_kernels.elementwise.program import COUNT_UNMASKED, Formula, Operand, Program, Role
+from xraygrad_kernels.runtime.build import DType
+from xraygrad_kernels.runtime.domains import FINITE, POSITIVE, Domain
+from xraygrad_kernels.runtime.status import Flag
 
 #: The roles of an array that may be shared among views.
 BROADCAST = (Role.ELEMENT, Role.DEVICE_SCALAR, Role.TRAILING)

@@ -28,11 +28,11 @@ from xraygrad._recipe import CONDITIONED, Layout, Recipe, Step, gradient_name, n
 from xraygrad._slice_projector import SliceProjector
 from xraygrad._validation import finite_scan
 from xraygrad._workspace import Workspace
-from xraygrad_kernels.domains import FINITE
-from xraygrad_kernels.placement import PARAMETERS
-from xraygrad_kernels.ray_slopes import SLOPES
-from xraygrad_kernels.stacks import bordered
-from xraygrad_kernels.status import Flag
+from xraygrad_kernels.projection.geometry_gradients import SLOPES
+from xraygrad_kernels.projection.placement import PARAMETERS
+from xraygrad_kernels.projection.stacks import bordered
+from xraygrad_kernels.runtime.domains import FINITE
+from xraygrad_kernels.runtime.status import Flag
 
 _AXES = {"volume": "(slices, ny, nx)", "projections": "(views, rows, columns)"}
 #: Positions along an axis are float32, which resolves 1/16 of a voxel at this length.

@@ -11,10 +11,12 @@ from xraygrad._geometry import SOUND, ConeBeam, Geometry, ParallelBeam
 from xraygrad._grid import HEADER, fold_step, one_wave, power_of_two
 from xraygrad._recipe import Arrays, Scan, Scratch, Step, gradient_name
 from xraygrad._workspace import Workspace
-from xraygrad_kernels import ray_gather, ray_march, ray_slopes, ray_table
-from xraygrad_kernels.domains import FINITE
-from xraygrad_kernels.program import Operand, Role
-from xraygrad_kernels.status import Flag
+from xraygrad_kernels.elementwise.program import Operand, Role
+from xraygrad_kernels.projection import geometry_gradients as ray_slopes
+from xraygrad_kernels.projection import ray_adjoint as ray_gather
+from xraygrad_kernels.projection import ray_march, ray_table
+from xraygrad_kernels.runtime.domains import FINITE
+from xraygrad_kernels.runtime.status import Flag
 
 #: Fewer rays than this would not fill a GPU, so each is shared among threads.
 _FEW_RAYS = 2**19

@@ -11,8 +11,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import warp as wp
 
 from xraygrad._arguments import Array, Shape
-from xraygrad_kernels.build import DType, Kernel
-from xraygrad_kernels.program import Operand
+from xraygrad_kernels.elementwise.program import Operand
+from xraygrad_kernels.runtime.build import DType, Kernel
 
 Result = TypeVar("Result", covariant=True)
 Arrays = Mapping[str, Array]

@@ -25,10 +25,10 @@ from xraygrad._recipe import Layout, Recipe, Scan, Scratch, Step, no_result
 from xraygrad._topology import Topology
 from xraygrad._validation import finite_scan
 from xraygrad._workspace import Workspace
-from xraygrad_kernels.build import DType
-from xraygrad_kernels.domains import FINITE, Domain
-from xraygrad_kernels.reduction import MAX_PARTIALS
-from xraygrad_kernels.restraints import Binding, atoms_kernel, rows_kernel
+from xraygrad_kernels.restraints.restraint import Binding, atoms_kernel, rows_kernel
+from xraygrad_kernels.runtime.build import DType
+from xraygrad_kernels.runtime.domains import FINITE, Domain
+from xraygrad_kernels.runtime.reduction import MAX_PARTIALS
 
 _PARTIALS = Scratch(0, 8 * MAX_PARTIALS)
 #: A row takes about as long as this many elements of a simple loss.

@@ -4,8 +4,8 @@ import warp as wp
 
 from xraygrad._arguments import MASKS
 from xraygrad._restraint import Parameter, Restraint, define_restraint
-from xraygrad_kernels import stereochemistry, torsions
-from xraygrad_kernels.domains import NON_NEGATIVE, POSITIVE, interval
+from xraygrad_kernels.restraints import stereochemistry, torsions
+from xraygrad_kernels.runtime.domains import NON_NEGATIVE, POSITIVE, interval
 
 _SIZE, _SPREAD = Parameter(NON_NEGATIVE), Parameter(POSITIVE)
 _SHARE = interval("[0, 1]")

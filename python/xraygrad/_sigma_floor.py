@@ -9,8 +9,8 @@ from xraygrad._call import operator
 from xraygrad._grid import HEADER
 from xraygrad._recipe import CONDITIONED, Layout, Recipe, Step
 from xraygrad._workspace import Workspace
-from xraygrad_kernels import median
-from xraygrad_kernels.build import DType
+from xraygrad_kernels.losses import median
+from xraygrad_kernels.runtime.build import DType
 
 #: Below this size, one block is done before the host could launch the passes of many.
 _LONE_SIZE = 2**16

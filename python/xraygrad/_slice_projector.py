@@ -7,9 +7,14 @@ from xraygrad._arguments import Shape
 from xraygrad._geometry import ParallelBeam
 from xraygrad._grid import power_of_two
 from xraygrad._recipe import Arrays, Scratch, Step
-from xraygrad_kernels.parallel_beam import Tiling, backproject_kernel, project_kernel, table_kernel
-from xraygrad_kernels.stacks import Stacking, bordered, stack_kernel
-from xraygrad_kernels.status import Flag
+from xraygrad_kernels.projection.parallel_beam import (
+    Tiling,
+    backproject_kernel,
+    project_kernel,
+    table_kernel,
+)
+from xraygrad_kernels.projection.stacks import Stacking, bordered, stack_kernel
+from xraygrad_kernels.runtime.status import Flag
 
 
 def _tiling(slices: int, cuda: bool) -> Tiling:

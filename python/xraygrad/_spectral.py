@@ -11,10 +11,10 @@ from xraygrad._grid import fold_step, one_wave
 from xraygrad._pair import operator_pair, pair_recipe
 from xraygrad._recipe import Layout, Recipe, Scratch, Step, gradient_name
 from xraygrad._validation import finite_scan
-from xraygrad_kernels import spectral as kernels
-from xraygrad_kernels.domains import FINITE, NON_NEGATIVE
-from xraygrad_kernels.program import Operand, Role
-from xraygrad_kernels.status import Flag
+from xraygrad_kernels.elementwise.program import Operand, Role
+from xraygrad_kernels.runtime.domains import FINITE, NON_NEGATIVE
+from xraygrad_kernels.runtime.status import Flag
+from xraygrad_kernels.transmission import spectral as kernels
 
 _DOMAINS = {"paths": FINITE, "weights": NON_NEGATIVE, "mu": NON_NEGATIVE}
 #: A thread keeps every material's path in registers.

@@ -12,9 +12,9 @@ from xraygrad._grid import fold_step, one_wave
 from xraygrad._pair import operator_pair, pair_recipe
 from xraygrad._recipe import CONDITIONED, Layout, Recipe, Scratch, Step, gradient_name
 from xraygrad._validation import finite_scan
-from xraygrad_kernels import structure_factors as kernels
-from xraygrad_kernels.program import Operand, Role
-from xraygrad_kernels.status import Flag
+from xraygrad_kernels.diffraction import structure_factors as kernels
+from xraygrad_kernels.elementwise.program import Operand, Role
+from xraygrad_kernels.runtime.status import Flag
 
 _INPUTS = ("xyz", "adp", "occupancies")
 _GUARANTEE = CONDITIONED._replace(error_bound="32·u·Σ|term|·(1 + |its phase| + |its exponent|)")

@@ -19,7 +19,7 @@ from xraygrad._arguments import (
 from xraygrad._device import resolve_device
 from xraygrad._errors import ContractError
 from xraygrad._registry import Registered
-from xraygrad_kernels.restraints import CROWD
+from xraygrad_kernels.restraints.restraint import CROWD
 
 Integers = npt.NDArray[np.int64]
 

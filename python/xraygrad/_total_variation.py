@@ -20,9 +20,9 @@ from xraygrad._grid import summing_items
 from xraygrad._recipe import Layout, Recipe, Scan, Scratch, Step, no_result
 from xraygrad._validation import finite_scan
 from xraygrad._workspace import Workspace
-from xraygrad_kernels.build import DType
-from xraygrad_kernels.domains import NON_NEGATIVE
-from xraygrad_kernels.reduction import MAX_PARTIALS
+from xraygrad_kernels.runtime.build import DType
+from xraygrad_kernels.runtime.domains import NON_NEGATIVE
+from xraygrad_kernels.runtime.reduction import MAX_PARTIALS
 from xraygrad_kernels.total_variation import total_variation_kernel
 
 

@@ -14,11 +14,11 @@ from xraygrad._pointwise import Elements
 from xraygrad._recipe import CONDITIONED, Recipe, Step, no_result, seed_name
 from xraygrad._transmission_spec import BEAM_ROLES, add_beam, check_size, under_spec
 from xraygrad._workspace import Workspace
-from xraygrad_kernels import transmission as kernels
-from xraygrad_kernels.domains import BELOW_ONE, FINITE, NON_NEGATIVE
-from xraygrad_kernels.program import Operand, Role
-from xraygrad_kernels.transmission_nll import FITTED
-from xraygrad_kernels.transmission_nll import transmission_nll as nll_formula
+from xraygrad_kernels.elementwise.program import Operand, Role
+from xraygrad_kernels.runtime.domains import BELOW_ONE, FINITE, NON_NEGATIVE
+from xraygrad_kernels.transmission import beer_lambert as kernels
+from xraygrad_kernels.transmission.likelihood import FITTED
+from xraygrad_kernels.transmission.likelihood import transmission_nll as nll_formula
 
 _WITHIN_ULPS = CONDITIONED._replace(error_bound="4 ULP (counts 8; subnormal results 1)")
 

@@ -11,8 +11,8 @@ from xraygrad._errors import ContractError, TransmissionError
 from xraygrad._pointwise import BROADCAST, Elements
 from xraygrad._recipe import Recipe, gradient_name
 from xraygrad._workspace import Workspace
-from xraygrad_kernels.domains import NON_NEGATIVE
-from xraygrad_kernels.program import Role
+from xraygrad_kernels.elementwise.program import Role
+from xraygrad_kernels.runtime.domains import NON_NEGATIVE
 
 R = TypeVar("R")
 BEAM_ROLES = (Role.SCALAR, *BROADCAST)

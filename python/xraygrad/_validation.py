@@ -12,9 +12,9 @@ from xraygrad._grid import pointwise_steps
 from xraygrad._launch import Launches, compiling
 from xraygrad._recipe import Arrays, Scan
 from xraygrad._workspace import Workspace, raise_for
-from xraygrad_kernels.domains import FINITE, Domain
-from xraygrad_kernels.program import Operand, Program, Role
-from xraygrad_kernels.status import decode_offender
+from xraygrad_kernels.elementwise.program import Operand, Program, Role
+from xraygrad_kernels.runtime.domains import FINITE, Domain
+from xraygrad_kernels.runtime.status import decode_offender
 
 
 def finite_scan(name: str, array: Array, workspace: Workspace, domain: Domain = FINITE) -> Scan:

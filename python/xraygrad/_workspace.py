@@ -11,7 +11,7 @@ import warp as wp
 from xraygrad._arguments import Array
 from xraygrad._device import resolve_device, room_for
 from xraygrad._errors import ContractError, GradientRangeError, NumericalError
-from xraygrad_kernels.status import STATUS_WORDS, Flag
+from xraygrad_kernels.runtime.status import STATUS_WORDS, Flag
 
 #: Room for the partial sums of every total that one kernel can compute.
 _REDUCTION_BYTES = 2**20

@@ -16,7 +16,7 @@ from xraygrad.crystal._model import Floats, Model
 from xraygrad.crystal._reflections import Reflections
 from xraygrad.crystal._restraints import Restraints
 from xraygrad.crystal._terms import Term
-from xraygrad_kernels.refinement import B_OFFSET, U_PER_B, place_atoms, swell
+from xraygrad_kernels.crystal.refinement import B_OFFSET, U_PER_B, place_atoms, swell
 
 _B_RANGE = (1.0, 999.0)
 #: The sigma of the difference in that logarithm: across a bond, and across an angle.

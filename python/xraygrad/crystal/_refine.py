@@ -16,7 +16,7 @@ from xraygrad.crystal._parameters import Parameters, similarity, stiffness
 from xraygrad.crystal._placement import in_crystal
 from xraygrad.crystal._reflections import Reflections
 from xraygrad.crystal._restraints import Geometry, Restraints, prepared
-from xraygrad_kernels.refinement import amplitudes
+from xraygrad_kernels.crystal.refinement import amplitudes
 
 #: L-BFGS steps in a cycle.
 _STEPS = 20

@@ -15,7 +15,7 @@ from xraygrad.ct._model import Array, Model, Spectrum, optical_depths
 from xraygrad.ct._prior import choose_prior
 from xraygrad.ct._rays import Rays
 from xraygrad.ct._scan import Floats, Scan, ScanError
-from xraygrad_kernels.calibration import attenuations, shares
+from xraygrad_kernels.ct.calibration import attenuations, shares
 
 _FLICKER_COLUMNS = 128
 #: The most columns at each stage of a calibration.

@@ -12,7 +12,7 @@ from xraygrad._recipe import Step
 from xraygrad.ct._rays import Rays
 from xraygrad.ct._scan import Bools, Floats
 from xraygrad.ct._sinograms import over_views
-from xraygrad_kernels.feldkamp import feldkamp_kernel
+from xraygrad_kernels.ct.fdk import feldkamp_kernel
 
 
 def _arcs(angles: Floats, period: float) -> Floats:

@@ -10,7 +10,7 @@ import warp as wp
 import xraygrad as xg
 from xraygrad.ct._rays import Rays
 from xraygrad.ct._scan import Floats
-from xraygrad_kernels.calibration import from_units
+from xraygrad_kernels.ct.calibration import from_units
 
 Array: TypeAlias = "wp.array[Any, Any]"
 

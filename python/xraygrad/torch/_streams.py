@@ -9,7 +9,7 @@ import warp as wp
 
 from xraygrad._launch import Launches
 from xraygrad._workspace import Workspace
-from xraygrad_kernels.status import STATUS_WORDS
+from xraygrad_kernels.runtime.status import STATUS_WORDS
 
 # A tenth of the cost of asking for a Stream object.
 _handle = getattr(

@@ -1,0 +1,1 @@
+"""The kernels that ``xraygrad.crystal`` runs between operators."""

@@ -1,0 +1,1 @@
+"""The kernels that ``xraygrad.ct`` runs between operators."""

@@ -1,0 +1,1 @@
+"""The kernel factory that serves every elementwise formula."""

@@ -1,0 +1,138 @@
+"""The loop that serves every pointwise operator, on both back ends.
+
+The elements are seen as rows of ``columns`` each. A work item owns ``width`` adjacent columns and
+walks down its segment of the rows. So a per-detector input is loaded once and its gradient stays
+in registers, a per-view input is one load a row, and without either this is a grid-stride loop.
+On CUDA a row's worth is one 16-byte access per array; on the CPU it is a strip that the compiler
+vectorises. Which item takes which element depends on the shape and the device, never on an address
+or the number of CPU threads, and that is what makes sums repeatable.
+"""
+
+from functools import cache
+from typing import Any
+
+import warp as wp
+
+from xraygrad_kernels.elementwise.program import RESIDENT_THREADS, Program, Role
+from xraygrad_kernels.elementwise.shell_source import ShellSource
+from xraygrad_kernels.runtime.build import Kernel, arguments, kernel, struct
+from xraygrad_kernels.runtime.memory import storer
+from xraygrad_kernels.runtime.reduction import block_size, grid_sum, mean_divisor
+from xraygrad_kernels.runtime.status import halted, raise_flags, report_offender
+
+
+def _publisher(program: Program, slot: int, source: ShellSource, Arguments: Any, State: Any) -> Any:
+    """Make the function that sums one total over the grid and stores it."""
+    total = program.sums(Role.DEVICE_SCALAR)[slot]
+    store = storer(total.dtype, wp.float64, total.accumulate)
+    flag, averaged = int(total.flag), total.averaged
+
+    @wp.func_native(source.own_share(total))
+    def own_share(s: wp.ref[State]) -> wp.float64: ...
+
+    @wp.func_native(f"return {{a.of_{total.name}, a.partials_{total.name}}};")
+    def addresses(a: Arguments) -> wp.vec2ul: ...
+
+    @wp.func
+    def publish(a: Arguments, s: wp.ref[State], item: int) -> None:
+        at = addresses(a)
+        later = a.folded_later != 0
+        value, holds = grid_sum(own_share(s), item, a.items, at[1], a.status, slot, later)
+        if holds:
+            if wp.static(averaged):
+                value /= s.divisor
+            raise_flags(a.status, wp.where(store(at[0], wp.int64(0), value), 0, flag))
+
+    return publish
+
+
+@cache
+def pointwise_kernel(program: Program) -> Kernel:
+    """The kernel for a program. Scalars' values are arguments, so a new one compiles nothing."""
+    source = ShellSource(program)
+    Arguments: Any = arguments(**source.argument_fields())
+    State: Any = struct("State", source.state_fields())
+    Inputs = wp.types.vector(len(source.parameters), program.real)
+    Results = wp.types.vector(len(source.results), program.real)
+    formula: Any = program.formula.function if program.formula else None
+    identity, packed = formula is None, bool(program.formula and program.formula.packed)
+    scans, cuda, width = not program.outputs, program.cuda, program.width
+    only_reads = not program.sums(Role.ELEMENT)
+    publishers = [
+        _publisher(program, slot, source, Arguments, State)
+        for slot in range(len(program.sums(Role.DEVICE_SCALAR)))
+    ]
+    totals, averages = len(publishers), any(x.averaged for x in program.inputs + program.outputs)
+
+    @wp.func_native(source.begin())
+    def begin(a: Arguments, s: wp.ref[State], item: int) -> None: ...
+
+    @wp.func_native(source.load())
+    def load(a: Arguments, s: wp.ref[State], wide: bool) -> bool: ...
+
+    @wp.func_native(source.get())
+    def get(s: wp.ref[State], lane: int) -> Inputs: ...
+
+    @wp.func_native(source.put())
+    def put(s: wp.ref[State], lane: int, y: Results) -> None: ...
+
+    @wp.func_native(source.store())
+    def store(a: Arguments, s: wp.ref[State], wide: bool) -> None: ...
+
+    @wp.func_native(source.end())
+    def end(a: Arguments, s: wp.ref[State]) -> None: ...
+
+    @wp.func(inline=True)
+    def compute(s: wp.ref[State], lane: int) -> None:
+        x = get(s, lane)
+        if wp.static(identity):
+            put(s, lane, x)
+        elif wp.static(packed):
+            put(s, lane, Results(formula(x)))
+        else:
+            put(s, lane, Results(formula(*x)))
+
+    # region book:shell
+    @wp.func(inline=True)
+    def walk(a: Arguments, s: wp.ref[State], wide: bool) -> None:
+        while load(a, s, wide):
+            if wp.static(cuda):
+                for lane in range(wp.static(width)):
+                    compute(s, lane)
+            else:
+                lane = int(0)
+                lanes = s.lanes
+                while lane < lanes:
+                    compute(s, lane)
+                    lane += 1
+            store(a, s, wide)
+
+    @kernel(
+        program.formula.name if program.formula else "scan",
+        Arguments,
+        launch_bounds=(256, RESIDENT_THREADS // 256),
+    )
+    def shell(a: Arguments) -> None:
+        if wp.static(not scans):
+            if halted(a.status):
+                return
+        item = a.first + wp.tid()
+        if wp.static(only_reads and cuda):
+            # End where the next kernel will start, and leave that in the cache.
+            size = block_size()
+            item = ((a.items - 1) // size - item // size) * size + item % size
+        s = State()
+        if wp.static(averages):
+            s.divisor = mean_divisor(a.divisor, a.count)
+        begin(a, s, item)
+        if wp.static(cuda):
+            walk(a, s, True)  # aligned, whole rows need no test for each lane
+        walk(a, s, False)
+        end(a, s)
+        for slot in range(wp.static(totals)):
+            wp.static(publishers[slot])(a, s, item)
+        raise_flags(a.status, s.flags)
+        report_offender(a.status, s.offender)
+        # endregion book:shell
+
+    return shell

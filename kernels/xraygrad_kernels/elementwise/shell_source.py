@@ -1,0 +1,299 @@
+"""The C++ that moves a program's operands between memory and a work item's state.
+
+In every snippet ``a`` is the argument block and ``s`` the state. For an operand called L,
+``a.of_L`` is its address or value, ``s.x_L`` what was loaded and ``s.y_L`` what was computed.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import warp as wp
+
+from xraygrad_kernels.elementwise.program import Operand, Program, Role
+from xraygrad_kernels.runtime.reduction import sum_over_warp
+
+#: The CPU adds into this many interleaved sums, which vectorises without reordering anything.
+_CPU_SUM_LANES = 16
+_ACCESS = {16: "uint4", 8: "uint2", 4: "unsigned", 2: "unsigned short"}
+
+
+def _ctype(operand: Operand) -> str:
+    return f"wp::{operand.dtype.__name__}"
+
+
+def _pointer(operand: Operand) -> str:
+    return f"(({_ctype(operand)}*)a.of_{operand.name})"
+
+
+def _lines(lines: Iterable[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
+
+
+class ShellSource:
+    """The fields and native snippets of one program's kernel."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.width = program.width
+        self.real = f"wp::{program.real.__name__}"
+        self.sum_lanes = 1 if program.cuda else _CPU_SUM_LANES
+        self.checked = [x for x in program.inputs if x.domain]
+        names = tuple(x.name for x in self.checked)
+        self.parameters = program.formula.parameters if program.formula else names
+        self.results = program.formula.results if program.formula else names
+        self.written = program.sums(Role.ELEMENT)
+        self.loaded = self._inputs(Role.ELEMENT) + [y for y in self.written if y.accumulate]
+
+    def _inputs(self, role: Role) -> list[Operand]:
+        return [x for x in self.program.inputs if x.role is role]
+
+    def argument_fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {
+            "size": wp.int64,
+            "columns": wp.int64,
+            "rows": wp.int64,
+            "packs": wp.uint32,  # work items across a row
+            "segments": wp.uint32,  # work items down a column
+            "divisor": wp.float64,
+            "count": wp.uint64,  # 0, or the address of a float64 that multiplies the divisor
+            "first_operand": wp.uint32,
+            "folded_later": wp.int32,  # whether another kernel adds up the totals' partial sums
+        }
+        for operand in self.program.inputs + self.program.outputs:
+            fields[f"of_{operand.name}"] = wp.float64 if operand.role is Role.SCALAR else wp.uint64
+        fields |= {f"period_{x.name}": wp.uint32 for x in self._inputs(Role.TRAILING)}
+        sums = (y for y in self.program.outputs if y.role is not Role.ELEMENT)
+        return fields | {f"partials_{y.name}": wp.uint64 for y in sums}
+
+    def state_fields(self) -> dict[str, Any]:
+        vector, real = wp.types.vector, self.program.real
+        fields: dict[str, Any] = {"column": wp.int64, "offender": wp.uint64}
+        # Indices are capped at the size, so that a step beyond it still fits in 32 bits.
+        fields |= dict.fromkeys(
+            ("segment", "row", "stop", "index", "stride", "wide_stop"), wp.uint32
+        )
+        fields |= dict.fromkeys(("owned", "count", "lanes", "flags"), wp.int32)
+        fields["divisor"] = wp.float64
+        fields |= {f"x_{x.name}": real for x in self.program.inputs}
+        for operand in self.loaded + self.written + self._inputs(Role.TRAILING):
+            fields[f"x_{operand.name}"] = vector(self.width, operand.dtype)
+        fields |= {f"y_{y.name}": vector(self.width, real) for y in self.program.outputs}
+        fields |= {f"y_{x.name}": vector(self.width, wp.int32) for x in self.checked}
+        for role, lanes in ((Role.DEVICE_SCALAR, self.sum_lanes), (Role.TRAILING, self.width)):
+            fields |= {f"sum_{y.name}": vector(lanes, wp.float64) for y in self.program.sums(role)}
+        return fields
+
+    def _each_lane(self, statement: str) -> str:
+        if self.program.cuda:
+            return f"#pragma unroll\nfor (int l = 0; l < {self.width}; ++l) {{ {statement} }}"
+        return f"for (int l = 0, lanes = s.lanes; l < lanes; ++l) {{ {statement} }}"
+
+    def _add_lanes(self, sums: str, output: Operand) -> str:
+        if self.program.cuda:
+            return self._each_lane(f"{sums}[0] += s.y_{output.name}[l];")
+        return (
+            f"for (int k = 0, lanes = s.lanes; k < lanes; k += {self.sum_lanes})"
+            f" for (int l = 0; l < {self.sum_lanes}; ++l) {sums}[l] += s.y_{output.name}[k + l];"
+        )
+
+    def _access_bytes(self, operand: Operand) -> int:
+        return min(16, self.width * wp.types.type_size_in_bytes(operand.dtype))
+
+    def _transfer(self, operands: list[Operand], store: bool) -> str:
+        """Move ``s.count`` elements of each operand, or on a ``wide`` row 16 bytes at a time."""
+        wide, narrow = [], []
+        for operand in operands:
+            memory, buffer = f"({_pointer(operand)} + s.index)", f"s.x_{operand.name}.c"
+            target, origin = (memory, buffer) if store else (buffer, memory)
+            if not self.program.cuda:
+                narrow.append(f"memcpy({target}, {origin}, s.count * sizeof(*{buffer}));")
+                continue
+            narrow.append(self._each_lane(f"if (l < s.count) {target}[l] = {origin}[l];"))
+            size = self._access_bytes(operand)
+            kind = _ACCESS[size]
+            for k in range(self.width * wp.types.type_size_in_bytes(operand.dtype) // size):
+                place, part = f"(({kind}*){memory} + {k})", f"(char*){buffer} + {k * size}"
+                wide.append(
+                    f"{{ {kind} v; memcpy(&v, {part}, {size}); *{place} = v; }}"
+                    if store
+                    else f"{{ const {kind} v = *{place}; memcpy({part}, &v, {size}); }}"
+                )
+        return f"if (wide) {{\n{_lines(wide)}}} else {{\n{_lines(narrow)}}}"
+
+    def _place(self) -> list[str]:
+        """Find this item's columns and rows."""
+        program, width = self.program, self.width
+        roles = {operand.role for operand in program.inputs + program.outputs}
+        flat = roles.isdisjoint((Role.TRAILING, Role.LEADING))
+        lines = [
+            f"const unsigned packs = {1 if flat else 'a.packs'};",
+            f"const wp::int64 columns = {width if flat else 'a.columns'};",
+            f"s.segment = item / packs; s.column = wp::int64(item % packs) * {width};",
+            f"s.owned = s.lanes = wp::clamp(columns - s.column, wp::int64(0), wp::int64({width}));",
+        ]
+        if not program.cuda:
+            lines.append("s.row = a.rows * s.segment / a.segments;")
+            lines.append("s.stop = a.rows * (s.segment + 1) / a.segments; s.stride = columns;")
+        else:  # segments interleave, so that neighbours read neighbouring memory
+            stray = (
+                f" | a.of_{x.name} % {self._access_bytes(x)}" for x in self.loaded + self.written
+            )
+            lines += [
+                "s.row = s.segment; s.stop = s.segment < a.segments ? a.rows : 0;",
+                "s.stride = wp::min(columns * a.segments, a.size);",
+                f"bool wide = (columns % {width}{''.join(stray)}) == 0 && s.owned && s.stop;",
+                "wide = __all_sync(~0u, wide);" if program.sums(Role.LEADING) else "",
+                f"s.wide_stop = wide ? a.size / {width} * {width} : 0;",
+            ]
+        return [*lines, "s.index = wp::min(s.row * columns + s.column, a.size);"]
+
+    def begin(self) -> str:
+        """Place this item, and load what is the same in every row."""
+        lines = self._place()
+        for x in self._inputs(Role.SCALAR) + self._inputs(Role.DEVICE_SCALAR):
+            value = f"a.of_{x.name}" if x.role is Role.SCALAR else f"*{_pointer(x)}"
+            mean = f" / {self.real}(s.divisor)" if x.averaged else ""
+            lines.append(f"s.x_{x.name} = {self.real}({value}){mean};")
+        for x in self._inputs(Role.TRAILING):
+            fetch = f"if (l < s.owned) s.x_{x.name}[l] = {_pointer(x)}[k];"
+            lines += [
+                f"if (s.row < s.stop) {{ unsigned k = s.column % a.period_{x.name};",
+                self._each_lane(f"{fetch} if (++k == a.period_{x.name}) k = 0;") + "}",
+            ]
+        return _lines(lines)
+
+    def load(self) -> str:
+        """Load the next row's elements, or return false after the last."""
+        lanes = self.sum_lanes
+        return _lines(
+            [
+                "if (wide ? s.index >= s.wide_stop : s.row >= s.stop) return false;",
+                "s.index = wide ? s.index : wp::min(s.index, unsigned(a.size));",
+                f"s.count = wide ? {self.width} : wp::min(wp::int32(a.size - s.index), s.owned);",
+                f"s.lanes = (s.count + {lanes - 1}) / {lanes} * {lanes};",
+                self._transfer(self.loaded, store=False),
+                self._prefetch(),
+                *(
+                    f"s.x_{x.name} = {self.real}({_pointer(x)}[s.row]);"
+                    for x in self._inputs(Role.LEADING)
+                ),
+                "return true;",
+            ]
+        )
+
+    def _prefetch(self) -> str:
+        """Start the next row on its way, so that memory stays busy while this one is computed.
+
+        On CUDA a tape's backward pass goes without: it would fetch even an input that its formula
+        ignores.
+        """
+        if not self.program.cuda:
+            lines = (
+                f"for (unsigned k = 0; k < s.count * sizeof(*{_pointer(x)}); k += 64)"
+                f" __builtin_prefetch((const char*)({_pointer(x)} + s.index + s.stride) + k);"
+                for x in self.loaded
+            )
+            return f"if (s.row + 1 < s.stop) {{\n{_lines(lines)}}}"
+        if any(y.accumulate for y in self.written):
+            return ""
+        fetches = (
+            f'asm volatile("prefetch.global.L2 [%0];" :: "l"({_pointer(x)} + next));'
+            for x in self.loaded
+        )
+        return (
+            f"if (unsigned next = s.index + s.stride; next < s.wide_stop) {{\n{_lines(fetches)}}}"
+        )
+
+    def _value(self, x: Operand) -> str:
+        return f"s.x_{x.name}" + (".c[lane]" if x.role in (Role.ELEMENT, Role.TRAILING) else "")
+
+    def get(self) -> str:
+        """One lane's arguments for the formula."""
+        given = {x.name: f"{self.real}({self._value(x)})" for x in self.program.inputs}
+        return _lines(
+            [
+                f"wp::vec_t<{len(self.parameters)}, {self.real}> x;",
+                *(f"x[{k}] = {given.get(name, 0)};" for k, name in enumerate(self.parameters)),
+                "return x;",
+            ]
+        )
+
+    def put(self) -> str:
+        """Keep one lane's results, or zeros if it is masked or past the end."""
+        gates = "".join(f" & ({self._value(x)} != 0)" for x in self.program.inputs if x.gate)
+        lines = [f"const bool live = (lane < s.count){gates};"]
+        for y in self.program.outputs:
+            lines.append(f"s.y_{y.name}.c[lane] = live ? y[{self.results.index(y.name)}] : 0;")
+        for x in self.checked:
+            inside = x.domain and x.domain.condition(self.real)
+            lines.append(f"{{ const auto v = y[{self.results.index(x.name)}];")
+            lines.append(f"s.y_{x.name}.c[lane] = live & !({inside}); }}")
+        return _lines(lines)
+
+    def store(self) -> str:
+        """Store or add up the row's results, and move to the next row."""
+        lines = []
+        for y in self.written:
+            kept, old = f"s.x_{y.name}.c[l]", f" + {self.real}(s.x_{y.name}.c[l])"
+            lines.append(
+                self._each_lane(f"{kept} = {_ctype(y)}(s.y_{y.name}[l]{old * y.accumulate});")
+            )
+            if y.flag:
+                test = f"bad |= (l < s.count) & !(wp::abs({self.real}({kept})) < INFINITY);"
+                lines += ["{ int bad = 0;", self._each_lane(test)]
+                lines.append(f"s.flags |= bad ? {y.flag.value} : 0; }}")
+        lines.append(self._transfer(self.written, store=True))
+        for y in self.program.sums(Role.DEVICE_SCALAR):
+            lines.append(self._add_lanes(f"s.sum_{y.name}", y))
+        for y in self.program.sums(Role.TRAILING):
+            lines.append(self._each_lane(f"s.sum_{y.name}[l] += s.y_{y.name}[l];"))
+        lines += [self._sum_row(y) for y in self.program.sums(Role.LEADING)]
+        lines += [self._note_offender(k, x) for k, x in enumerate(self.checked)]
+        lines.append(f"s.row += {'a.segments' if self.program.cuda else 1}; s.index += s.stride;")
+        return _lines(lines)
+
+    def _sum_row(self, y: Operand) -> str:
+        """Leave one partial sum a row for each warp (CUDA) or work item (CPU)."""
+        team = 32 if self.program.cuda else 1
+        gather = (
+            sum_over_warp("sum[0]")
+            if self.program.cuda
+            else f"for (int l = 1; l < {self.sum_lanes}; ++l) sum[0] += sum[l];"
+        )
+        return _lines(
+            [
+                f"{{ double sum[{self.sum_lanes}] = {{}};",
+                self._add_lanes("sum", y),
+                gather,
+                "const wp::int64 start = wp::int64(s.row) * a.packs;",
+                f"const wp::int64 pack = start + s.column / {self.width};",
+                f"double* partials = (double*)a.partials_{y.name};",
+                f"if (pack % {team} == 0) partials[pack / {team}] = sum[0]; }}",
+            ]
+        )
+
+    def _note_offender(self, k: int, x: Operand) -> str:
+        key = f"~(wp::uint64(a.first_operand + {k}) << 32 | wp::uint64(s.index + l))"
+        return _lines(
+            [
+                "{ int any = 0;",
+                self._each_lane(f"any |= s.y_{x.name}[l];"),
+                "if (any) {",
+                self._each_lane(f"if (s.y_{x.name}[l]) s.offender = wp::max(s.offender, {key});"),
+                "} }",
+            ]
+        )
+
+    def end(self) -> str:
+        """Leave this segment's partial sum of each owned column."""
+        lines = ["s.lanes = s.owned;"]
+        for y in self.program.sums(Role.TRAILING):
+            place = f"((double*)a.partials_{y.name})[s.segment * a.columns + s.column + l]"
+            keep = f"if (l < s.owned && s.segment < a.segments) {place} = s.sum_{y.name}[l];"
+            lines.append(self._each_lane(keep))
+        return _lines(lines)
+
+    def own_share(self, total: Operand) -> str:
+        """This item's part of a total."""
+        terms = " + ".join(f"s.sum_{total.name}[{lane}]" for lane in range(self.sum_lanes))
+        return f"return {terms};"

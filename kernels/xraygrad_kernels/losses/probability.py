@@ -1,0 +1,159 @@
+"""Losses on probabilities, scores and rates, in the form of ``regression_losses``."""
+
+import warp as wp
+
+from xraygrad_kernels.losses.regression import half_log_2pi
+from xraygrad_kernels.math.bits import at_least, constant, infinity, quotient
+from xraygrad_kernels.math.elementary import (
+    divide,
+    exp,
+    log,
+    log1p_small,
+    log_far,
+    sigmoids,
+    softplus_excess,
+)
+from xraygrad_kernels.math.numerics import EXP_LIMIT, atanh_tail, expm1, unit_roundoff
+from xraygrad_kernels.runtime.build import Real
+from xraygrad_kernels.transmission.beer_lambert import attenuate
+
+_nearly_subnormal = constant(1e-30, 1e-300)
+
+
+@wp.func
+def _times(weight: Real, x: Real) -> Real:
+    """weight·x, where a weight of 0 gives 0 even if x is infinite."""
+    return wp.where(weight == type(x)(0), weight, weight * x)
+
+
+@wp.func
+def _lesser_side(input: Real, target: Real, eps: Real) -> tuple[Real, Real, Real, Real]:
+    """The lesser of p and q, the targets of it and of the greater, and +1 if it is p.
+
+    The lesser is exact, and clamping it clamps the greater too, with no 1 - eps to round.
+    """
+    one = type(input)(1)
+    low = input < type(input)(0.5)
+    lesser = at_least(wp.where(low, input, one - input), eps)
+    other = one - target
+    return (
+        lesser,
+        wp.where(low, target, other),
+        wp.where(low, other, target),
+        wp.where(low, one, -one),
+    )
+
+
+@wp.func
+def bce(input: Real, target: Real, eps: Real) -> Real:
+    lesser, share, rest, _sign = _lesser_side(input, target, eps)
+    return -share * log_far(lesser) - rest * log1p_small(-lesser)
+
+
+@wp.func
+def bce_slopes(input: Real, target: Real, eps: Real) -> Real:
+    lesser, share, _rest, sign = _lesser_side(input, target, eps)
+    slope = divide(lesser - share, lesser * (type(input)(1) - lesser))
+    return wp.vector(sign * slope, sign * (log1p_small(-lesser) - log_far(lesser)))
+
+
+@wp.func
+def bce_with_logits(input: Real, target: Real, pos_weight: Real) -> Real:
+    positive = pos_weight * target
+    negative = type(input)(1) - target
+    wrong = wp.where(input > type(input)(0), negative, positive)
+    return (positive + negative) * softplus_excess(input) + _times(wrong, wp.abs(input))
+
+
+@wp.func
+def bce_with_logits_slopes(input: Real, target: Real, pos_weight: Real) -> Real:
+    one = type(input)(1)
+    p, q = sigmoids(input)
+    slope = (one - target) * p - pos_weight * target * q
+    linear = _times(wp.where(input > type(input)(0), one, pos_weight), -input)
+    return wp.vector(slope, (pos_weight - one) * softplus_excess(input) + linear)
+
+
+@wp.func
+def soft_margin(input: Real, target: Real) -> Real:
+    miss = -target * input
+    return at_least(miss, type(miss)(0)) + softplus_excess(miss)
+
+
+@wp.func
+def soft_margin_slopes(input: Real, target: Real) -> Real:
+    p, _q = sigmoids(-target * input)
+    return wp.vector(p * -target, p * -input)
+
+
+@wp.func
+def _times_exp(x: Real, t: Real) -> Real:
+    """x·e^t, also where e^t alone is out of range."""
+    if wp.abs(t) < type(t)(80):
+        return x * exp(t)
+    return wp.where(x == infinity(x), x, attenuate(-t, x, type(t)(1)))
+
+
+@wp.func
+def kl_div(input: Real, target: Real, log_target: bool) -> Real:
+    zero = type(input)(0)
+    if log_target:
+        return _times_exp(at_least(target, type(input)(-EXP_LIMIT)) - input, target)
+    return wp.where(target <= zero, zero, target * (log(target) - input))
+
+
+@wp.func
+def kl_div_slopes(input: Real, target: Real, log_target: bool) -> Real:
+    zero = type(input)(0)
+    one = type(input)(1)
+    if log_target:
+        gap = at_least(target, type(input)(-EXP_LIMIT)) - input
+        return wp.vector(-exp(target), _times_exp(gap + one, target))
+    slope = wp.where(target <= zero, zero, log(target) + one - input)
+    return wp.vector(-at_least(target, zero), slope)
+
+
+@wp.func
+def _deviance(input: Real, target: Real, eps: Real, log_input: bool) -> tuple[Real, Real]:
+    """For a target above 1: the loss plus t·log t - t, without cancelling, and log(rate / t)."""
+    zero = type(input)(0)
+    half = type(input)(0.5)
+    if log_input:
+        r = input - log(target)
+        # A gap within the logarithm's own rounding is no evidence of a misfit.
+        noise = type(r)(8) * unit_roundoff(r) * wp.abs(input)
+        near = wp.where(wp.abs(r) <= noise, zero, target * (expm1(r) - r))
+        return near, r
+    rate = input + eps
+    excess = input - target + eps
+    z = divide(half * excess, half * rate + half * target)  # log(rate / t) = 2z + tail
+    tail = atanh_tail(z)
+    ratio = divide(rate, target)
+    far = wp.where(ratio > _nearly_subnormal(z), log_far(ratio), log_far(rate) - log(target))
+    if wp.abs(z) < type(z)(0.2):
+        return excess * z - target * tail - eps, z + z + tail
+    return input - target - target * far, far
+
+
+@wp.func
+def poisson_nll(input: Real, target: Real, eps: Real, log_input: bool, full: bool) -> Real:
+    if full and target > type(input)(1):
+        deviance, _log_ratio = _deviance(input, target, eps, log_input)
+        return deviance + (type(input)(0.5) * log(target) + half_log_2pi(input))
+    if log_input:
+        return exp(input) - target * input
+    return input - _times(target, log(input + eps))
+
+
+@wp.func
+def poisson_nll_slopes(input: Real, target: Real, eps: Real, log_input: bool, full: bool) -> Real:
+    one = type(input)(1)
+    slope = exp(input) - target
+    target_slope = -input
+    if not log_input:
+        slope = wp.where(target == type(input)(0), one, divide(input - target + eps, input + eps))
+        target_slope = -log(input + eps)
+    if full and target > one:
+        _value, log_ratio = _deviance(input, target, eps, log_input)
+        target_slope = quotient(type(input)(0.5), target) - log_ratio
+    return wp.vector(slope, target_slope)

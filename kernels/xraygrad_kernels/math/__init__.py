@@ -1,0 +1,1 @@
+"""Mathematical functions that Warp lacks, or computes too slowly on the CPU."""

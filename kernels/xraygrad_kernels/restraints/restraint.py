@@ -1,0 +1,246 @@
+"""The engine for functions of a few atoms: one kernel for the rows, and one for the atoms.
+
+A restraint is a ``wp.func`` of a matrix with one atom a row, and of its parameters. It returns its
+value and its gradient, a matrix of that shape. One on any number of atoms takes a ``Group``, the
+seed and its parameters instead, stores its own forces, and returns the value.
+
+A *member* is one atom's place in one row. The first kernel leaves each member's force in scratch,
+and the second adds up each atom's members in a fixed order, so there are no atomics.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import warp as wp
+
+from xraygrad_kernels.runtime.build import DType, Kernel, arguments, kernel, per_backend
+from xraygrad_kernels.runtime.memory import block_loader, ctype, loader, storer
+from xraygrad_kernels.runtime.reduction import block_size, block_sum, grid_sum, share
+from xraygrad_kernels.runtime.status import Flag, halted, raise_flags
+
+#: On CUDA, an atom with more members than this gets a block of threads to itself.
+CROWD = 128
+_VALUE, _GRADIENT = Flag.VALUE.value, Flag.GRADIENT.value
+_entry = loader(wp.int32)
+
+
+@wp.struct
+class Group:
+    """One row's members, and the addresses of the arrays that they index."""
+
+    xyz: wp.uint64
+    atoms: wp.uint64
+    forces: wp.uint64  # 0 if no gradient is wanted
+    start: int
+    stop: int
+
+
+class Binding(NamedTuple):
+    """A restraint bound to operands: the key of the kernel factory."""
+
+    name: str
+    function: Any
+    #: The atoms in a row, or 0 for any number.
+    arity: int
+    real: DType
+    #: Each parameter's name, and the dtype of its array; None for one number.
+    parameters: tuple[tuple[str, DType | None], ...]
+    summed: bool
+    value: DType | None
+    seed: DType | None
+    gradient: bool
+    #: Whether each row's last atom is first moved by that row's 3 × 4 transform.
+    moved: bool
+
+
+@cache
+def position_loader(real: DType) -> Any:
+    """Make ``position(group, member)``."""
+    Vector = wp.types.vector(3, real)
+    load = block_loader(Vector)
+
+    @wp.func
+    def position(group: Group, member: int) -> Vector:
+        return load(group.xyz, _entry(group.atoms, wp.int64(member)))
+
+    return position
+
+
+@cache
+def force_storer(real: DType) -> Any:
+    """Make ``push(group, member, force)``."""
+    Vector = wp.types.vector(3, real)
+
+    @wp.func_native(f"if (group.forces) (({ctype(Vector)}*)group.forces)[member] = force;")
+    def push(group: Group, member: int, force: Vector) -> None: ...
+
+    return push
+
+
+def _row_access(arity: int, real: DType) -> tuple[Any, Any]:
+    """Make functions that load a row's atoms and store its forces, in the widest accesses."""
+    Matrix = wp.types.matrix((arity, 3), real)
+
+    def aligned(name: str, kind: str, count: int, size: int) -> str:
+        alignment = min(16, count * size & -(count * size))
+        return f"struct alignas({alignment}) {name} {{ {kind} c[{count}]; }};"
+
+    scalar, size = f"wp::{real.__name__}", wp.types.type_size_in_bytes(real)
+
+    @wp.func_native(f"""
+        {aligned("Row", "int", arity, 4)}
+        const Row atoms = ((const Row*)table)[row];
+        {ctype(Matrix)} x;
+        for (int k = 0; k < {3 * arity}; ++k)
+            x.data[k / 3][k % 3] = ((const {scalar}*)xyz)[3ll * atoms.c[k / 3] + k % 3];
+        return x;
+    """)
+    def load_row(xyz: wp.uint64, table: wp.uint64, row: int) -> Matrix: ...
+
+    @wp.func_native(f"""
+        {aligned("Row", scalar, 3 * arity, size)}
+        Row kept;
+        for (int k = 0; k < {3 * arity}; ++k) kept.c[k] = gradient.data[k / 3][k % 3];
+        ((Row*)forces)[row] = kept;
+    """)
+    def store_row(forces: wp.uint64, row: int, gradient: Matrix) -> None: ...
+
+    return load_row, store_row
+
+
+def _evaluator(binding: Binding, Arguments: Any) -> Any:
+    """Make ``evaluate(a, row, seed)``, which returns a row's value and stores its forces."""
+    function, arity, real = binding.function, binding.arity, binding.real
+    count, wanted, moved = len(binding.parameters), binding.gradient, binding.moved
+    Parameters = wp.types.vector(max(count, 1), real)
+    Rotation = wp.types.matrix((3, 3), real)
+    loads = (
+        f"((const wp::{dtype.__name__}*)a.{name})[row]" if dtype else f"a.{name}"
+        for name, dtype in binding.parameters
+    )
+    assignments = "".join(f"p[{k}] = {load};\n" for k, load in enumerate(loads))
+
+    @wp.func_native(f"{ctype(Parameters)} p;\n{assignments}return p;")
+    def parameters(a: Arguments, row: int) -> Parameters: ...
+
+    if not arity:
+
+        @wp.func
+        def evaluate_group(a: Arguments, row: int, seed: real) -> real:
+            at = wp.int64(a.row_starts + row)
+            start = _entry(a.indices, at)
+            group = Group(a.xyz, a.indices, a.forces, start, _entry(a.indices, at + wp.int64(1)))
+            return function(group, seed, *parameters(a, row))
+
+        return evaluate_group
+
+    load_row, store_row = _row_access(arity, real)
+    load_transform = block_loader(wp.types.matrix((3, 4), real))
+
+    @wp.func(inline=True)
+    def evaluate(a: Arguments, row: int, seed: real) -> real:
+        x = load_row(a.xyz, a.indices, row)
+        if wp.static(moved):
+            transform = load_transform(a.transforms, row)
+            rotation = Rotation(transform[:, :3])
+            x[arity - 1] = rotation * x[arity - 1] + transform[:, 3]
+        if wp.static(count == 0):
+            value, gradient = function(x)
+        else:
+            value, gradient = function(x, *parameters(a, row))
+        if wp.static(moved):
+            gradient[arity - 1] = gradient[arity - 1] * rotation
+        if wp.static(wanted):
+            store_row(a.forces, row, gradient * seed)
+        return value
+
+    return evaluate
+
+
+@cache
+def rows_kernel(binding: Binding) -> Kernel:
+    """Each row's value, stored or summed, and its members' forces times the seed."""
+    real, summed = binding.real, binding.summed
+    has_value, has_seed = binding.value is not None, binding.seed is not None
+    addresses = ("xyz", "indices", "transforms", "out", "seed", "forces", "partials")
+    Arguments: Any = arguments(
+        **dict.fromkeys(addresses, wp.uint64),
+        **{name: wp.uint64 if dtype else wp.float64 for name, dtype in binding.parameters},
+        rows=wp.int32,
+        row_starts=wp.int32,
+        divisor=wp.float64,
+    )
+    evaluate = _evaluator(binding, Arguments)
+    store_value = storer(binding.value or real, wp.float64 if summed else real, False)
+    load_seed = loader(binding.seed or real)
+
+    @kernel(binding.name, Arguments, launch_bounds=256)
+    def rows(a: Arguments) -> None:
+        if halted(a.status):
+            return
+        item = a.first + wp.tid()
+        row, stop, step = share(item, a.items, a.rows)
+        shared_seed = wp.float64(1)
+        if wp.static(has_seed and summed):
+            shared_seed = wp.float64(load_seed(a.seed, wp.int64(0)))
+        seed = real(shared_seed / a.divisor)
+        total = wp.float64(0)
+        while row < stop:
+            if wp.static(has_seed and not summed):
+                seed = load_seed(a.seed, row)
+            value = evaluate(a, int(row), seed)
+            if wp.static(has_value and not summed):
+                store_value(a.out, row, value)
+            total += wp.float64(value)
+            row += step
+        if wp.static(has_value and summed):
+            total, holds = grid_sum(total, item, a.items, a.partials, a.status, 0)
+            if holds:
+                finite = store_value(a.out, wp.int64(0), total / a.divisor)
+                raise_flags(a.status, wp.where(finite, 0, _VALUE))
+
+    return rows
+
+
+@cache
+def atoms_kernel(real: DType, accumulate: bool, crowded: bool) -> Kernel:
+    """Each atom's gradient: by a thread, or for the ``crowded`` ones by a block."""
+    load_force = block_loader(wp.types.vector(3, real))
+    store = storer(real, wp.float64, accumulate)
+    Arguments: Any = arguments(
+        **dict.fromkeys(("indices", "forces", "out_grad_xyz"), wp.uint64),
+        **dict.fromkeys(("atom_starts", "crowds"), wp.int32),
+    )
+
+    @wp.func_native(per_backend(f"return members > {CROWD};", "return false;"))
+    def is_crowded(members: int) -> bool: ...
+
+    # region book:gather
+    @kernel("gather_forces", Arguments, launch_bounds=1024)
+    def gather(a: Arguments) -> None:
+        item = a.first + wp.tid()
+        if halted(a.status) or item >= a.items:
+            return
+        team = wp.where(crowded, block_size(), 1)
+        atom = item
+        if wp.static(crowded):
+            atom = _entry(a.indices, wp.int64(a.crowds + item // team))
+        start = _entry(a.indices, wp.int64(a.atom_starts + atom))
+        stop = _entry(a.indices, wp.int64(a.atom_starts + atom + 1))
+        if is_crowded(stop - start) != crowded:
+            return
+        total = wp.vec3d()
+        for k in range(start + item % team, stop, team):
+            total += wp.vec3d(load_force(a.forces, _entry(a.indices, wp.int64(k))))
+        for axis in range(3):
+            component = total[axis]
+            if wp.static(crowded):
+                component = block_sum(component)
+            if item % team == 0:
+                finite = store(
+                    a.out_grad_xyz, wp.int64(atom) * wp.int64(3) + wp.int64(axis), component
+                )
+                raise_flags(a.status, wp.where(finite, 0, _GRADIENT))
+        # endregion book:gather
+
+    return gather

@@ -1,0 +1,1 @@
+"""What every kernel uses: its declaration, memory access, the status block and FP64 sums."""

@@ -1,0 +1,72 @@
+"""Loads and stores by address, with 64-bit offsets: Warp's arrays wrap at a 2^31-byte stride."""
+
+from functools import cache
+from typing import Any
+
+import warp as wp
+
+from xraygrad_kernels.runtime.build import DType
+
+
+@cache
+def loader(dtype: DType) -> Any:
+    """Make ``load(address, index)``."""
+
+    @wp.func_native(f"return ((const wp::{dtype.__name__}*)address)[index];")
+    def load(address: wp.uint64, index: wp.int64) -> dtype: ...
+
+    return load
+
+
+@cache
+def storer(dtype: DType, real: DType, accumulate: bool) -> Any:
+    """Make ``store(address, index, value)``, which returns whether what it stored is finite.
+
+    The value is a ``real``, and is rounded to ``dtype`` once, after any addition.
+    """
+    stored, wide = f"wp::{dtype.__name__}", f"wp::{real.__name__}"
+
+    @wp.func_native(f"""
+        {stored}& place = (({stored}*)address)[index];
+        place = {stored}({f"{wide}(place) + value" if accumulate else "value"});
+        const {wide} v = {wide}(place);
+        return v > -INFINITY && v < INFINITY;
+    """)
+    def store(address: wp.uint64, index: wp.int64, value: real) -> bool: ...
+
+    return store
+
+
+@cache
+def block_loader(kind: Any) -> Any:
+    """Make ``load(address, index)`` for vectors or matrices."""
+
+    @wp.func_native(f"return ((const {ctype(kind)}*)address)[index];")
+    def load(address: wp.uint64, index: int) -> kind: ...
+
+    return load
+
+
+def ctype(kind: Any) -> str:
+    """The C++ name of a vector or matrix type."""
+    template = "mat_t" if len(kind._shape_) == 2 else "vec_t"
+    shape = ", ".join(map(str, kind._shape_))
+    return f"wp::{template}<{shape}, wp::{kind._wp_scalar_type_.__name__}>"
+
+
+def lanes_of(size: int, lanes: int, dtype: DType) -> tuple[Any, Any, Any]:
+    """A type that holds a vector in each lane, its getter and its setter.
+
+    Warp's own indexing copies the whole matrix, which stops the vectoriser.
+    """
+    Lanes, Vector = wp.types.matrix((size, lanes), dtype), wp.types.vector(size, dtype)
+    reads = "".join(f"v.c[{k}] = held.data[{k}][lane];" for k in range(size))
+    writes = "".join(f"held.data[{k}][lane] = v.c[{k}];" for k in range(size))
+
+    @wp.func_native(f"{ctype(Vector)} v; {reads} return v;")
+    def get(held: wp.ref[Lanes], lane: int) -> Vector: ...
+
+    @wp.func_native(writes)
+    def put(held: wp.ref[Lanes], lane: int, v: Vector) -> None: ...
+
+    return Lanes, get, put

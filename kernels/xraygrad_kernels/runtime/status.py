@@ -1,0 +1,91 @@
+"""The status block: 64 bytes through which kernels report to the host and count arrivals.
+
+====== ======== ===========================================================================
+byte   type     meaning
+====== ======== ===========================================================================
+0      uint64   the ``Flag`` bits raised so far
+8      uint64   0, or the complement of (operand << 32 | element) for the first offender
+16     int32[]  one arrival counter per sum in flight; each is 0 between kernels
+====== ======== ===========================================================================
+
+Only integer atomics touch it, and their results do not depend on order.
+"""
+
+from enum import IntFlag
+
+import warp as wp
+
+from xraygrad_kernels.runtime.build import per_backend
+
+STATUS_WORDS = 8
+
+
+class Flag(IntFlag):
+    """What was not finite."""
+
+    NONE = 0
+    GRADIENT = 1
+    VALUE = 2
+
+
+@wp.func_native("return ((const wp::uint64*)status)[1] != 0;")
+def halted(status: wp.uint64) -> bool:
+    """Whether validation found an offender, so that this kernel must write nothing.
+
+    Asking on the device lets a validated call queue its scan and its work, and wait only once.
+    """
+
+
+@wp.func_native(
+    "auto* word = (unsigned long long*)status;"
+    + per_backend(
+        "if (flags) atomicOr(word, (unsigned long long)flags);",
+        "if (flags) __atomic_fetch_or(word, (unsigned long long)flags, __ATOMIC_RELAXED);",
+    )
+)
+def raise_flags(status: wp.uint64, flags: int) -> None:
+    """Set the given ``Flag`` bits, if any."""
+
+
+@wp.func_native(
+    "auto* word = (unsigned long long*)status + 1; const unsigned long long key = offender;"
+    + per_backend(
+        "if (key) atomicMax(word, key);",
+        "if (key) __atomic_fetch_max(word, key, __ATOMIC_RELAXED);",
+    )
+)
+def report_offender(status: wp.uint64, offender: wp.uint64) -> None:
+    """Keep the earliest of the offenders reported."""
+
+
+@wp.func
+def name_offender(status: wp.uint64, operand: int, element: int) -> None:
+    report_offender(status, ~(wp.uint64(operand) << wp.uint64(32) | wp.uint64(element)))
+
+
+@wp.func_native(
+    "int* counter = (int*)(status + 16) + slot;"
+    + per_backend(
+        """
+        bool last = false;
+        if (threadIdx.x == 0) {
+            __threadfence();
+            last = atomicInc((unsigned*)counter, blocks - 1) == blocks - 1;
+            if (last) __threadfence();
+        }
+        return __syncthreads_or(last);
+        """,
+        """
+        const bool last = __atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL) == blocks - 1;
+        if (last) *counter = 0;
+        return last;
+        """,
+    )
+)
+def arrives_last(status: wp.uint64, slot: int, blocks: int) -> bool:
+    """Count this block in. True in the last of ``blocks``, which then sees what all stored."""
+
+
+def decode_offender(word: int) -> tuple[int, int]:
+    """The operand and the element in a non-zero offender word."""
+    return divmod(~word % 2**64, 2**32)
