@@ -72,7 +72,7 @@ def test_fans_and_rows_coarser_or_finer_than_slices(shape, rows, row_pitch):
 
 
 def test_a_gpu_with_rays_to_spare_takes_each_whole(monkeypatch):
-    monkeypatch.setattr("xraygrad._ray_projector._FEW_RAYS", 0)
+    monkeypatch.setattr("xraygrad._ops.projection.ray_projector._FEW_RAYS", 0)
     check_circle((1, 19, 21), 1, 300, pitch=(1, 0.1))
     check_circle((9, 10, 11), 37, 21, pitch=(0.4, 0.8))
 

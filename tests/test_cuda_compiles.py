@@ -11,8 +11,8 @@ from arrays import put
 from loss_oracles import IDS, VARIANTS, fitted_names, input_names
 from restraint_oracles import ARITY, parameters
 from test_transmission import MASKS
-from xraygrad import _grid
-from xraygrad._slice_projector import _tiling
+from xraygrad._core.elementwise import grid as _grid
+from xraygrad._ops.projection.slice_projector import _tiling
 from xraygrad_kernels.diffraction import structure_factors
 from xraygrad_kernels.elementwise.shell import pointwise_kernel
 from xraygrad_kernels.losses import median

@@ -19,7 +19,7 @@ from framework_cases import (
     quartic,
     quartic_slopes,
 )
-from xraygrad._registry import find
+from xraygrad._core.registry import find
 
 
 def calls_of(name):

@@ -11,14 +11,14 @@ import numpy as np
 import warp as wp
 
 import xraygrad
-from xraygrad._arguments import FLOATS, Array, Shape, Tabled, listing, require_choice
-from xraygrad._call import PROTOCOL, Definition
-from xraygrad._errors import ContractError
-from xraygrad._geometry import Geometry
-from xraygrad._launch import compiling
-from xraygrad._recipe import Layout, Recipe, gradient_name, seed_name
-from xraygrad._topology import outline
-from xraygrad._workspace import Workspace, default_workspace
+from xraygrad._core.arguments import FLOATS, Array, Shape, Tabled, listing, require_choice
+from xraygrad._core.call import PROTOCOL, Definition
+from xraygrad._core.launch import compiling
+from xraygrad._core.recipe import Layout, Recipe, gradient_name, seed_name
+from xraygrad._core.workspace import Workspace, default_workspace
+from xraygrad._ops.projection.geometry import Geometry
+from xraygrad._ops.restraints.topology import outline
+from xraygrad._util.errors import ContractError
 
 _INTEGERS = [getattr(wp, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _DTYPES = {dtype.__name__: dtype for dtype in (wp.bool, *FLOATS, *_INTEGERS)}

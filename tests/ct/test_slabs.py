@@ -65,12 +65,12 @@ def test_slabs_leave_no_seams():
 
 def test_slabs_are_sized_to_the_memory_there_is(monkeypatch):
     tall_scan("scan.h5", rows=40)
-    monkeypatch.setattr("xraygrad.ct._split.host_memory", lambda: 2**20)
+    monkeypatch.setattr("xraygrad.ct._schedule.split.host_memory", lambda: 2**20)
     assert len(run(slab=None, method="fbp", instrument=False)["slabs"]) > 2
 
 
 def test_frames_compressed_whole_are_decoded_once_and_change_nothing(monkeypatch):
-    from xraygrad.ct._formats.hdf5 import Dataset
+    from xraygrad.ct._io.formats.hdf5 import Dataset
 
     settings = {"method": "fbp", "slices": slice(1, 12), "bin": 2, "slab": 1, "instrument": False}
     run("plain.h5", **settings)

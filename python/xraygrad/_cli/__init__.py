@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     options = _parser().parse_args(arguments)
     try:
-        from xraygrad._device import room_for  # which loads Warp, as --help need not
+        from xraygrad._core.device import room_for  # which loads Warp, as --help need not
 
         with room_for("the command"):
             options.run(options)

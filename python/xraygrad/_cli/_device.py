@@ -16,7 +16,7 @@ def start(device: str | None) -> Any:
     """The device, with Warp's remarks on drivers sent to stdout: stderr is for failures."""
     import warp as wp
 
-    from xraygrad._device import start_warp
+    from xraygrad._core.device import start_warp
 
     wp.config.log_level = wp.LOG_WARNING
     stderr = os.dup(2)

@@ -139,7 +139,7 @@ def _reconstruct(scan: Any, options: argparse.Namespace, settings: dict[str, Any
 
 
 def _run(options: argparse.Namespace) -> None:
-    from xraygrad.ct._output import output_paths
+    from xraygrad.ct._io.output import output_paths
 
     outputs = output_paths(options.output)
     settings = {name: getattr(options, name) for name in _SETTINGS}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xraygrad._cli._device import add_device, start
-from xraygrad._saving import require_apart
+from xraygrad._util.files import require_apart
 
 if TYPE_CHECKING:
     from xraygrad.crystal import Cycle

@@ -1,6 +1,6 @@
 """Crystal structures, on the public operators. See :doc:`/restraints` and :doc:`/refinement`."""
 
-from xraygrad._libraries import require as _require
+from xraygrad._util.libraries import require as _require
 
 _require("gemmi", __name__)
 

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import gemmi
 
 import xraygrad as xg
-from xraygrad._errors import one_line
+from xraygrad._util.errors import one_line
 
 PathLike: TypeAlias = str | os.PathLike[str]
 #: What gemmi raises for input that it cannot use.

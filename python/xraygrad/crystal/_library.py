@@ -6,7 +6,7 @@ from pathlib import Path
 
 import gemmi
 
-from xraygrad._errors import one_line
+from xraygrad._util.errors import one_line
 from xraygrad.crystal._files import (
     GEMMI_ERRORS,
     CrystalError,

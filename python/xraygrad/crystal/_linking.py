@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import gemmi
 
-from xraygrad._errors import one_line
+from xraygrad._util.errors import one_line
 from xraygrad.crystal._files import GEMMI_ERRORS, CrystalError
 from xraygrad.crystal._model import Model
 

@@ -11,7 +11,7 @@ import gemmi
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad._saving import drafts, writable
+from xraygrad._util.files import drafts, writable
 from xraygrad.crystal._files import (
     CrystalError,
     PathLike,

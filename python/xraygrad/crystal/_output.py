@@ -7,7 +7,7 @@ from typing import Any
 import gemmi
 import numpy as np
 
-from xraygrad._saving import drafts, writable, write_report
+from xraygrad._util.files import drafts, writable, write_report
 from xraygrad.crystal._files import CrystalError, PathLike
 from xraygrad.crystal._intensities import shells_of
 from xraygrad.crystal._model import model_bytes

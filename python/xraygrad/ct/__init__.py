@@ -1,13 +1,13 @@
 """CT from counts, built on the public operators. See :doc:`/reconstruction`."""
 
-from xraygrad.ct._center import find_center
-from xraygrad.ct._opening import open_scan, read_scan
-from xraygrad.ct._output import save
+from xraygrad.ct._io.opening import open_scan, read_scan
+from xraygrad.ct._io.output import save
+from xraygrad.ct._io.scan_file import ScanFile
 from xraygrad.ct._phantom import simulate_scan
+from xraygrad.ct._preprocess.center import find_center
 from xraygrad.ct._reconstruct import Reconstruction, reconstruct
-from xraygrad.ct._run import reconstruct_to
 from xraygrad.ct._scan import Cone, Scan, ScanError
-from xraygrad.ct._scan_file import ScanFile
+from xraygrad.ct._schedule.run import reconstruct_to
 
 __all__ = [
     "Cone",

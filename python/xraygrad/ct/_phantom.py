@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from xraygrad.ct._output import amend_report
+from xraygrad.ct._io.output import amend_report
+from xraygrad.ct._io.volume_file import read_volume
 from xraygrad.ct._scan import Floats, Scan
-from xraygrad.ct._volume_file import read_volume
 
 # Attenuation added, centre (x, y), half-axes (x, y) and tilt in degrees; the field spans ±1.
 _ELLIPSES = (

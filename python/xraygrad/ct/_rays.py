@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import xraygrad as xg
-from xraygrad.ct._binning import binned_shape, to_binned
+from xraygrad.ct._io.scan_file import ScanFile
+from xraygrad.ct._preprocess.binning import binned_shape, to_binned
 from xraygrad.ct._scan import Floats, Indices, Scan
-from xraygrad.ct._scan_file import ScanFile
 
 _SAMPLE = 16
 

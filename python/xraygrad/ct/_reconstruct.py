@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import warp as wp
 
 import xraygrad as xg
-from xraygrad.ct._fit import Callback
+from xraygrad.ct._io.report import make_report
 from xraygrad.ct._rays import Rays
-from xraygrad.ct._report import make_report
 from xraygrad.ct._scan import Floats, Scan, at_the_axis
+from xraygrad.ct._schedule.split import Needs, require_whole_cone
 from xraygrad.ct._settings import ITERATIONS, check_settings
-from xraygrad.ct._slab import device_turn, reconstruct_slab
-from xraygrad.ct._split import Needs, require_whole_cone
-from xraygrad.ct._survey import survey
+from xraygrad.ct._solve.fit import Callback
+from xraygrad.ct._solve.slab import device_turn, reconstruct_slab
+from xraygrad.ct._solve.survey import survey
 
 
 @dataclasses.dataclass(frozen=True)

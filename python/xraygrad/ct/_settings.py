@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from xraygrad.ct._binning import to_binned
+from xraygrad.ct._preprocess.binning import to_binned
 from xraygrad.ct._scan import ScanError, require_whole
 
 ITERATIONS = 100

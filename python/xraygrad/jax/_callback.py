@@ -9,8 +9,8 @@ import jax
 import warp as wp
 
 from xraygrad._bridge import Spec, run
-from xraygrad._call import Definition
-from xraygrad._topology import Topology
+from xraygrad._core.call import Definition
+from xraygrad._ops.restraints.topology import Topology
 
 _numbers = itertools.count()
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from xraygrad._bridge import Bridge, Library, Spec, no_second_derivative
-from xraygrad._errors import ContractError
-from xraygrad._recipe import gradient_name, seed_name
-from xraygrad._topology import Topology
+from xraygrad._core.recipe import gradient_name, seed_name
+from xraygrad._ops.restraints.topology import Topology
+from xraygrad._util.errors import ContractError
 from xraygrad.jax._callback import callback
 
 _JAX = Library(

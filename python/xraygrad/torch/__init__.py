@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from xraygrad._libraries import require as _require
+from xraygrad._util.libraries import require as _require
 
 _require("torch", __name__)
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from xraygrad._errors import ContractError
-from xraygrad._registry import Registered, find
+from xraygrad._core.registry import Registered, find
+from xraygrad._util.errors import ContractError
 
 _WORDS = {"None": None, "True": True, "False": False}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import xraygrad as xg
-from xraygrad._arguments import require_choice
+from xraygrad._core.arguments import require_choice
 from xraygrad.torch import _ops
 
 __all__ = [

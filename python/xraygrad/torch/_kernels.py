@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import warp as wp
 
-from xraygrad._arguments import given
 from xraygrad._bridge import Bridge, Spec, run
-from xraygrad._errors import ContractError
-from xraygrad._launch import Launches, compiling
-from xraygrad._recipe import Layout, Recipe, gradient_name
-from xraygrad._topology import Topology
-from xraygrad._workspace import Workspace
+from xraygrad._core.arguments import given
+from xraygrad._core.launch import Launches, compiling
+from xraygrad._core.recipe import Layout, Recipe, gradient_name
+from xraygrad._core.workspace import Workspace
+from xraygrad._ops.restraints.topology import Topology
+from xraygrad._util.errors import ContractError
 from xraygrad.torch._form import decode
 from xraygrad.torch._streams import current_stream
 from xraygrad.torch._topologies import Inverted, invert

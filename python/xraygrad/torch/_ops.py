@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from xraygrad._bridge import Bridge, Library, no_second_derivative
-from xraygrad._errors import ContractError
+from xraygrad._util.errors import ContractError
 from xraygrad.torch._form import decode, encode, objects
 from xraygrad.torch._kernels import OPTIONS, dtype_of, prepare, spec
 

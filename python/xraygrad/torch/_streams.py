@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import torch
 import warp as wp
 
-from xraygrad._launch import Launches
-from xraygrad._workspace import Workspace
+from xraygrad._core.launch import Launches
+from xraygrad._core.workspace import Workspace
 from xraygrad_kernels.runtime.status import STATUS_WORDS
 
 # A tenth of the cost of asking for a Stream object.

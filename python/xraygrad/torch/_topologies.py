@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from xraygrad._errors import ContractError
-from xraygrad._topology import Topology
+from xraygrad._ops.restraints.topology import Topology
+from xraygrad._util.errors import ContractError
 
 #: Compiled code reuses its buffers without telling, so it is watched for this many uses.
 _WATCHED_USES = 8

@@ -1,0 +1,1 @@
+"""The public operators, one family to a folder. No family imports another."""

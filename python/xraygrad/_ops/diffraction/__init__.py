@@ -1,0 +1,1 @@
+"""The structure factors of a crystal."""

@@ -1,0 +1,1 @@
+"""Losses between predictions and measurements, element by element."""

@@ -1,0 +1,271 @@
+"""Scan geometries: where each detector pixel's ray runs."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import warp as wp
+
+from xraygrad._core.arguments import REALS, Array, require_array, require_count, require_number
+from xraygrad._core.registry import Registered
+from xraygrad._util.errors import ContractError
+from xraygrad_kernels.runtime.domains import FINITE, POSITIVE, Domain
+
+Doubles: TypeAlias = npt.NDArray[np.float64]
+#: What every view must be, for its rays to fan out over its pixels.
+SOUND = "a view whose source lies off the detector's plane, and whose two steps span that plane"
+DOMAINS = {"source_to_axis": POSITIVE, "source_to_detector": POSITIVE}
+
+
+def _sizes(name: str, value: Any, axes: int) -> tuple[float, ...]:
+    """One positive size per axis."""
+    sizes = [value] * axes if np.ndim(value) == 0 else list(value)
+    if len(sizes) != axes:
+        raise ContractError(f"{name} must be one number or {axes}, in array order, not {value!r}")
+    return tuple(require_number(name, size, POSITIVE) for size in sizes)
+
+
+def _per_view(name: str, given: Any, each: tuple[int, ...], form: str) -> Doubles | Array:
+    """A Warp array, or a frozen copy of host numbers."""
+    if isinstance(given, wp.array):
+        values: Doubles | Array = require_array(name, given, REALS)
+    else:
+        try:
+            values = host = np.array(given, dtype=np.float64)
+        except (TypeError, ValueError, OverflowError):
+            raise ContractError(f"{name} must be a sequence of numbers, with {form}") from None
+        if host.ndim and (bad := np.argwhere(~np.isfinite(host))).size:
+            where = ", ".join(map(str, bad[0]))
+            raise ContractError(f"{name}[{where}]={host[tuple(bad[0])]} must be finite")
+        host.flags.writeable = False
+    if values.ndim == 0 or values.shape[1:] != each:
+        raise ContractError(f"{name} has shape {values.shape} and must have {form}")
+    return values
+
+
+def _single(name: str, value: Any, pixels: int = 0) -> float | Array:
+    """A number or a one-element array. None is the middle of so many pixels."""
+    if isinstance(value, wp.array):
+        return require_array(name, value, REALS, (1,))
+    domain: Domain = DOMAINS.get(name, FINITE)
+    middle = (pixels - 1) / 2 if domain is FINITE else None
+    return require_number(name, middle if value is None else value, domain)
+
+
+class Geometry(Registered):
+    """What all geometries have."""
+
+    __slots__ = ("_columns", "_rows", "_values", "_voxel_size")
+    #: What places the rays, by name. The first has an entry for each view.
+    _values: dict[str, Any]
+    #: None where there is a row for each slice.
+    _rows: int | None
+
+    def _set_sizes(self, rows: int | None, columns: int, voxel_size: Any) -> None:
+        self._rows, self._columns = rows, require_count("columns", columns)
+        self._voxel_size = _sizes("voxel_size", voxel_size, 3)
+
+    @property
+    def columns(self) -> int:
+        """The detector's width in pixels."""
+        return self._columns
+
+    @property
+    def voxel_size(self) -> tuple[float, ...]:
+        """The (z, y, x) sides."""
+        return self._voxel_size
+
+    @property
+    def _views(self) -> int:
+        return len(next(iter(self._values.values())))
+
+    @property
+    def _arrays(self) -> dict[str, Array]:
+        """The values that are read at every call, and can get gradients."""
+        return {name: value for name, value in self._values.items() if isinstance(value, wp.array)}
+
+    def __repr__(self) -> str:
+        (name, _), *others = self._values.items()
+        others += [(k, getattr(self, k)) for k in ("pixel_size", "voxel_size") if hasattr(self, k)]
+        counts = [str(n) for n in (self._rows, self._columns) if n is not None]
+        words = [f"<{self._views} {name}>", *counts, *(f"{k}={value}" for k, value in others)]
+        return f"{type(self).__name__}({', '.join(words)})"
+
+
+class _Turning(Geometry):
+    """A scan about the z axis."""
+
+    __slots__ = ("_pixel_size",)
+
+    def _set_turn(self, angles: Any, center: Any, pixel_size: Any) -> None:
+        self._values = {
+            "angles": _per_view("angles", angles, (), "one axis, of radians"),
+            "center": _single("center", center, self._columns),
+        }
+        self._pixel_size = _sizes("pixel_size", pixel_size, 2)
+
+    @property
+    def angles(self) -> Doubles | Array:
+        """Each view's angle in radians."""
+        return self._values["angles"]
+
+    @property
+    def center(self) -> float | Array:
+        """The column on which the axis falls."""
+        return self._values["center"]
+
+    @property
+    def pixel_size(self) -> tuple[float, ...]:
+        """The (row, column) pitches."""
+        return self._pixel_size
+
+
+class ParallelBeam(_Turning):
+    """A parallel-beam scan about the z axis, in which detector row r sees slice r.
+
+    It is immutable. A value that is given as a Warp array is read at every call, and can get a
+    gradient. See :doc:`/projection` for the axes.
+
+    Args:
+        angles: Each view's angle in radians: host numbers, or a Warp array.
+        columns: The detector's width in pixels.
+        center: The column on which the axis falls, with pixel centres at integers; the middle
+            by default. A number, or a one-element Warp array.
+        pixel_size: One number, or (row, column) pitches.
+        voxel_size: One number, or (z, y, x) sides, in the same unit.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        angles: npt.ArrayLike | Array,
+        columns: int,
+        *,
+        center: float | Array | None = None,
+        pixel_size: float | Sequence[float] = 1.0,
+        voxel_size: float | Sequence[float] = 1.0,
+    ) -> None:
+        self._set_sizes(None, columns, voxel_size)
+        self._set_turn(angles, center, pixel_size)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        slots = dict(state[1])
+        if "_angles" in slots:  # pickles may hold each value in a slot of its own
+            values = {name: slots.pop(f"_{name}") for name in ("angles", "center")}
+            slots |= {"_values": values, "_rows": None}
+        for name, value in slots.items():
+            setattr(self, name, value)
+
+
+class ConeBeam(_Turning):
+    """A circular scan about the z axis, from a point source onto a flat detector.
+
+    One row makes it a fan beam. It is immutable. The angles, the distances and the centres may each
+    be a Warp array, which is read at every call and can get a gradient. See :doc:`/projection`.
+
+    Args:
+        angles: Each view's angle in radians.
+        rows: The detector's height in pixels.
+        columns: Its width.
+        source_to_axis: In the unit of the sizes.
+        source_to_detector: Likewise.
+        center: The column on which the axis falls; the middle by default.
+        center_row: The row in the source's plane, z = 0; the middle by default.
+        pixel_size: On the detector: one number, or (row, column) pitches.
+        voxel_size: One number, or (z, y, x) sides.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        angles: npt.ArrayLike | Array,
+        rows: int,
+        columns: int,
+        *,
+        source_to_axis: float | Array,
+        source_to_detector: float | Array,
+        center: float | Array | None = None,
+        center_row: float | Array | None = None,
+        pixel_size: float | Sequence[float] = 1.0,
+        voxel_size: float | Sequence[float] = 1.0,
+    ) -> None:
+        self._set_sizes(require_count("rows", rows), columns, voxel_size)
+        self._set_turn(angles, center, pixel_size)
+        self._values |= {
+            "center_row": _single("center_row", center_row, self.rows),
+            "source_to_axis": _single("source_to_axis", source_to_axis),
+            "source_to_detector": _single("source_to_detector", source_to_detector),
+        }
+
+    @property
+    def rows(self) -> int:
+        """The detector's height in pixels."""
+        return self._rows or 0
+
+    @property
+    def center_row(self) -> float | Array:
+        """The row in the source's plane."""
+        return self._values["center_row"]
+
+    @property
+    def source_to_axis(self) -> float | Array:
+        """The radius of the source's circle."""
+        return self._values["source_to_axis"]
+
+    @property
+    def source_to_detector(self) -> float | Array:
+        """The distance from the source to the detector's plane."""
+        return self._values["source_to_detector"]
+
+    def to_vectors(self) -> Doubles:
+        """The same views as :class:`ConeVectors` takes them, for a start on some other path."""
+        t, center, center_row, radius, distance = (
+            np.array(value.numpy() if isinstance(value, wp.array) else value, np.float64)
+            for value in self._values.values()
+        )
+        outward = np.stack([np.sin(t), -np.cos(t), 0 * t], axis=1)
+        up = np.broadcast_to([0.0, 0.0, 1.0], outward.shape)
+        u, v = np.cross(up, outward) * self.pixel_size[1], up * self.pixel_size[0]
+        aside = ((self.columns - 1) / 2 - center) * u + ((self.rows - 1) / 2 - center_row) * v
+        return np.hstack([radius * outward, (radius - distance) * outward + aside, u, v])
+
+
+class ConeVectors(Geometry):
+    """Cone-beam views in any positions: a helix, a tilted axis, a C-arm.
+
+    It is immutable. See :doc:`/projection`.
+
+    Args:
+        vectors: (views, 12), as in ASTRA's ``cone_vec``: the x, y and z of the source, of the
+            detector's middle, of the step to the next column, and of the step to the next row.
+            A Warp array is read at every call, and can get a gradient.
+        rows: The detector's height in pixels.
+        columns: Its width.
+        voxel_size: One number, or (z, y, x) sides, in the vectors' unit.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        vectors: npt.ArrayLike | Array,
+        rows: int,
+        columns: int,
+        *,
+        voxel_size: float | Sequence[float] = 1.0,
+    ) -> None:
+        self._set_sizes(require_count("rows", rows), columns, voxel_size)
+        self._values = {"vectors": _per_view("vectors", vectors, (12,), "shape (views, 12)")}
+
+    @property
+    def vectors(self) -> Doubles | Array:
+        """Each view's source, detector middle, column step and row step."""
+        return self._values["vectors"]
+
+    @property
+    def rows(self) -> int:
+        """The detector's height in pixels."""
+        return self._rows or 0

@@ -1,0 +1,1 @@
+"""Restraints on the geometry of a molecule."""

@@ -1,0 +1,1 @@
+"""``minimize``, which fits arrays to an objective that is recorded on a tape."""

@@ -1,0 +1,97 @@
+"""The optimiser's view of a caller's function: its loss and gradient, from a tape."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import warp as wp
+
+from xraygrad._core.arguments import REALS, Array, require_array, require_number
+from xraygrad._core.tape import Backward, threads_tape
+from xraygrad._core.workspace import Workspace, raise_for
+from xraygrad._util.errors import ContractError, NumericalError, XraygradError
+
+Losses: TypeAlias = Array | Sequence[tuple[float, Array]]
+
+
+class Objective:
+    """Evaluates the caller's function and gradient, leaving earlier status flags as they were."""
+
+    def __init__(
+        self, function: Callable[[], Losses], x: Sequence[Array], workspace: Workspace
+    ) -> None:
+        self._function, self._x, self._has_run = function, x, False
+        self._earlier: dict[Workspace, int] = {}
+        self._flags(workspace)
+        #: The relative spacing of the coarsest loss's values.
+        self.epsilon = 2.0**-52
+
+    def _flags(self, workspace: Workspace) -> int:
+        """Take a workspace's flags. Those found when it is first seen are the caller's."""
+        if flags := workspace._status.read()[0]:
+            workspace.clear_status()
+        if workspace in self._earlier:
+            return flags
+        self._earlier[workspace] = flags
+        return 0
+
+    def restore_flags(self) -> None:
+        for workspace, flags in self._earlier.items():
+            workspace.clear_status()
+            workspace._status.raise_flags(flags)
+
+    def _terms(self, returned: object) -> dict[Array, float]:
+        pairs = [(1.0, returned)] if isinstance(returned, wp.array) else returned
+        if not isinstance(pairs, Sequence) or not all(
+            isinstance(pair, Sequence) and len(pair) == 2 for pair in pairs
+        ):
+            raise ContractError(
+                "objective must return a one-element loss, or a list of (weight, loss) pairs, "
+                f"not {returned!r}"
+            )
+        terms: dict[Array, float] = {}
+        for weight, loss in pairs:
+            require_array("the objective's loss", loss, REALS, (1,))
+            terms[loss] = terms.get(loss, 0.0) + require_number("a loss's weight", weight)
+            self.epsilon = max(self.epsilon, 2.0**-23 * (loss.dtype is wp.float32))
+        if all(loss.grad is None for loss in terms):
+            raise ContractError(
+                "the objective's loss has no .grad: it must depend on x, through arrays "
+                "created with requires_grad=True"
+            )
+        return terms
+
+    def _backward(self, tape: wp.Tape) -> None:
+        try:
+            tape.backward()
+        except ContractError as refusal:
+            if not self._has_run:
+                raise
+            # It is no fault of the step, so the search must not answer by shortening that.
+            raise XraygradError(f"another thread changed Warp's stream: {refusal}") from None
+        self._has_run = True
+
+    def __call__(self) -> float:
+        """The loss, with its gradient in ``x.grad``."""
+        tape = threads_tape()
+        try:
+            with tape:
+                terms = self._terms(self._function())
+            for launch in tape.launches:  # a tape knows kernels' gradients only after a backward
+                for argument in () if callable(launch) else (*launch[3], *launch[4]):
+                    tape.get_adjoint(argument)
+            for array in self._x:
+                tape.get_adjoint(array)
+            tape.zero()
+            for loss, weight in terms.items():
+                if loss.grad is not None:
+                    loss.grad.fill_(weight)
+            self._backward(tape)
+        finally:
+            used = [step.workspace for step in tape.launches if isinstance(step, Backward)]
+            flags = [self._flags(workspace) for workspace in {*self._earlier, *used}]
+        total = sum(weight * float(loss.numpy()[0]) for loss, weight in terms.items())
+        if not math.isfinite(total):
+            raise NumericalError(f"the objective gave a loss of {total}")
+        raise_for(max(flags), "the objective")
+        return total

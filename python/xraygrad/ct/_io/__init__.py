@@ -1,0 +1,1 @@
+"""Reading scans, and writing volumes with their pictures and reports."""

@@ -1,0 +1,174 @@
+"""Lists of angles in text and CSV files, as editors and spreadsheets save them."""
+
+import codecs
+import csv
+import re
+import unicodedata
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from xraygrad.ct._io.formats.units import radians
+from xraygrad.ct._scan import Floats, ScanError
+
+_LARGEST = 2**24
+_VALUE = re.compile(
+    r"'?([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)\s*(°|deg(?:rees?)?|rad(?:ians?)?)?", re.I
+)
+_UNIT = re.compile(r"°|(?<![a-z])(deg(?:rees?)?|rad(?:ians?)?)(?![a-z])", re.I)
+_HEADING = re.compile(r"ang|theta|omega|phi|rot|tilt|winkel|deg|rad|°|θ", re.I)
+_COUNTER = re.compile(r"index|idx|number|count|frame|step|\b(no|nr|id)\b", re.I)
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def _text(path: Path) -> str:
+    if not path.is_file():
+        raise ScanError("no such file; give a list of angles, or a range such as 0:180")
+    with path.open("rb") as file:
+        raw = file.read(_LARGEST + 1)
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if len(raw) > _LARGEST or (b"\0" in raw and not wide):
+        raise ScanError("this is not a text list; save it as CSV, in UTF-8")
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+    text = text.replace("º", "°").replace("−", "-").replace("\x1a", "")
+    return unicodedata.normalize("NFKC", re.sub("[\ufeff\u200b]", "", text))
+
+
+def _split(lines: list[str], delimiter: str) -> list[_Row]:
+    rows = []
+    for number, line in enumerate(lines, 1):
+        line = re.sub(r"(?<=\d)\s+#.*|^\s*\[|\]\s*$", "", line)
+        if delimiter == " ":
+            line = " ".join(re.sub(r"(?<=\d)\s+(?=°|deg|rad)|\s+(?=[(\[])", "", line).split())
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        cells = [cell.strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            rows.append(_Row(number, cells))
+    return rows
+
+
+def _holds_numbers(row: _Row, delimiter: str) -> bool:
+    """Titles may have numbers in them too, but then not in place of their first word."""
+    values = [bool(_VALUE.fullmatch(cell)) for cell in row.cells if cell]
+    named = delimiter != " " or re.search(r"\d\.[a-z]+$", row.cells[0], re.I) is not None
+    return not row.cells[0].startswith(("#", "%", "//")) and (any(values) if named else values[0])
+
+
+def _commas_part_cells(lines: list[str]) -> bool:
+    """Whether commas stand between cells, rather than before decimals."""
+    numeric = [line.strip() for line in lines if re.match(r"[\s\"'\[,]*[-+.]?\d|.*\d\s*$", line)]
+    numeric = numeric[len(numeric) // 4 :]  # past any title
+    if not any("," in line for line in numeric):
+        return False
+    if any(re.search(r"\d\.\d|,\s|\"|,,|^,|,$|,[^\d]|[^\d],|\d,\d+,\d", line) for line in numeric):
+        return True
+    found = [re.fullmatch(r"\s*([-+]?\d+),(\d+)\s*", line) for line in lines]
+    pairs = [pair.groups() for pair in found if pair]
+    if len(pairs) < 2 or any(len(second) > 1 and second.startswith("0") for _, second in pairs):
+        return False
+    before = lines[: next(k for k, pair in enumerate(found) if pair)]
+    heading = next((line for line in reversed(before) if line.strip()), "").split(",")
+    if len(heading) == 2 and any(map(_COUNTER.search, heading)):
+        return True
+    steps = np.diff(np.array(pairs, float), axis=0)
+    two_names = len(heading) == 2 and _HEADING.search(heading[0]) and not _UNIT.search(heading[1])
+    if not two_names and not (steps[:, 1].any() and (steps == 1).all(axis=0).any()):
+        return False
+    raise ScanError(
+        f"{','.join(pairs[1])!r} may be a decimal number, or an index and an angle: "
+        "add a line such as 'index,angle', or write decimal points"
+    )
+
+
+def _table(text: str) -> tuple[list[_Row], list[_Row]]:
+    """The rows of words, and those of numbers."""
+    lines = text.splitlines()
+    body = [line for line in lines if re.search(r"\d", line)]
+    marks = (mark for mark in ";\t|" if 2 * sum(mark in line.strip() for line in body) > len(body))
+    delimiter = next(marks, None) or ("," if _commas_part_cells(lines) else " ")
+    rows = _split(lines, delimiter)
+    numeric = [row for row in rows if _holds_numbers(row, delimiter)]
+    if not numeric:
+        raise ScanError("there are no numbers in it")
+    return [row for row in rows if not _holds_numbers(row, delimiter)], numeric
+
+
+def _parse(rows: list[_Row], column: int) -> tuple[Floats, str]:
+    """A column's numbers, and the unit written after them."""
+    values, unit = [], ""
+    for line, cells in rows:
+        cell = cells[column] if column < len(cells) else ""
+        if not (found := _VALUE.fullmatch(cell)):
+            raise ScanError(f"line {line} has {cell!r} where an angle should be")
+        values.append(float(found[1].replace(",", ".")))
+        unit = found[2] or unit
+    return np.array(values), unit
+
+
+def _column(heading: list[str], rows: list[_Row]) -> int:
+    """The one column that can hold the angles."""
+    cells = rows[len(rows) // 2].cells
+    columns = [k for k, cell in enumerate(cells) if _VALUE.fullmatch(cell)]
+    if len(columns) > 1 and heading:
+        named = [k for k in columns if _HEADING.search(heading[k])]
+        columns = [k for k in named if not _COUNTER.search(heading[k])] or named or columns
+    if len(columns) > 1:
+        values = {k: _parse(rows, k)[0] for k in columns}
+        columns = [k for k in columns if np.ptp(values[k])] or columns
+        first = values[columns[0]]
+        if len(columns) > 1 and first[0] in (0, 1) and (np.diff(first) == 1).all():
+            columns = columns[1:]
+    if len(columns) != 1:
+        raise ScanError(
+            f"line {rows[len(rows) // 2].line} has {len(columns)} numbers that could be the angle: "
+            "head the right column 'angle'"
+        )
+    return columns[0]
+
+
+def _angles(text: str, views: int) -> tuple[Floats, str]:
+    words, rows = _table(text)
+    titles = [row for row in words if row.line < rows[0].line]
+    cells = [_Row(row.line, [cell]) for row in rows for cell in row.cells if cell]
+    if len(rows) != views and len(cells) == views and all(_VALUE.fullmatch(c[1][0]) for c in cells):
+        if len(rows[0].cells) == 2 and len(rows) > 1:
+            raise ScanError(f"it has {len(rows)} lines of two numbers, but there are {views} views")
+        rows = cells  # several to a line
+    width, heading = len(rows[len(rows) // 2].cells), titles[-1].cells if titles else []
+    heading = heading[1:] if heading[:1] == ["#"] and len(heading) > width else heading
+    if width == 1 and heading and _COUNTER.fullmatch(heading[0].split(",")[0]):
+        raise ScanError(f"its only column of numbers is headed {heading[0]!r}, not 'angle'")
+    heading = heading if len(heading) == width else []
+    column = _column(heading, rows)
+    values, unit = _parse(rows, column)
+    if len(values) != views:
+        skipped = [row for row in words if row.line > rows[0].line][:1] or titles[-1:]
+        raise ScanError(
+            f"it lists {len(values)} angles, in lines {rows[0].line} to {rows[-1].line}, "
+            f"but there are {views} views"
+            + "".join(f"; line {line}, {' '.join(cells)!r}, is not one" for line, cells in skipped)
+        )
+    nearest = (
+        heading[column] if width > 1 and heading else " ".join(c for t in titles for c in t[1])
+    )
+    stated = {found[0].lower()[:3].replace("°", "deg") for found in _UNIT.finditer(nearest)}
+    return values, unit.lower() or (stated.pop() if len(stated) == 1 else "")
+
+
+def read_angles(path: Path, views: int, notes: list[str]) -> Floats:
+    """Radians, one for each view."""
+    try:
+        values, unit = _angles(_text(path), views)
+    except (ScanError, csv.Error) as refusal:
+        raise ScanError(f"{path.name}: {refusal}") from None
+    return radians(values, unit, path.name, notes)

@@ -1,0 +1,142 @@
+"""Stacks of detector frames that stay on disk until some of their rows are wanted."""
+
+import abc
+import copy
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from xraygrad._util.errors import one_line
+from xraygrad.ct._scan import Indices, ScanError, require_real
+
+#: A header may claim this many bytes that its file does not hold, before it is disbelieved.
+BELIEVABLE = 2**26
+
+
+def runs(indices: Indices) -> list[tuple[slice, slice]]:
+    """Each stretch of consecutive indices: where it is in the list, and what it covers."""
+    edges = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist(), len(indices)]
+    return [
+        (slice(a, b), slice(int(indices[a]), int(indices[b - 1]) + 1))
+        for a, b in itertools.pairwise(edges)
+    ]
+
+
+class Frames(abc.ABC):
+    """Frames of one shape. They hold no open file, so they can be sent to another process."""
+
+    def __init__(self, name: str, shape: Sequence[int], dtype: npt.DTypeLike, band: int = 1):
+        self.name, self.dtype = name, np.dtype(dtype).newbyteorder("=")
+        require_real(name, self.dtype)
+        self._chosen: range | Indices = range(shape[0])
+        self._frame = shape[1], shape[2]
+        #: Reading any row costs as much as reading this many.
+        self.band = band
+        self.files: set[Path] = set()
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self._chosen), *self._frame
+
+    def pick(self, frames: Indices, name: str | None = None) -> Self:
+        """Some of the frames."""
+        picked = copy.copy(self)
+        picked._chosen, picked.name = np.asarray(self._chosen)[frames], name or self.name
+        return picked
+
+    def read(self, rows: Indices) -> npt.NDArray[Any]:
+        """These rows, which ascend, of every frame."""
+        out = np.empty((len(self._chosen), len(rows), self._frame[1]), self.dtype)
+        try:
+            self._fill(out, np.asarray(self._chosen), rows)
+        except ScanError:
+            raise
+        except (OSError, KeyError, RuntimeError, ValueError) as failure:
+            raise damaged(failure, f"{self.name} ") from None
+        return out
+
+    @abc.abstractmethod
+    def _fill(self, out: npt.NDArray[Any], frames: Indices, rows: Indices) -> None: ...
+
+
+def damaged(failure: Exception, subject: str = "") -> ScanError:
+    """A library's complaint about a file, on one line."""
+    reason = one_line(failure)
+    return ScanError(f"{subject}cannot be read, and may be truncated or damaged: {reason}")
+
+
+class Uniform(Frames):
+    """One frame of one value."""
+
+    def __init__(self, value: float, frame: Sequence[int]) -> None:
+        super().__init__(f"{value:g} everywhere", (1, *frame), np.float64)
+        self._value = value
+
+    def _fill(self, out: npt.NDArray[Any], frames: Indices, rows: Indices) -> None:
+        out[:] = self._value
+
+
+class Held(Frames):
+    """Frames of a format that can only be read whole."""
+
+    def __init__(self, name: str, values: npt.NDArray[Any]) -> None:
+        super().__init__(name, values.shape, values.dtype)
+        self._values = values
+
+    def _fill(self, out: npt.NDArray[Any], frames: Indices, rows: Indices) -> None:
+        out[:] = self._values[np.ix_(frames, rows)]
+
+
+class Joined(Frames):
+    """Several stacks, one after another."""
+
+    def __init__(self, parts: Sequence[Frames], name: str) -> None:
+        first = parts[0]
+        for part in parts:
+            if part.shape[1:] != first.shape[1:]:
+                raise ScanError(
+                    f"{part.name} has frames of shape {part.shape[1:]}, "
+                    f"but {first.name} has {first.shape[1:]}"
+                )
+        self._parts, self._starts = parts, np.cumsum([0, *(part.shape[0] for part in parts)])
+        dtype = np.result_type(*{part.dtype for part in parts})
+        shape = (int(self._starts[-1]), *first.shape[1:])
+        super().__init__(name, shape, dtype, max(part.band for part in parts))
+        self.files = {path for part in parts for path in part.files}
+
+    def _fill(self, out: npt.NDArray[Any], frames: Indices, rows: Indices) -> None:
+        owners = np.searchsorted(self._starts, frames, side="right") - 1
+        for k in np.unique(owners):
+            out[owners == k] = self._parts[k].pick(frames[owners == k] - self._starts[k]).read(rows)
+
+
+class Stretch(NamedTuple):
+    """Where uncompressed frames lie in a file."""
+
+    path: Path
+    offsets: Sequence[int]
+    dtype: np.dtype[Any]
+
+
+class Raw(Frames):
+    """Uncompressed frames, of which only the rows asked for are read."""
+
+    def __init__(self, name: str, stretch: Stretch, frame: Sequence[int]) -> None:
+        super().__init__(name, (len(stretch.offsets), *frame), stretch.dtype)
+        self._stretch, self.files = stretch, {stretch.path}
+
+    def _fill(self, out: npt.NDArray[Any], frames: Indices, rows: Indices) -> None:
+        path, offsets, dtype = self._stretch
+        line, stretches = out.shape[2] * dtype.itemsize, runs(rows)
+        with path.open("rb") as file:
+            for frame, target in zip(frames, out, strict=True):
+                for place, wanted in stretches:
+                    file.seek(offsets[frame] + wanted.start * line)
+                    if file.readinto(target[place].data) < target[place].nbytes:
+                        raise ScanError(f"{self.name} is truncated, in frame {frame}")
+        if not dtype.isnative:
+            out.byteswap(inplace=True)

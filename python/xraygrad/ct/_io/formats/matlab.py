@@ -1,0 +1,72 @@
+"""MATLAB files in the layout of the University of Helsinki's open CT data."""
+
+import struct
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xraygrad.ct._io.formats.frames import Frames, Held, damaged
+from xraygrad.ct._io.formats.layout import Layout, Missing
+from xraygrad.ct._io.formats.units import millimetres, radians
+from xraygrad.ct._scan import Floats, ScanError, check_angles
+
+
+def is_matlab(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(10) == b"MATLAB 5.0"
+
+
+class Matlab(Layout):
+    logged = True
+
+    def __init__(self, path: Path, entry: str | None) -> None:
+        from scipy.io import matlab
+
+        super().__init__()
+        try:
+            variables = matlab.loadmat(path, simplify_cells=True)
+        except (matlab.MatReadError, TypeError, IndexError, zlib.error, struct.error) as failure:
+            raise damaged(failure) from None
+        found = [
+            k for k, value in variables.items() if isinstance(value, dict) and "sinogram" in value
+        ]
+        if not found:
+            raise ScanError("there is no struct with a sinogram, as in the Helsinki CT data")
+        if len(chosen := [name for name in found if entry in (None, name)]) != 1:
+            raise ScanError(f"choose one of its structs with --entry: {', '.join(found)}")
+        self.format, self._name = f"MATLAB, struct {chosen[0]}", chosen[0]
+        scan = variables[self._name]
+        sinogram, parameters = np.asarray(scan["sinogram"]), scan.get("parameters")
+        if sinogram.ndim != 2 or not sinogram.size:
+            raise ScanError(
+                f"{self._name}.sinogram has shape {sinogram.shape}, not (views, columns)"
+            )
+        self.counts = Held(f"{self._name}.sinogram", sinogram[:, None])
+        self.counts.files = {path}
+        self._parameters: dict[str, Any] = parameters if isinstance(parameters, dict) else {}
+
+    def flat(self) -> Frames:
+        raise Missing("a sinogram has no flat field")
+
+    def dark(self) -> Frames:
+        raise Missing("a sinogram has no dark field")
+
+    def angles(self) -> Floats:
+        name = f"{self._name}.parameters.angles"
+        if "angles" not in self._parameters:
+            raise Missing(f"there is no {name}")
+        degrees = check_angles(self._parameters["angles"], self.counts.shape[0])
+        return radians(degrees, "degrees", name, self.notes)
+
+    def _length(self, name: str) -> float | None:
+        value, unit = self._parameters.get(name), str(self._parameters.get("distanceUnit", "mm"))
+        return millimetres(value, unit) if isinstance(value, int | float) else None
+
+    def pixel_size(self) -> float | None:
+        binned = "pixelSizePost" in self._parameters or "binningPost" in self._parameters
+        return self._length("pixelSizePost" if binned else "pixelSize")
+
+    def distances(self) -> tuple[float | None, float | None]:
+        return self._length("distanceSourceOrigin"), self._length("distanceSourceDetector")

@@ -1,0 +1,180 @@
+"""Opening a scan: which format it is in, and what the caller adds to that."""
+
+import contextlib
+import glob
+import numbers
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy.typing as npt
+
+from xraygrad._util.libraries import require
+from xraygrad.ct._io.formats.angle_list import read_angles
+from xraygrad.ct._io.formats.frames import Frames, Uniform
+from xraygrad.ct._io.formats.layout import Layout, Missing
+from xraygrad.ct._io.formats.units import NUMBER, angle_range
+from xraygrad.ct._io.optics import optics
+from xraygrad.ct._io.scan_file import Location, ScanFile, blaming
+from xraygrad.ct._memory import require_host_memory
+from xraygrad.ct._scan import Floats, Scan, ScanError, check_angles
+
+
+def _is_hdf5(path: Path) -> bool:
+    """The signature follows a user's block of 0, 512, 1024, … bytes. TIFFs must not need h5py."""
+    with path.open("rb") as file:
+        start, size = 0, path.stat().st_size
+        while start < size:
+            file.seek(start)
+            if file.read(8) == b"\x89HDF\r\n\x1a\n":
+                return True
+            start = max(512, 2 * start)
+    return False
+
+
+@contextlib.contextmanager
+def _layout(path: Path, entry: str | None) -> Iterator[Layout]:
+    """The scan at a path, for as long as its file must stay open."""
+    from xraygrad.ct._io.formats import matlab, tiff_folder
+
+    if not path.exists() and not glob.has_magic(str(path)):
+        raise ScanError("no such file")
+    if not path.is_file() or (tiff_folder.is_tiff(path) and not _is_hdf5(path)):
+        yield tiff_folder.TiffScan(path)
+        return
+    if matlab.is_matlab(path):
+        yield matlab.Matlab(path, entry)
+        return
+    if not _is_hdf5(path):
+        raise ScanError(
+            "not an HDF5 file or a TIFF; scans are NXtomo, Data Exchange, TIFF or MATLAB"
+        )
+    h5py = require("h5py", "an HDF5 scan")
+    from xraygrad.ct._io.formats import exchange, nxtomo
+
+    with h5py.File(path, "r") as file:
+        if entry is None and "exchange" in list(file):
+            yield exchange.Exchange(file)
+            return
+        found = nxtomo.entries(file)
+        chosen = [n for n in found if entry is None or f"{n}/".startswith(f"{entry.strip('/')}/")]
+        if not found:
+            raise ScanError(
+                "there is no dataset exchange/data (Data Exchange), and no entry with an "
+                "image_key (NXtomo)"
+            )
+        if len(chosen) != 1:
+            raise ScanError(f"choose one of its entries with --entry: {', '.join(found)}")
+        yield nxtomo.NXtomo(chosen[0], found[chosen[0]])
+
+
+def _given(field: Location | float | None, kind: str) -> Frames | float | None:
+    """A flat or dark field that the caller names: a number, TIFFs, or another HDF5 scan's."""
+    if field is None or isinstance(field, numbers.Real) or re.fullmatch(NUMBER, str(field)):
+        return field if field is None else float(str(field))
+    with blaming(f"--{kind} {field}"), _layout(Path(str(field)), None) as layout:
+        return layout.as_field(kind)
+
+
+def _fields(
+    layout: Layout, flat: Frames | float | None, dark: Frames | float | None
+) -> list[Frames]:
+    try:
+        flat = layout.flat() if flat is None else flat
+    except Missing as lack:
+        raise ScanError(
+            f"{lack}: give the flat field with --flat (--flat 1 for normalised data), or --logged "
+            "for line integrals"
+        ) from None
+    try:
+        dark = layout.dark() if dark is None else dark
+    except Missing as lack:
+        layout.notes.append(f"{lack}: the dark field is taken as 0")
+        dark = 0.0
+    frame = layout.counts.shape[1:]
+    fields = [f if isinstance(f, Frames) else Uniform(f, frame) for f in (flat, dark)]
+    for field in fields:
+        if field.shape[1:] != frame:
+            raise ScanError(
+                f"{field.name} has shape {field.shape}, but {layout.counts.name} has frames of "
+                f"shape {frame}"
+            )
+    return fields
+
+
+def _angles(layout: Layout, angles: Location | npt.ArrayLike | None) -> Floats:
+    views = layout.counts.shape[0]
+    if angles is None:
+        try:
+            return layout.angles()
+        except Missing as lack:
+            raise ScanError(
+                f"{lack}: give the angles with --angles, as a file or a range such as 0:180"
+            ) from None
+    if not isinstance(angles, str | os.PathLike):
+        return check_angles(angles, views)
+    if (even := angle_range(str(angles), views)) is None:
+        return read_angles(Path(angles), views, layout.notes)
+    layout.require_even_steps()
+    return even
+
+
+def open_scan(
+    path: Location,
+    *,
+    entry: str | None = None,
+    flat: Location | float | None = None,
+    dark: Location | float | None = None,
+    angles: Location | npt.ArrayLike | None = None,
+    logged: bool = False,
+    pixel_size: float | str | None = None,
+    source_to_axis: float | str | None = None,
+    source_to_detector: float | str | None = None,
+    center_row: float | None = None,
+) -> ScanFile:
+    """Understand a scan from its headers, and leave its frames on disk. See :doc:`/your-data`.
+
+    The keywords supply what the scan lacks, or override what it has.
+
+    Args:
+        path: An NXtomo, Data Exchange or MATLAB file, a folder of TIFFs, a stack, or a pattern
+            with ``*``.
+        entry: Which NXtomo entry or MATLAB struct, if there are several.
+        flat: TIFFs named as for ``path``, another HDF5 scan, or one number for every pixel.
+        dark: Likewise.
+        angles: A text or CSV file; a range in degrees, ``"0:180"`` without its end or
+            ``"0..180"`` with it; or an array of radians.
+        logged: The views hold line integrals, -log(transmission), and need no flat or dark.
+        pixel_size: At the sample, or for a cone on the detector: millimetres, text such as
+            ``"0.65um"``, or ``"none"``.
+        source_to_axis: For a cone or fan beam, a length like that. ``"none"`` makes it parallel.
+        source_to_detector: Likewise.
+        center_row: The detector row in the source's plane; the middle by default.
+
+    Raises:
+        ScanError: With the file's name, the cause, and the flag that would supply what is missing.
+    """
+    given = _given(flat, "flat"), _given(dark, "dark")
+    with blaming(path), _layout(Path(path), entry) as layout:
+        if (logged := logged or layout.logged) and (flat is not None or dark is not None):
+            raise ScanError("logged data take no flat or dark field")
+        layout.leave_out({p for field in given if isinstance(field, Frames) for p in field.files})
+        frames = (layout.counts, *([] if logged else _fields(layout, *given)))
+        _, rows, columns = shape = layout.counts.shape
+        least = 16 * max(sum(stack.shape[0] for stack in frames), rows) * columns
+        require_host_memory(f"a row or a view of a scan of shape {shape}", least, "is that right?")
+        radians = _angles(layout, angles)
+        size, cone = optics(layout, pixel_size, source_to_axis, source_to_detector, center_row)
+        return ScanFile(str(path), radians, size, layout.notes, layout.format, frames, cone)
+
+
+def read_scan(path: Location, *, slices: slice | None = None) -> Scan:
+    """Load a scan that needs no explaining, or some rows of it: ``open_scan(path).read(slices)``.
+
+    See :doc:`/your-data`.
+
+    Raises:
+        ScanError: With the file's name and the cause.
+    """
+    return open_scan(path).read(slices)

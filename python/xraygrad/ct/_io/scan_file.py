@@ -1,0 +1,124 @@
+"""A scan on disk: what its files say, and its rows on demand."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from xraygrad.ct._io.formats.frames import Frames, Uniform, damaged
+from xraygrad.ct._memory import require_host_memory
+from xraygrad.ct._preprocess.binning import binned
+from xraygrad.ct._scan import Cone, Floats, Indices, Scan, ScanError, choose_rows
+
+Location: TypeAlias = str | os.PathLike[str]
+#: No line integral that a detector can measure comes near this.
+_DEEPEST = 30
+
+
+@contextlib.contextmanager
+def blaming(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except ScanError as refusal:
+        raise ScanError(f"{path}: {refusal}") from None
+    except (OSError, KeyError, RuntimeError, ValueError) as failure:  # h5py's, for damaged files
+        raise ScanError(f"{path}: {damaged(failure)}") from None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScanFile:
+    """A scan whose frames are still on disk, from :func:`open_scan`. See :doc:`/your-data`.
+
+    ``str()`` of it says what was understood.
+    """
+
+    #: The file, folder or pattern, as given.
+    path: str
+    #: Each view's angle in radians.
+    angles: Floats
+    #: A pixel's width in millimetres, at the sample or for a cone on the detector; or None.
+    pixel_size: float | None
+    #: What was assumed, a sentence each.
+    notes: list[str]
+    _format: str
+    #: The views, then the flats and darks, unless the views are line integrals.
+    _frames: tuple[Frames, ...]
+    #: None for a parallel beam.
+    cone: Cone | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(views, rows, columns)."""
+        return self._frames[0].shape
+
+    def read(self, slices: slice | None = None, *, bin: int = 1) -> Scan:
+        """Load all detector rows or some, and average ``bin`` × ``bin`` pixels."""
+        with blaming(self.path):
+            rows = choose_rows(slices, self.shape[1])
+            frames = sum(stack.shape[0] for stack in self._frames)
+            needed = 16 * frames * (rows.stop - rows.start) * self.shape[2]
+            require_host_memory("reading it", needed, "take fewer slices (--slices A:B)")
+        scan = self._rows(np.arange(rows.start, rows.stop))
+        with blaming(self.path):
+            scan._require_beam()
+        return binned(scan, bin)
+
+    def _rows(self, rows: Indices) -> Scan:
+        with blaming(self.path):
+            counts, *fields = (stack.read(rows) for stack in self._frames)
+            if not fields:
+                counts, fields = _unlogged(counts), [np.full(counts.shape[1:], v) for v in (1, 0)]
+            scan = Scan._unchecked(counts, self.angles, *fields, self.notes, self.pixel_size)
+            return scan._replace(cone=self.cone and self.cone._from(rows[0]))
+
+    def _sample_frames(self) -> Iterator[Floats]:
+        """The first, middle and last of each stack."""
+        for stack in self._frames:
+            for index in sorted({0, stack.shape[0] // 2, stack.shape[0] - 1}):
+                with blaming(self.path):
+                    frame = stack.pick(np.array([index])).read(np.arange(self.shape[1]))
+                yield frame.astype(np.float32)
+
+    def __str__(self) -> str:
+        views, *fields = self._frames
+        degrees = np.degrees(self.angles)
+        steps = np.diff(degrees) if len(degrees) > 1 else np.zeros(1)
+        even = np.ptp(steps) <= 0.1 * np.abs(steps).max()
+        lines = {
+            "Format": self._format,
+            "Views": "{} of {} × {} pixels, ".format(*self.shape) + f"{views.dtype}: {views.name}",
+            "Angles": f"{degrees[0]:.6g}° to {degrees[-1]:.6g}°, in "
+            + (f"steps of {steps.mean():.5g}°" if even else "uneven steps"),
+            **{
+                name: stack.name
+                if isinstance(stack, Uniform)
+                else f"{stack.shape[0]}: {stack.name}"
+                for name, stack in zip(("Flats", "Darks"), fields, strict=False)
+            },
+            **({} if fields else {"Values": "line integrals, already logged"}),
+            "Pixel": f"{self.pixel_size:g} mm"
+            if self.pixel_size
+            else "size unknown (--pixel-size)",
+        }
+        if cone := self.cone:
+            lines["Fan" if self.shape[1] == 1 else "Cone"] = (
+                f"source {cone.source_to_axis:g} mm from the axis and {cone.source_to_detector:g} "
+                f"mm from the detector, level with row {cone.center_row:g}"
+            )
+        labelled = [*lines.items(), *(("Note", note) for note in self.notes)]
+        return "\n".join([self.path, *(f"  {label:<7}{text}" for label, text in labelled)])
+
+
+def _unlogged(depth: Floats) -> Floats:
+    finite = depth[np.isfinite(depth)]
+    if finite.size and np.mean(np.abs(finite) > _DEEPEST) > 0.01:
+        raise ScanError(
+            f"values up to {np.abs(finite).max():.6g} are not line integrals: leave out --logged"
+        )
+    if np.mean(finite < -1) > 0.1 and not (finite > 0.5).any():
+        raise ScanError("the values are negative, but --logged takes -log(transmission)")
+    depth = depth.astype(np.float32)
+    return np.exp(-np.where(depth < -_DEEPEST, np.float32("nan"), depth))

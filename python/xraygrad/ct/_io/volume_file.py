@@ -1,0 +1,141 @@
+"""A volume's file, made whole and empty so that slabs can be written into it in any order.
+
+TIFF and HDF5 alike hold the voxels as one run of little-endian float32.
+"""
+
+import errno
+import math
+import os
+import shutil
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from xraygrad._util.files import durably
+from xraygrad._util.libraries import require
+from xraygrad.ct._io.report import PER_PIXEL
+from xraygrad.ct._scan import Floats
+
+TIFF, HDF5 = (".tif", ".tiff"), (".h5", ".hdf5")
+#: The version of the volume file's layout.
+_FORMAT = 1
+_FLOAT = np.dtype("<f4")
+
+
+class Scale(NamedTuple):
+    """How a voxel relates to the detector."""
+
+    #: Pixels binned along each side.
+    factor: int
+    #: One unbinned pixel in millimetres, if known.
+    pixel_size: float | None
+
+    @property
+    def labels(self) -> dict[str, str | float | None]:
+        return {
+            "unit": "1/mm" if self.pixel_size else PER_PIXEL,
+            "voxel_size": self.pixel_size and self.pixel_size * self.factor,
+        }
+
+    def apply(self, volume: Floats) -> Floats:
+        """From attenuation per voxel to the unit stored."""
+        length = self.factor * (self.pixel_size or 1)
+        return volume if length == 1 else volume / np.float32(length)
+
+
+def require_space(folder: Path, needed: int, what: str) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        amounts = f"{what} needs {needed / 2**20:,.1f} MiB, and {free / 2**20:,.1f} MiB are free"
+        raise OSError(errno.ENOSPC, f"No space left on device: {amounts}")
+
+
+def _create_tiff(path: Path, shape: tuple[int, ...], scale: Scale) -> int:
+    import tifffile
+
+    per_cm = 10 / (scale.pixel_size * scale.factor) if scale.pixel_size else None
+    written = tifffile.imwrite(
+        path,
+        shape=shape,
+        dtype=_FLOAT,
+        bigtiff=_FLOAT.itemsize * math.prod(shape) > 2**32 - 2**25 - 512 * shape[0],
+        photometric="minisblack",
+        software="xraygrad",
+        resolution=(per_cm, per_cm) if per_cm else None,
+        resolutionunit="centimeter" if per_cm else None,
+        metadata={"axes": "ZYX", "format": _FORMAT, **scale.labels},
+        returnoffset=True,
+    )
+    assert written is not None
+    return int(written[0])
+
+
+def _create_hdf5(path: Path, shape: tuple[int, ...], scale: Scale) -> int:
+    h5py = require("h5py", "an HDF5 volume")
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    # Through a Python file, a full disk is an OSError. HDF5's own driver fails later, in closing.
+    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
+        volume = file.create_dataset("volume", shape, _FLOAT, dcpl=settings, track_times=False)
+        volume.attrs.update({name: value for name, value in scale.labels.items() if value})
+        file.attrs["format"] = _FORMAT
+        return int(volume.id.get_offset())
+
+
+def read_volume(path: Path) -> Floats:
+    """All of a finished volume."""
+    import tifffile
+
+    if path.suffix.lower() in TIFF:
+        return tifffile.imread(path)
+    with require("h5py", "an HDF5 volume").File(path) as file:
+        return file["volume"][()]
+
+
+class VolumeFile(NamedTuple):
+    """Where a volume's voxels lie."""
+
+    path: Path
+    shape: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def create(cls, path: Path, shape: tuple[int, ...], scale: Scale) -> "VolumeFile":
+        """Claim all the space now, where the file system can."""
+        size = _FLOAT.itemsize * math.prod(shape)
+        path.unlink(missing_ok=True)
+        require_space(path.parent, size, "a volume of {} × {} × {}".format(*shape))
+        offset = (_create_tiff if path.suffix.lower() in TIFF else _create_hdf5)(path, shape, scale)
+        with path.open("r+b") as file:
+            file.truncate(max(offset + size, path.stat().st_size))
+            try:
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(file.fileno(), offset, size)
+            except OSError as failure:
+                if failure.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    raise
+        return cls(path, shape, offset)
+
+    def _at(self, index: int) -> int:
+        return self.offset + index * _FLOAT.itemsize * math.prod(self.shape[1:])
+
+    def write(self, start: int, slices: Floats) -> int:
+        """Put slices safely on the disk, and return their checksum."""
+        values = np.ascontiguousarray(slices, _FLOAT)
+        with durably(self.path, "r+b") as file:
+            file.seek(self._at(start))
+            file.write(values.data)
+        return zlib.crc32(values.data)
+
+    def read(self, index: int) -> Floats:
+        """One slice."""
+        values = np.fromfile(self.path, _FLOAT, math.prod(self.shape[1:]), offset=self._at(index))
+        return values.reshape(self.shape[1:])
+
+    def checksum(self, start: int, stop: int) -> int:
+        total = 0
+        for index in range(start, stop):
+            total = zlib.crc32(self.read(index).data, total)
+        return total

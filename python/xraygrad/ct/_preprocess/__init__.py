@@ -1,0 +1,1 @@
+"""From counts to sinograms: binning, the open beam and the rotation centre."""

@@ -1,0 +1,1 @@
+"""Scans of any size: slabs, their memory, the workers and the checkpoint."""

@@ -1,0 +1,143 @@
+"""The folder in which a run keeps what it has finished, so that another can go on from there."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xraygrad._util.files import durably
+from xraygrad.ct._io.volume_file import Scale, VolumeFile
+from xraygrad.ct._scan import Floats, ScanError
+from xraygrad.ct._schedule.split import Bounds
+from xraygrad.ct._solve.survey import Survey
+
+#: The version of the folder's layout.
+_FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that is decided before the first slab."""
+
+    slabs: list[Bounds]
+    survey: Survey
+    device: str
+
+
+def _store(path: Path, contents: dict[str, Any]) -> None:
+    draft = path.with_suffix(".new")
+    with durably(draft) as file:
+        file.write(json.dumps(contents).encode())
+    draft.replace(path)
+
+
+def _load(path: Path) -> dict[str, Any]:
+    """What was stored, or nothing if it is absent or damaged."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return dict(json.loads(path.read_bytes()))
+    return {}
+
+
+class Checkpoint:
+    """``request`` is everything that the result depends on. Only the same request resumes."""
+
+    def __init__(self, output: Path, request: dict[str, Any]) -> None:
+        self.folder = output.with_name(f"{output.name}.partial")
+        self._draft, self._request = self.folder / f"volume{output.suffix}", request
+        self.plan: Plan | None = None
+        self.volume: VolumeFile | None = None
+        #: The summary of each finished slab, by its number.
+        self.finished: dict[int, dict[str, Any]] = {}
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs out. The folder goes at the end, unless a failure leaves slabs in it."""
+        import filelock
+
+        self.folder.mkdir(exist_ok=True)
+        lock = filelock.FileLock(self.folder / "lock", timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise ScanError(
+                f"{self.folder} is in use: another run is writing this output"
+            ) from None
+        spent = False
+        try:
+            self._resume()
+            try:
+                yield
+                spent = True
+            finally:
+                spent = spent or not self.finished
+        finally:
+            lock.release()
+            if spent:
+                shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _resume(self) -> None:
+        stored, records = _load(self.folder / "plan.json"), sorted(self.folder.glob("slab-*.json"))
+        if not stored:
+            ours = ("lock", "plan.*", "volume.*", "frames-*.raw")
+            if any(not any(map(path.match, ours)) for path in self.folder.iterdir()):
+                raise ScanError(f"{self.folder} has no readable plan.json: delete it to start anew")
+            return
+        if stored.get("format") != _FORMAT:
+            raise ScanError(
+                f"{self.folder} is in format {stored.get('format')}, and this xraygrad reads "
+                f"{_FORMAT}: upgrade it, or delete the folder to start anew"
+            )
+        if changed := [
+            k for k, value in self._request.items() if stored["request"].get(k) != value
+        ]:
+            if records:
+                raise ScanError(
+                    f"{self.folder} holds {len(records)} finished slabs of a run with another "
+                    f"{' and '.join(changed)}: repeat that run to finish it, or delete the folder"
+                )
+            return
+        slabs = [Bounds(*bounds) for bounds in stored["slabs"]]
+        self.plan = Plan(slabs, Survey.from_json(stored["survey"]), stored["device"])
+        if self._draft.is_file() and self._draft.stat().st_size == stored["bytes"]:
+            self.volume = VolumeFile(self._draft, tuple(stored["shape"]), stored["offset"])
+            for index, bounds in enumerate(slabs):
+                record = _load(self._record(index))
+                if record and record["crc32"] == self.volume.checksum(bounds.start, bounds.stop):
+                    self.finished[index] = record
+
+    def _record(self, index: int) -> Path:
+        return self.folder / f"slab-{index:05}.json"
+
+    def claim(self, shape: tuple[int, ...], scale: Scale) -> VolumeFile:
+        """The volume's draft, made now unless it is there."""
+        self.volume = self.volume or VolumeFile.create(self._draft, shape, scale)
+        return self.volume
+
+    def begin(self, plan: Plan) -> None:
+        assert self.volume is not None
+        self.plan, (path, shape, offset) = plan, self.volume
+        draft = {"shape": shape, "offset": offset, "bytes": path.stat().st_size}
+        fields = {"format": _FORMAT, "request": self._request, **dataclasses.asdict(plan), **draft}
+        _store(self.folder / "plan.json", fields)
+
+    def finish(
+        self, index: int, slices: Floats, residual: Floats | None, summary: dict[str, Any]
+    ) -> None:
+        """Store a slab. Its record is written last, and is what makes it count."""
+        assert self.volume is not None
+        assert self.plan is not None
+        record = summary | {"crc32": self.volume.write(self.plan.slabs[index].start, slices)}
+        if residual is not None:
+            with durably(self.folder / "residual.npy") as file:
+                np.save(file, residual)
+        _store(self._record(index), record)
+        self.finished[index] = record
+
+    def residual(self) -> Floats:
+        """That of the middle slice."""
+        return np.load(self.folder / "residual.npy")

@@ -1,0 +1,139 @@
+"""One scan's work, in pieces that a thread or a worker on another machine can do alike."""
+
+import dataclasses
+import hashlib
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import warp as wp
+
+from xraygrad.ct._io.formats.frames import Frames, Raw, Stretch
+from xraygrad.ct._io.scan_file import ScanFile
+from xraygrad.ct._io.volume_file import Scale, require_space
+from xraygrad.ct._preprocess.binning import binned
+from xraygrad.ct._rays import Rays
+from xraygrad.ct._scan import Floats, Indices, Scan, at_the_axis
+from xraygrad.ct._schedule.checkpoint import Plan
+from xraygrad.ct._schedule.split import IN_FLIGHT, Bounds, Needs, require_whole_cone, split
+from xraygrad.ct._settings import Settings
+from xraygrad.ct._solve.fit import Callback
+from xraygrad.ct._solve.slab import device_turn, reconstruct_slab
+from xraygrad.ct._solve.survey import Survey, survey
+
+_BYTES_AT_ONCE = 2**27
+
+
+class Finished(NamedTuple):
+    """A slab as it is stored."""
+
+    slices: Floats
+    #: That of the volume's middle slice, if it is here.
+    residual: Floats | None
+    summary: dict[str, Any]
+
+
+def _decoded(stack: Frames, rows: range, path: Path) -> Frames:
+    """An uncompressed copy of some rows, which are still addressed by their old numbers."""
+    count, _, columns = stack.shape
+    line = columns * stack.dtype.itemsize
+    size, step = len(rows) * line, max(1, _BYTES_AT_ONCE // (len(rows) * line))
+    path.unlink(missing_ok=True)
+    require_space(path.parent, count * size, f"an uncompressed copy of {stack.name}")
+    with path.open("wb") as file:
+        for start in range(0, count, step):
+            frames = np.arange(start, min(start + step, count))
+            file.write(stack.pick(frames).read(np.asarray(rows)).data)
+    offsets = range(-rows.start * line, count * size - rows.start * line, size)
+    return Raw(stack.name, Stretch(path.resolve(), offsets, stack.dtype), stack.shape[1:])
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Some rows of a scan, binned by ``factor`` into slices."""
+
+    scan: Scan | ScanFile
+    rows: range
+    factor: int
+    settings: Settings
+    #: The slices that a slab keeps, if the caller has chosen.
+    slab: int | None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The volume's."""
+        return self._rays.rows, self.settings.size, self.settings.size
+
+    @property
+    def _rays(self) -> Rays:
+        return Rays.of(self.scan, self.rows, self.factor)
+
+    @property
+    def scale(self) -> Scale:
+        return Scale(self.factor, at_the_axis(self.scan.pixel_size, self.scan.cone))
+
+    def request(self) -> dict[str, Any]:
+        """What tells this job from any other. Three whole frames stand for a file's views."""
+        scan, digest = self.scan, hashlib.sha256(repr(self.scan.shape).encode())
+        digest.update(np.ascontiguousarray(scan.angles, np.float32).data)
+        if isinstance(scan, Scan):
+            for values in (scan.counts, scan.mask, scan.flat, scan.dark):
+                digest.update(np.ascontiguousarray(values).data)
+        else:
+            for frames in scan._sample_frames():
+                digest.update(frames.data)
+        return {
+            "scan": digest.hexdigest(),
+            "slices": [self.rows.start, self.rows.stop],
+            "bin": self.factor,
+            "pixel_size": scan.pixel_size,
+            "cone": scan.cone and dataclasses.asdict(scan.cone),
+            **dataclasses.asdict(self.settings),
+        }
+
+    def _read(self, slices: Indices) -> Scan:
+        rows = (self.rows.start + slices[:, None] * self.factor + np.arange(self.factor)).ravel()
+        return binned(self.scan._rows(rows[rows < self.rows.stop]), self.factor)
+
+    def split(self, device: wp.Device, sharing: int, stored: list[Bounds] | None) -> list[Bounds]:
+        """The slabs, once it is clear that this many processes can each work on one."""
+        needs = Needs.of(self.scan.shape, self.factor, self.settings)
+        if self.scan.cone:
+            require_whole_cone(self._rays, needs, self.settings.size, device, self.slab)
+            return [Bounds(0, 0, self.shape[0], self.shape[0])]
+        slabs = stored or split(self.shape[0], self.slab, needs, self.settings, device)
+        height = max(bounds.end - bounds.first for bounds in slabs)
+        sharing = min(sharing, len(slabs))
+        what = "a slab of {} × {} × {} voxels".format(height, *self.shape[1:])
+        what += f" in each of {sharing} workers" * (sharing > 1)
+        remedy = "take fewer slices (--slab), or smaller ones (--bin, --size)"
+        needs.require(height, device, what, remedy, min(len(slabs), IN_FLIGHT), sharing)
+        return slabs
+
+    def decoded(self, slabs: list[Bounds], folder: Path) -> "Job":
+        """The same job, from a plain copy of any frames that each slab would decode anew."""
+        if isinstance(self.scan, Scan) or len(slabs) < 3:
+            return self
+        height = self.factor * math.ceil(self.shape[0] / len(slabs))
+        stacks = tuple(
+            _decoded(stack, self.rows, folder / f"frames-{k}.raw") if stack.band > height else stack
+            for k, stack in enumerate(self.scan._frames)
+        )
+        return dataclasses.replace(self, scan=dataclasses.replace(self.scan, _frames=stacks))
+
+    def survey(self, device: wp.Device) -> Survey:
+        sample = self._read(self._rays.sample_rows())
+        with device_turn():
+            return survey(sample, self.settings, device)
+
+    def reconstruct(
+        self, device: wp.Device, plan: Plan, index: int, callback: Callback
+    ) -> Finished:
+        first, start, stop, end = plan.slabs[index]
+        kept, middle = slice(start - first, stop - first), self.shape[0] // 2
+        slab = reconstruct_slab(
+            self._read(np.arange(first, end)), kept, plan.survey, self.settings, device, callback
+        )
+        residual = slab.residual[:, middle - start].copy() if start <= middle < stop else None
+        return Finished(self.scale.apply(slab.volume), residual, slab.summary)

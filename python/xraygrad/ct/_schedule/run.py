@@ -1,0 +1,149 @@
+"""Reconstructing a scan of any size into a file, a slab at a time."""
+
+import errno
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from pathlib import Path
+from typing import Any
+
+import warp as wp
+
+from xraygrad._util.files import require_apart
+from xraygrad.ct._io.output import output_paths, write_companions
+from xraygrad.ct._io.report import make_report
+from xraygrad.ct._io.scan_file import ScanFile
+from xraygrad.ct._preprocess.binning import binned_shape
+from xraygrad.ct._scan import Scan, ScanError, choose_rows, require_whole
+from xraygrad.ct._schedule.checkpoint import Checkpoint, Plan
+from xraygrad.ct._schedule.job import Finished, Job
+from xraygrad.ct._schedule.split import IN_FLIGHT
+from xraygrad.ct._schedule.workers import Workers, hire
+from xraygrad.ct._settings import ITERATIONS, check_settings
+
+Progress = Callable[[float, int], object]
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _split(device: wp.Device, job: Job, local: int, stored: Plan | None) -> tuple[Any, str]:
+    return job.split(device, local, stored.slabs if stored else None), str(device)
+
+
+def _fill(job: Job, checkpoint: Checkpoint, workers: Workers, progress: Progress) -> None:
+    """Finish the missing slabs, with no more of them under way than there are threads."""
+    plan = checkpoint.plan
+    assert plan is not None
+    waiting = [k for k in reversed(range(len(plan.slabs))) if k not in checkpoint.finished]
+    running: dict[Future[Finished], int] = {}
+    shares, ended = dict.fromkeys(checkpoint.finished, 1.0), threading.Event()
+
+    def step(index: int, iteration: int, loss: float) -> None:
+        if ended.is_set():
+            raise CancelledError
+        shares[index] = 0.99 * iteration / job.settings.iterations
+
+    try:
+        while waiting or running:
+            progress(sum(shares.copy().values()), len(plan.slabs))
+            while waiting and len(running) < IN_FLIGHT * max(workers.processes(), 1):
+                index = waiting.pop()
+                callback = functools.partial(step, index) if workers.in_process else None
+                running[workers.submit(job.reconstruct, plan, index, callback)] = index
+            done = wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done
+            while done:  # those that succeeded first, so that a failure loses none of them
+                future = min(done, key=lambda future: future.exception() is not None)
+                done.remove(future)
+                checkpoint.finish(index := running.pop(future), *future.result())
+                shares[index] = 1.0
+                del future
+        progress(len(plan.slabs), len(plan.slabs))
+    finally:
+        ended.set()
+
+
+def _run(
+    job: Job, checkpoint: Checkpoint, workers: Workers, paths: list[Path], progress: Progress
+) -> dict[str, Any]:
+    stored = checkpoint.plan
+    slabs, device = workers.submit(_split, job, workers.local, stored).result()
+    volume = checkpoint.claim(job.shape, job.scale)
+    if len(checkpoint.finished) < len(slabs):
+        job = job.decoded(slabs, checkpoint.folder)
+    plan = stored or Plan(slabs, workers.submit(job.survey).result(), device)
+    if not checkpoint.finished:
+        checkpoint.begin(plan)
+    _fill(job, checkpoint, workers, progress)
+
+    summaries = [checkpoint.finished[k] for k in range(len(slabs))]
+    report = make_report(
+        plan.survey, job.settings, summaries,
+        slices=job.shape[0], factor=job.factor, device=plan.device, notes=job.scan.notes,
+        cone=job.scan.cone,
+    )  # fmt: skip
+    name = Path(job.scan.path).name if isinstance(job.scan, ScanFile) else None
+    report |= {**job.scale.labels, "scan": name, "slabs": [[b.start, b.stop] for b in slabs]}
+    companions = [volume.path.with_suffix(path.suffix) for path in paths[1:]]
+    write_companions(companions, volume, checkpoint.residual(), report)
+    for draft, final in reversed(list(zip((volume.path, *companions), paths, strict=True))):
+        draft.replace(final)
+    return report
+
+
+def reconstruct_to(
+    path: str | os.PathLike[str],
+    scan: ScanFile | Scan,
+    *,
+    device: wp.DeviceLike = None,
+    center: float | None = None,
+    size: int | None = None,
+    iterations: int = ITERATIONS,
+    tv: float = 1.0,
+    method: str = "fit",
+    instrument: bool = True,
+    fit: str | Sequence[str] = (),
+    slices: slice | None = None,
+    bin: int = 1,
+    slab: int | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Callable[[float, int], object] | None = None,
+) -> dict[str, Any]:
+    """Reconstruct a scan of any size into the files that :func:`save` writes. Returns the report.
+
+    If it is interrupted, the same call goes on from the slabs that were finished.
+    The keywords not listed here are those of :func:`reconstruct`. See :doc:`/your-data`.
+
+    Args:
+        path: The volume's file, ending in ``.tif`` or ``.h5``.
+        scan: From :func:`open_scan`, or in memory.
+        slices: The detector rows to take. Like ``center``, they count unbinned pixels.
+        bin: Pixels to average along each side of a square, which then is a voxel's size.
+        slab: Slices to finish at a time; by default, as many as suit the device.
+        workers: Start a local Dask cluster of this many processes.
+        scheduler: The address of a running Dask cluster whose workers can read the scan.
+        progress: Called as ``progress(finished, slabs)``, with a fraction for slabs under way.
+    """
+    paths = output_paths(path)
+    binned_shape(scan.shape, bin)
+    require_whole(slab=slab)
+    settings = check_settings(
+        scan.shape[2], bin, center, size, iterations, tv, method, instrument, fit
+    )
+    rows = range(scan.shape[1])[choose_rows(slices, scan.shape[1])]
+    job = Job(scan, rows, int(bin), settings, slab and int(slab))
+    if isinstance(scan, ScanFile):
+        require_apart(
+            paths, (file for stack in scan._frames for file in stack.files), "the scan", ScanError
+        )
+    checkpoint = Checkpoint(paths[0], job.request())
+    try:
+        with checkpoint.held(), hire(device, workers, scheduler) as hired:
+            return _run(job, checkpoint, hired, paths, progress or (lambda *_: None))
+    except OSError as failure:
+        if failure.errno not in _DISK_FULL:
+            raise
+        kept = f". {len(checkpoint.finished)} finished slabs are kept in {checkpoint.folder}"
+        advice = kept * bool(checkpoint.finished) + ": make room, and run this again"
+        raise OSError(failure.errno, f"cannot write {path}: {failure.strerror}{advice}") from None

@@ -1,0 +1,1 @@
+"""From sinograms to slices: filtered backprojection, and the fit to the counts."""

@@ -1,0 +1,120 @@
+"""Reconstructing some slices: the host's work before, the device's, and the host's after."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import warp as wp
+
+import xraygrad as xg
+from xraygrad._core.device import room_for
+from xraygrad.ct._preprocess.sinograms import depths, over_views
+from xraygrad.ct._scan import Floats, Scan
+from xraygrad.ct._settings import Settings
+from xraygrad.ct._solve.fbp import Filtered
+from xraygrad.ct._solve.fit import Callback, Factor, Fitted, fit_counts, to_host
+from xraygrad.ct._solve.model import Model, optical_depths
+from xraygrad.ct._solve.survey import Survey, explicable
+
+_turn = threading.RLock()
+#: Elements, below which a slab's scratch is not worth a pass of the garbage collector.
+_WORTH_COLLECTING = 2**18
+
+
+@contextlib.contextmanager
+def device_turn() -> Iterator[None]:
+    """A slab may fill the device, so threads take turns on it."""
+    with _turn, room_for("the reconstruction"):
+        yield
+
+
+class Slab(NamedTuple):
+    """Finished slices, in attenuation per binned pixel."""
+
+    volume: Floats
+    gain: Floats
+    #: Measured minus fitted line integrals; NaN where masked.
+    residual: Floats
+    #: What the report needs, as plain numbers.
+    summary: dict[str, Any]
+
+
+def _stripes(depth: Floats, survey: Survey) -> Factor:
+    """The pixels' gains, starting from how each differs from its neighbours in every view."""
+    from scipy.ndimage import median_filter
+
+    lit = survey.beam > 0
+    mean = sum(over_views(lambda views: depth[views].sum(axis=0), depth.shape)) / lit.sum()
+    start = mean - median_filter(mean, (1, 5), mode="nearest")
+    # The volume's prior would trade any round feature on the axis for gains, if they came cheap.
+    pull = survey.prior.weight
+    spread = max(survey.gain_error, 1 / pull)
+    return Factor(start, pull / spread + 1 / spread**2, 2 * spread, local=2 * pull**2)
+
+
+def _solve(
+    scan: Scan,
+    start: Filtered,
+    gain: Factor,
+    survey: Survey,
+    settings: Settings,
+    device: wp.Device,
+    callback: Callback,
+) -> Fitted:
+    workspace = xg.Workspace(device)
+    imaging = functools.partial(optical_depths, rays=survey.rays(scan), spectrum=survey.spectrum)
+    volume, exposure = start.backproject(workspace), survey.beam
+    if settings.method == "fbp":
+        depth = imaging(Model(workspace), volume)
+        fit = xg.MinimizeResult([], 0, True, "filtered backprojection takes no steps")
+        return Fitted(to_host(volume), np.exp(-gain.depth), exposure, to_host(depth), fit)
+    drift = Factor(-np.log(np.where(exposure > 0, exposure, 1)))
+    prior = survey.prior._replace(weight=settings.tv * survey.prior.weight)
+    return fit_counts(
+        scan, imaging, volume, gain, drift, prior, settings.iterations, callback, workspace
+    )
+
+
+def reconstruct_slab(
+    scan: Scan,
+    kept: slice,
+    survey: Survey,
+    settings: Settings,
+    device: wp.Device,
+    callback: Callback,
+) -> Slab:
+    """Reconstruct all of a scan's rows, and keep some."""
+    exposure = survey.beam
+    scan = explicable(scan, exposure, survey.prior.dispersion)
+    depth = depths(scan, exposure, survey.least)
+    gain = _stripes(depth, survey) if settings.instrument else Factor(np.zeros_like(scan.flat))
+    depth -= gain.depth
+    rays, paths = survey.rays(scan), survey.spectrum.paths(depth) if survey.spectrum else depth
+    start = Filtered(paths, rays, exposure > 0, settings.size)
+    del paths
+    with device_turn():
+        try:
+            fitted = _solve(scan, start, gain, survey, settings, device, callback)
+        finally:
+            if max(depth.size, len(gain.depth) * settings.size**2) > _WORTH_COLLECTING:
+                gc.collect()  # the workspace's scratch is held in a cycle
+    correction = (gain.depth + np.log(fitted.gain))[kept]
+
+    def subtract(views: slice) -> list[float]:
+        good, measured = scan.mask[views, kept], depth[views, kept] + correction
+        residual = measured - fitted.depth[views, kept]
+        depth[views, kept] = np.where(good, residual, np.nan)
+        return [np.sum(a**2, where=good, dtype=np.float64) for a in (residual, measured)]
+
+    summary = {
+        "squares": np.sum(over_views(subtract, scan.shape), axis=0).tolist(),
+        "flaws": scan._flaws[:, kept].sum(axis=1).tolist(),
+        **dataclasses.asdict(fitted.fit),
+    }
+    level = fitted.volume[rays.heights(settings.size)[2]]
+    return Slab(level[kept], fitted.gain[kept], depth[:, kept], summary)
