@@ -24,7 +24,7 @@ def main():
     parser.add_argument("--json", type=Path, help="also write the rows here")
     options = parser.parse_args()
 
-    sys.path.append(str(HERE.parent))
+    sys.path.append(str(HERE.parent / "support"))
     wp.config.log_level = wp.LOG_WARNING
     os.environ.setdefault("XRAYGRAD_NUM_THREADS", str(torch.get_num_threads()))
     torch.set_num_threads(int(os.environ["XRAYGRAD_NUM_THREADS"]))

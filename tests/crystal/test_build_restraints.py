@@ -8,11 +8,11 @@ import gemmi
 import numpy as np
 import pytest
 import warp as wp
-from crystal_oracles import shaken
 from scipy.spatial.distance import cdist
 
 import xraygrad as xg
 from arrays import put
+from crystal_oracles import shaken
 from xraygrad import crystal
 
 LIGAND = """

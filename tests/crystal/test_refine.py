@@ -6,8 +6,8 @@ import json
 import gemmi
 import numpy as np
 import pytest
-from crystal_oracles import scored_by_gemmi, shaken
 
+from crystal_oracles import scored_by_gemmi, shaken
 from xraygrad import crystal
 from xraygrad._cli import main
 from xraygrad.crystal._agreement import Agreement

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from scan_files import contents, write
 
+from scan_files import contents, write
 from xraygrad import ct
 
 PLAIN = contents()

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import tifffile
 import warp as wp
-from scan_files import write
 
 import xraygrad as xg
+from scan_files import write
 from xraygrad import ct
 from xraygrad._cli import main
 

@@ -12,8 +12,8 @@ import h5py
 import numpy as np
 import pytest
 import tifffile
-from scan_files import write
 
+from scan_files import write
 from xraygrad import ct
 from xraygrad._cli import main
 

@@ -1,5 +1,6 @@
 """Every kind of CUDA kernel compiles for sm_90, which takes no GPU."""
 
+import itertools
 import re
 
 import numpy as np
@@ -10,7 +11,6 @@ import xraygrad as xg
 from arrays import put
 from loss_oracles import IDS, VARIANTS, fitted_names, input_names
 from restraint_oracles import ARITY, parameters
-from test_transmission import MASKS
 from xraygrad._core.elementwise import grid as _grid
 from xraygrad._ops.projection.slice_projector import _tiling
 from xraygrad_kernels.diffraction import structure_factors
@@ -24,6 +24,7 @@ from xraygrad_kernels.runtime.reduction import fold_kernel
 from xraygrad_kernels.total_variation import total_variation_kernel
 from xraygrad_kernels.transmission import spectral
 
+MASKS = [m for k in range(1, 5) for m in itertools.combinations(xg.Transmission._fields, k)]
 pytestmark = pytest.mark.usefixtures("cpu")
 
 

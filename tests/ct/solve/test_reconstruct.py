@@ -2,9 +2,9 @@ import h5py
 import numpy as np
 import pytest
 import warp as wp
-from scan_files import contents, write, write_nxtomo, write_tiffs
 
 import xraygrad as xg
+from scan_files import contents, write, write_nxtomo, write_tiffs
 from xraygrad import ct
 
 

@@ -2,8 +2,8 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from scan_files import assert_holds, contents, write, write_nxtomo
 
+from scan_files import assert_holds, contents, write, write_nxtomo
 from xraygrad import ct
 
 PLAIN = contents() | {"data_white": contents()["data_white"] + [[[0]], [[64]]]}

@@ -7,8 +7,8 @@ import h5py
 import numpy as np
 import pytest
 import tifffile
-from scan_files import contents, write, write_nxtomo
 
+from scan_files import contents, write, write_nxtomo
 from xraygrad import ct
 from xraygrad.ct import _memory
 

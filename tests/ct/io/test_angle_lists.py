@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scan_files import write
 
+from scan_files import write
 from xraygrad import ct
 
 DEGREES = np.arange(24) * 7.25 - 20

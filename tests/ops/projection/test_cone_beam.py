@@ -6,11 +6,11 @@ import torch
 import warp as wp
 from hypothesis import example, given
 from hypothesis import strategies as st
+from test_projection import check_the_adjoint_identity_and_its_bits
 
 import ray_oracles as oracle
 import xraygrad as xg
 from arrays import bits, poisoned, put
-from test_projection import check_the_adjoint_identity_and_its_bits
 
 SIZES = st.sampled_from([0.4, 1.0, 1.9])
 SHAPES = st.tuples(*[st.integers(1, 11)] * 3)

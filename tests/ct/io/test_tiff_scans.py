@@ -3,8 +3,8 @@ import re
 import numpy as np
 import pytest
 import tifffile
-from scan_files import assert_holds, contents, write_tiffs
 
+from scan_files import assert_holds, contents, write_tiffs
 from xraygrad import ct
 
 PLAIN = {

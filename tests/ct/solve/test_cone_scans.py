@@ -6,10 +6,10 @@ import pytest
 import scipy.io
 import tifffile
 import warp as wp
-from scan_files import contents, write, write_nxtomo
 
 import ray_oracles as oracle
 import xraygrad as xg
+from scan_files import contents, write, write_nxtomo
 from xraygrad import ct
 from xraygrad._cli import main
 
