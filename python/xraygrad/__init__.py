@@ -5,7 +5,11 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+from xraygrad._util import moved_modules
+
 __version__ = "0.1.0"
+
+moved_modules.install()
 
 # The stub lists the public names. Each loads on first use, so importing this imports no Warp.
 _HOMES = {
