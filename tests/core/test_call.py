@@ -14,7 +14,7 @@ import warp as wp
 
 import xraygrad as xg
 from arrays import bits, poisoned, put
-from xraygrad_kernels.elementwise.shell import pointwise_kernel
+from xraygrad_kernels.elementwise.shell import elementwise_kernel
 
 
 def overflow(**options):
@@ -148,10 +148,10 @@ def test_a_repeated_call_allocates_nothing_and_a_new_scalar_compiles_nothing(dev
         xg.transmission_nll(L, y, n0, out=out, workspace=workspace)
 
     calls(1.0)
-    kernels = pointwise_kernel.cache_info().misses
+    kernels = elementwise_kernel.cache_info().misses
     with mock.patch.object(type(device.get_allocator()), "allocate", side_effect=AssertionError):
         calls(1.0), calls(2.0)
-    assert pointwise_kernel.cache_info().misses == kernels
+    assert elementwise_kernel.cache_info().misses == kernels
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from framework_cases import (
     case,
     main_result,
     quartic,
-    quartic_slopes,
+    quartic_derivatives,
 )
 from xraygrad._core.registry import find
 
@@ -122,7 +122,7 @@ def taped(function):
 
 
 def define(**options):
-    return xg.define_loss("a", quartic, quartic_slopes, **options)
+    return xg.define_loss("a", quartic, quartic_derivatives, **options)
 
 
 def bond(*parameters, op=xg.bond_nll, **options):

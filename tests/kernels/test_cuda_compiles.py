@@ -14,13 +14,18 @@ from restraint_oracles import ARITY, parameters
 from xraygrad._core.elementwise import grid as _grid
 from xraygrad._ops.projection.slice_projector import _tiling
 from xraygrad_kernels.diffraction import structure_factors
-from xraygrad_kernels.elementwise.shell import pointwise_kernel
+from xraygrad_kernels.elementwise.shell import elementwise_kernel
 from xraygrad_kernels.losses import median
-from xraygrad_kernels.projection import geometry_gradients as ray_slopes
-from xraygrad_kernels.projection import parallel_beam, ray_march, ray_table, stacks
-from xraygrad_kernels.projection import ray_adjoint as ray_gather
+from xraygrad_kernels.projection import (
+    geometry_gradients,
+    parallel_beam,
+    ray_adjoint,
+    ray_march,
+    ray_table,
+    stacks,
+)
 from xraygrad_kernels.restraints.restraint import atoms_kernel
-from xraygrad_kernels.runtime.reduction import fold_kernel
+from xraygrad_kernels.runtime.reduction import sum_partials_kernel
 from xraygrad_kernels.total_variation import total_variation_kernel
 from xraygrad_kernels.transmission import spectral
 
@@ -42,19 +47,19 @@ def ptx(tmp_path):
 
 @pytest.fixture
 def cuda_ptx_of(ptx, monkeypatch):
-    """The CUDA code of the pointwise kernels that a function asks for on the CPU."""
+    """The CUDA code of the elementwise kernels that a function asks for on the CPU."""
 
     def compiled(function):
         programs = []
 
         def spy(program):
             programs.append(program._replace(cuda=True))
-            return pointwise_kernel(program)
+            return elementwise_kernel(program)
 
-        monkeypatch.setattr(_grid, "pointwise_kernel", spy)
+        monkeypatch.setattr(_grid, "elementwise_kernel", spy)
         function(xg.Workspace())
         assert programs
-        return [ptx(pointwise_kernel(program)) for program in dict.fromkeys(programs)]
+        return [ptx(elementwise_kernel(program)) for program in dict.fromkeys(programs)]
 
     return compiled
 
@@ -134,12 +139,12 @@ def test_the_projectors(slices, ptx):
 def test_the_projectors_for_any_rays(planar, ptx):
     for kernel in (
         ray_march.project_kernel(planar, planar),
-        ray_slopes.slopes_kernel(planar),
-        ray_gather.upright_kernel(1 if planar else 16, planar, planar),
-        ray_gather.swap_kernel() if planar else ray_gather.leaning_kernel(True),
+        geometry_gradients.ray_gradients_kernel(planar),
+        ray_adjoint.upright_kernel(1 if planar else 16, planar, planar),
+        ray_adjoint.rows_innermost_kernel() if planar else ray_adjoint.tilted_kernel(True),
     ):
         assert ".local" not in ptx(kernel), "sums have spilled out of registers"
-    ptx(ray_table.table_kernel() if planar else ray_slopes.parameters_kernel())
+    ptx(ray_table.table_kernel() if planar else geometry_gradients.parameters_kernel())
 
 
 @pytest.mark.parametrize(("real", "logged"), [(wp.float32, False), (wp.float64, True)])
@@ -189,8 +194,8 @@ def test_the_remaining_kernels(ptx):
         *(atoms_kernel(wp.float32, crowded, crowded) for crowded in (True, False)),
         median.clear_kernel(),
         *(median.pass_kernel(t, wp.float64) for t in (wp.bfloat16, wp.float32, wp.float64)),
-        *(median.lone_kernel(t, wp.float32) for t in (wp.float16, wp.float64)),
-        fold_kernel(wp.float32, True, True),
-        fold_kernel(wp.float64, False, False),
+        *(median.single_block_kernel(t, wp.float32) for t in (wp.float16, wp.float64)),
+        sum_partials_kernel(wp.float32, True, True),
+        sum_partials_kernel(wp.float64, False, False),
     ):
         assert ".target sm_90" in ptx(kernel)

@@ -99,11 +99,11 @@ def quartic(input: wp.Float, target: wp.Float, scale: wp.Float):
 
 
 @wp.func
-def quartic_slopes(input: wp.Float, target: wp.Float, scale: wp.Float):
+def quartic_derivatives(input: wp.Float, target: wp.Float, scale: wp.Float):
     slope = type(input)(4) * scale * (input - target) ** type(input)(3)
     return wp.vector(slope, -slope)
 
 
 def users_loss(scale):
     """It has the name of a built-in loss, which must confuse nothing."""
-    return xg.define_loss("mse", quartic, quartic_slopes, parameters={"scale": scale})
+    return xg.define_loss("mse", quartic, quartic_derivatives, parameters={"scale": scale})

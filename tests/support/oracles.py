@@ -72,7 +72,7 @@ def half_deviance(L, y, n0, exposure=1, background=0):
     return rate - y + y * mp.log(y / rate) if rate else mp.inf
 
 
-def half_deviance_slopes(L, y, n0, exposure=1, background=0):
+def half_deviance_derivatives(L, y, n0, exposure=1, background=0):
     """The derivatives in L, n0, exposure and background."""
     T = mp.exp(-L)
     slope = 1 - y / (exposure * n0 * T + background) if y else mp.mpf(1)

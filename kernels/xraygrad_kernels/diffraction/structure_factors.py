@@ -37,7 +37,8 @@ _store_wide = storer(wp.float64, wp.float64, False)
 _Arguments: Any = arguments(
     **dict.fromkeys(("xyz", "adp", "occupancies", "seed", "images", "partials"), wp.uint64),
     **dict.fromkeys(("out_grad_xyz", "out_grad_adp", "out_grad_occupancies"), wp.uint64),
-    **dict.fromkeys(("rows", "form_factors", "maps", "owners", "firsts", "kinds"), wp.uint64),
+    **dict.fromkeys(("reflection_rows", "form_factors", "image_maps"), wp.uint64),
+    **dict.fromkeys(("atom_of_image", "first_image", "element_of_run"), wp.uint64),
     **dict.fromkeys(("operations", "slots", "reflections", "padded", "chunks"), wp.int32),
 )
 
@@ -66,7 +67,7 @@ def images_kernel(real: DType, size: int) -> Kernel:
         if halted(a.status) or slot >= a.items:
             return
         at = wp.int64(slot) * wp.int64(size + 1)
-        owner = wp.int64(_entry(a.owners, wp.int64(slot)))
+        owner = wp.int64(_entry(a.atom_of_image, wp.int64(slot)))
         row = Atom()
         if owner >= wp.int64(0):
             atom = Atom(wp.float64(1))
@@ -74,7 +75,7 @@ def images_kernel(real: DType, size: int) -> Kernel:
                 atom[k] = wp.float64(load(a.xyz, owner * wp.int64(3) + wp.int64(k)))
             for k in range(wp.static(size - 3)):
                 atom[3 + k] = wp.float64(load(a.adp, owner * wp.int64(size - 3) + wp.int64(k)))
-            image = load_map(a.maps, slot - _entry(a.firsts, owner)) * atom
+            image = load_map(a.image_maps, slot - _entry(a.first_image, owner)) * atom
             for k in range(wp.static(size)):
                 cells = wp.where(k < 3, wp.rint(image[k] / wp.float64(2)), wp.float64(0))
                 row[k] = image[k] - wp.float64(2) * cells  # small numbers keep the phase's digits
@@ -129,16 +130,18 @@ def pairs_kernel(real: DType, size: int, cuda: bool, backward: bool) -> Kernel:
         count = wp.where(cuda, lanes, wp.min(lanes, owners - first))  # a constant would be unrolled
         owned = Owned()
         for lane in range(count):
-            put_own(owned, lane, load_own(wp.where(backward, a.images, a.rows), first + lane))
+            put_own(
+                owned, lane, load_own(wp.where(backward, a.images, a.reflection_rows), first + lane)
+            )
         totals = Totals()
         for start in range(chunk * RUN, others, a.chunks * RUN):
-            kind = _entry(a.kinds, wp.int64(wp.where(backward, first, start) // RUN))
+            kind = _entry(a.element_of_run, wp.int64(wp.where(backward, first, start) // RUN))
             factors = wp.int64(kind) * wp.int64(a.padded)
             sums = Sums()
             j = int(start)
             stop = wp.min(start + RUN, others)
             while j < stop:
-                other = load_other(wp.where(backward, a.rows, a.images), j)
+                other = load_other(wp.where(backward, a.reflection_rows, a.images), j)
                 weight = Weight()
                 if wp.static(backward):
                     weight = load_seed(a.seed, j) * load(a.form_factors, factors + wp.int64(j))
@@ -189,14 +192,14 @@ def gradients_kernel(real: DType, size: int, accumulate: bool) -> Kernel:
         total = Row()
         presence = wp.float64(0)
         for operation in range(a.operations):
-            slot = _entry(a.firsts, wp.int64(atom)) + operation
+            slot = _entry(a.first_image, wp.int64(atom)) + operation
             row = Row()
             for chunk in range(a.chunks):
                 row += load_row(a.partials, chunk * a.slots + slot)
             image = Image()
             for k in range(wp.static(size)):
                 image[k] = row[k] * wp.where(k < 3, pi(presence), ln2(presence))
-            total += image * load_map(a.maps, operation)
+            total += image * load_map(a.image_maps, operation)
             presence += row[size]
         total *= wp.float64(load(a.occupancies, wp.int64(atom)))
         flags = keep(a.out_grad_occupancies, atom, 1, 0, presence)

@@ -1,4 +1,4 @@
-"""What a pointwise kernel computes, as data: the key of the kernel factory."""
+"""What an elementwise kernel computes, as data: the key of the kernel factory."""
 
 from enum import Enum
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The loop that serves every pointwise operator, on both back ends.
+"""The loop that serves every elementwise operator, on both back ends.
 
 The elements are seen as rows of ``columns`` each. A work item owns ``width`` adjacent columns and
 walks down its segment of the rows. So a per-detector input is loaded once and its gradient stays
@@ -36,7 +36,7 @@ def _publisher(program: Program, slot: int, source: ShellSource, Arguments: Any,
     @wp.func
     def publish(a: Arguments, s: wp.ref[State], item: int) -> None:
         at = addresses(a)
-        later = a.folded_later != 0
+        later = a.summed_later != 0
         value, holds = grid_sum(own_share(s), item, a.items, at[1], a.status, slot, later)
         if holds:
             if wp.static(averaged):
@@ -47,7 +47,7 @@ def _publisher(program: Program, slot: int, source: ShellSource, Arguments: Any,
 
 
 @cache
-def pointwise_kernel(program: Program) -> Kernel:
+def elementwise_kernel(program: Program) -> Kernel:
     """The kernel for a program. Scalars' values are arguments, so a new one compiles nothing."""
     source = ShellSource(program)
     Arguments: Any = arguments(**source.argument_fields())

@@ -57,7 +57,7 @@ class ShellSource:
             "divisor": wp.float64,
             "count": wp.uint64,  # 0, or the address of a float64 that multiplies the divisor
             "first_operand": wp.uint32,
-            "folded_later": wp.int32,  # whether another kernel adds up the totals' partial sums
+            "summed_later": wp.int32,  # whether another kernel adds up the totals' partial sums
         }
         for operand in self.program.inputs + self.program.outputs:
             fields[f"of_{operand.name}"] = wp.float64 if operand.role is Role.SCALAR else wp.uint64

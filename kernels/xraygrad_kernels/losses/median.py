@@ -28,7 +28,7 @@ _Arguments: Any = arguments(
 )
 
 #: The threads of a CUDA block that shares a pass with others, and of one that works alone.
-SHARING_THREADS, LONE_THREADS = 256, 1024
+PASS_THREADS, SINGLE_BLOCK_THREADS = 256, 1024
 
 
 def _common(dtype: DType, out_type: DType, threads: int) -> str:
@@ -171,7 +171,7 @@ def clear_kernel() -> Kernel:
 @cache
 def pass_kernel(dtype: DType, out_type: DType) -> Kernel:
     """One pass. The last writes scale × the median to ``out``, or 0 if nothing is finite."""
-    common = _common(dtype, out_type, SHARING_THREADS)
+    common = _common(dtype, out_type, PASS_THREADS)
     common += f"const int known = a.known; const unsigned stride = a.items; {_DIGIT}"
 
     @wp.func_native(common + _COUNT + _MERGE)
@@ -192,11 +192,11 @@ def pass_kernel(dtype: DType, out_type: DType) -> Kernel:
 
 
 @cache
-def lone_kernel(dtype: DType, out_type: DType) -> Kernel:
+def single_block_kernel(dtype: DType, out_type: DType) -> Kernel:
     """Every pass, by one block. It needs no cleared state."""
 
     @wp.func_native(f"""
-        {_common(dtype, out_type, LONE_THREADS)}
+        {_common(dtype, out_type, SINGLE_BLOCK_THREADS)}
         if (lane == 0) state[0] = state[1] = 0;
         const unsigned stride = lanes;
         #pragma unroll
@@ -204,7 +204,7 @@ def lone_kernel(dtype: DType, out_type: DType) -> Kernel:
     """)
     def select(a: _Arguments, item: int, like: dtype) -> None: ...
 
-    @kernel("median", _Arguments, launch_bounds=LONE_THREADS)
+    @kernel("median", _Arguments, launch_bounds=SINGLE_BLOCK_THREADS)
     def median(a: _Arguments) -> None:
         if not halted(a.status):
             select(a, wp.tid(), dtype(0))

@@ -51,7 +51,7 @@ def bce(input: Real, target: Real, eps: Real) -> Real:
 
 
 @wp.func
-def bce_slopes(input: Real, target: Real, eps: Real) -> Real:
+def bce_derivatives(input: Real, target: Real, eps: Real) -> Real:
     lesser, share, _rest, sign = _lesser_side(input, target, eps)
     slope = divide(lesser - share, lesser * (type(input)(1) - lesser))
     return wp.vector(sign * slope, sign * (log1p_small(-lesser) - log_far(lesser)))
@@ -66,7 +66,7 @@ def bce_with_logits(input: Real, target: Real, pos_weight: Real) -> Real:
 
 
 @wp.func
-def bce_with_logits_slopes(input: Real, target: Real, pos_weight: Real) -> Real:
+def bce_with_logits_derivatives(input: Real, target: Real, pos_weight: Real) -> Real:
     one = type(input)(1)
     p, q = sigmoids(input)
     slope = (one - target) * p - pos_weight * target * q
@@ -81,7 +81,7 @@ def soft_margin(input: Real, target: Real) -> Real:
 
 
 @wp.func
-def soft_margin_slopes(input: Real, target: Real) -> Real:
+def soft_margin_derivatives(input: Real, target: Real) -> Real:
     p, _q = sigmoids(-target * input)
     return wp.vector(p * -target, p * -input)
 
@@ -103,7 +103,7 @@ def kl_div(input: Real, target: Real, log_target: bool) -> Real:
 
 
 @wp.func
-def kl_div_slopes(input: Real, target: Real, log_target: bool) -> Real:
+def kl_div_derivatives(input: Real, target: Real, log_target: bool) -> Real:
     zero = type(input)(0)
     one = type(input)(1)
     if log_target:
@@ -146,7 +146,9 @@ def poisson_nll(input: Real, target: Real, eps: Real, log_input: bool, full: boo
 
 
 @wp.func
-def poisson_nll_slopes(input: Real, target: Real, eps: Real, log_input: bool, full: bool) -> Real:
+def poisson_nll_derivatives(
+    input: Real, target: Real, eps: Real, log_input: bool, full: bool
+) -> Real:
     one = type(input)(1)
     slope = exp(input) - target
     target_slope = -input

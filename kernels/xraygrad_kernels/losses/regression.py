@@ -1,6 +1,6 @@
 """Losses on the difference between a prediction and a measurement.
 
-Each has a value, and a ``_slopes`` with one derivative for each differentiable input.
+Each has a value, and a ``_derivatives`` with one derivative for each differentiable input.
 """
 
 import math
@@ -26,7 +26,7 @@ def mse(input: Real, target: Real) -> Real:
 
 
 @wp.func
-def mse_slopes(input: Real, target: Real) -> Real:
+def mse_derivatives(input: Real, target: Real) -> Real:
     return _opposed(type(input)(2) * (input - target))
 
 
@@ -36,7 +36,7 @@ def l1(input: Real, target: Real) -> Real:
 
 
 @wp.func
-def l1_slopes(input: Real, target: Real) -> Real:
+def l1_derivatives(input: Real, target: Real) -> Real:
     d = input - target
     one = type(d)(1)
     return _opposed(wp.where(input > target, one, wp.where(input < target, -one, d)))
@@ -51,7 +51,7 @@ def huber(input: Real, target: Real, delta: Real) -> Real:
 
 
 @wp.func
-def huber_slopes(input: Real, target: Real, delta: Real) -> Real:
+def huber_derivatives(input: Real, target: Real, delta: Real) -> Real:
     return _opposed(at_most(at_least(input - target, -delta), delta))
     # endregion book:huber
 
@@ -66,7 +66,7 @@ def smooth_l1(input: Real, target: Real, beta: Real) -> Real:
 
 
 @wp.func
-def smooth_l1_slopes(input: Real, target: Real, beta: Real) -> Real:
+def smooth_l1_derivatives(input: Real, target: Real, beta: Real) -> Real:
     one = type(input)(1)
     return _opposed(at_most(at_least(divide(input - target, beta), -one), one))
 
@@ -83,7 +83,7 @@ def gaussian_nll(input: Real, target: Real, var: Real, eps: Real, full: bool) ->
 
 
 @wp.func
-def gaussian_nll_slopes(input: Real, target: Real, var: Real, eps: Real, full: bool) -> Real:
+def gaussian_nll_derivatives(input: Real, target: Real, var: Real, eps: Real, full: bool) -> Real:
     v = at_least(var, eps)
     slope = divide(input - target, v)
     half = type(v)(0.5)
@@ -103,6 +103,8 @@ def gaussian_xray_nll(f_obs: Real, f_calc: Real, sigma: Real, sigma_floor: Real)
 
 
 @wp.func
-def gaussian_xray_nll_slopes(f_obs: Real, f_calc: Real, sigma: Real, sigma_floor: Real) -> Real:
+def gaussian_xray_nll_derivatives(
+    f_obs: Real, f_calc: Real, sigma: Real, sigma_floor: Real
+) -> Real:
     s = at_least(sigma, sigma_floor)
     return -divide(divide(f_obs - f_calc, s), s)

@@ -24,7 +24,7 @@ def rice_xray_nll(f_obs: Real, f_calc: Real, variance: Real, centric: Real) -> R
 
 
 @wp.func
-def rice_xray_nll_slopes(f_obs: Real, f_calc: Real, variance: Real, centric: Real) -> Real:
+def rice_xray_nll_derivatives(f_obs: Real, f_calc: Real, variance: Real, centric: Real) -> Real:
     one = type(f_obs)(1)
     two = type(f_obs)(2)
     x = two * f_obs * (f_calc / variance)

@@ -37,7 +37,7 @@ from xraygrad_kernels.runtime.reduction import block_size, block_sum, warp_size,
 from xraygrad_kernels.runtime.status import Flag, halted, raise_flags
 
 #: The numbers in the gradient of a view's d and n.
-SLOPES = 18
+GRADIENTS_PER_VIEW = 18
 _GRADIENT = Flag.GRADIENT.value
 _Shared = wp.types.vector(10, wp.float64)
 _load_slopes = block_loader(wp.mat33d)
@@ -53,7 +53,7 @@ def _unordered(v: wp.vec3, axis: int) -> wp.vec3:
 
 
 @cache
-def slopes_kernel(planar: bool) -> Kernel:
+def ray_gradients_kernel(planar: bool) -> Kernel:
     """The derivative of Σ projections·(line integrals) in each view's d and n.
 
     Each warp leaves its sums in ``partials``, as [view][slope][warp].
@@ -137,7 +137,9 @@ def slopes_kernel(planar: bool) -> Kernel:
                 for k in range(9):
                     total = warp_sum(lever[k // 3] * slope[k % 3])
                     if item % warp_size() == 0:
-                        at = wp.int64(view * SLOPES + 9 * half + k) * wp.int64(a.groups * warps)
+                        at = wp.int64(view * GRADIENTS_PER_VIEW + 9 * half + k) * wp.int64(
+                            a.groups * warps
+                        )
                         at += wp.int64(warp)
                         if tile != group:
                             total += _load_wide(a.partials, at)
@@ -166,7 +168,7 @@ def _torque(vectors: Vectors, gradient: Vectors) -> wp.vec3d:
 
 @cache
 def parameters_kernel() -> Kernel:
-    """One block takes each view's ``SLOPES`` back to the parameters."""
+    """One block takes each view's ``GRADIENTS_PER_VIEW`` back to the parameters."""
 
     @kernel("geometry_gradients", Placing)
     def geometry_gradients(a: Placing) -> None:
@@ -181,8 +183,8 @@ def parameters_kernel() -> Kernel:
             moved = shifted(a, room, shift)
             to_grid = rotation * per_voxel(a)
             v = moved * to_grid
-            of_d = _load_slopes(a.slopes, 2 * view)
-            of_n = _load_slopes(a.slopes, 2 * view + 1)
+            of_d = _load_slopes(a.ray_gradients, 2 * view)
+            of_n = _load_slopes(a.ray_gradients, 2 * view + 1)
             g = Vectors()
             of_source = -of_d[0]
             for k in range(3):

@@ -24,7 +24,7 @@ Placing: Any = arguments(
     **dict.fromkeys((*PARAMETERS, *(f"out_grad_{name}" for name in PARAMETERS)), wp.uint64),
     **{f"{name}_bytes": wp.int32 for name in PARAMETERS},
     **dict.fromkeys(("dx", "dy", "dz", "row_pitch", "column_pitch"), wp.float64),
-    **dict.fromkeys(("table", "leaning", "slopes"), wp.uint64),
+    **dict.fromkeys(("table", "tilted_views", "ray_gradients"), wp.uint64),
     pose_stride=wp.int32,  # 0 if one pose serves every view
     planar=wp.int32,
     operand=wp.int32,  # one more than the number under which to report a bad view, or 0

@@ -19,7 +19,7 @@ from xraygrad_kernels.projection.ray_table import (
     MOMENT,
     SOURCE,
     VIEW_ROWS,
-    any_leaning,
+    any_tilted,
     at_pixel,
     fastest_axis,
     step,
@@ -38,7 +38,7 @@ _NEVER = wp.constant(1.0e30)
 _load, _store = loader(wp.float32), storer(wp.float32, wp.float32, False)
 _Arguments: Any = arguments(
     **EXTENT,
-    **dict.fromkeys(("table", "leaning", "scaled", "volume"), wp.uint64),
+    **dict.fromkeys(("table", "tilted_views", "scaled", "volume"), wp.uint64),
     unit=wp.float64,
     height=wp.int32,  # of a column of ``scaled``
     lanes=wp.int32,  # a block's threads along z, y and x
@@ -56,7 +56,7 @@ def _reading(column: wp.uint64, row: wp.uint32, tap: int) -> float: ...
 
 
 @cache
-def swap_kernel() -> Kernel:
+def rows_innermost_kernel() -> Kernel:
     """[view][row][column] to [view][column][row], in a border. Given a table, it scales by steps.
 
     A thread moves eight rows.
@@ -164,7 +164,7 @@ def _keeper(accumulate: bool) -> Any:
 
 
 @cache
-def leaning_kernel(accumulate: bool) -> Kernel:
+def tilted_kernel(accumulate: bool) -> Kernel:
     """One thread per voxel."""
     keep = _keeper(accumulate)
 
@@ -242,7 +242,7 @@ def leaning_kernel(accumulate: bool) -> Kernel:
 
     @kernel("gather", _Arguments, launch_bounds=256)
     def gather(a: _Arguments) -> None:
-        if halted(a.status) or not any_leaning(a.leaning):
+        if halted(a.status) or not any_tilted(a.tilted_views):
             return
         at = _first_voxel(a, a.first + wp.tid(), 1)
         if at[0] >= a.nx or at[1] >= a.ny or at[2] >= a.nz:
@@ -332,7 +332,7 @@ def upright_kernel(per_thread: int, planar: bool, accumulate: bool) -> Kernel:
 
     @kernel("gather_upright", _Arguments, launch_bounds=(256, 2))
     def gather_upright(a: _Arguments) -> None:
-        if halted(a.status) or any_leaning(a.leaning):
+        if halted(a.status) or any_tilted(a.tilted_views):
             return
         at = _first_voxel(a, a.first + wp.tid(), per_thread)
         if at[0] >= a.nx or at[1] >= a.ny or at[2] >= a.nz:

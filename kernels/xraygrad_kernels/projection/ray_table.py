@@ -68,7 +68,7 @@ def step_length(d: wp.vec3, sides: wp.vec3) -> float:
 
 
 @wp.func
-def any_leaning(address: wp.uint64) -> bool:
+def any_tilted(address: wp.uint64) -> bool:
     """Whether some view is not *upright*, as ``_is_upright`` defines it."""
     return _load_count(address, wp.int64(0)) != wp.float64(0)
 
@@ -137,6 +137,6 @@ def table_kernel() -> Kernel:
             _store_row(a.table, at + CAMERA + 2, cone * normal / det, -wp.dot(v[0], normal) / det)
         leaning = block_sum(leaning)
         if wp.tid() == 0:
-            _store_count(a.leaning, wp.int64(0), leaning)
+            _store_count(a.tilted_views, wp.int64(0), leaning)
 
     return view_table

@@ -19,7 +19,7 @@ from xraygrad_kernels.runtime.reduction import block_size, block_sum, grid_sum, 
 from xraygrad_kernels.runtime.status import Flag, halted, raise_flags
 
 #: On CUDA, an atom with more members than this gets a block of threads to itself.
-CROWD = 128
+CROWDED_MEMBERS = 128
 _VALUE, _GRADIENT = Flag.VALUE.value, Flag.GRADIENT.value
 _entry = loader(wp.int32)
 
@@ -212,7 +212,7 @@ def atoms_kernel(real: DType, accumulate: bool, crowded: bool) -> Kernel:
         **dict.fromkeys(("atom_starts", "crowds"), wp.int32),
     )
 
-    @wp.func_native(per_backend(f"return members > {CROWD};", "return false;"))
+    @wp.func_native(per_backend(f"return members > {CROWDED_MEMBERS};", "return false;"))
     def is_crowded(members: int) -> bool: ...
 
     # region book:gather

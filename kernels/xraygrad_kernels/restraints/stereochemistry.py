@@ -5,7 +5,7 @@ from typing import Any
 
 import warp as wp
 
-from xraygrad_kernels.losses.regression import gaussian_xray_nll, gaussian_xray_nll_slopes
+from xraygrad_kernels.losses.regression import gaussian_xray_nll, gaussian_xray_nll_derivatives
 from xraygrad_kernels.math.bits import at_least
 from xraygrad_kernels.restraints.restraint import Group, force_storer, position_loader
 from xraygrad_kernels.restraints.vectors import direction, normal, radians_per_degree
@@ -14,7 +14,7 @@ from xraygrad_kernels.runtime.build import DType, Real
 
 @wp.func
 def _gaussian(measure: Real, gradient: Real, reference: Real, sigma: Real) -> tuple[Real, Real]:
-    slope = gaussian_xray_nll_slopes(reference, measure, sigma, sigma)
+    slope = gaussian_xray_nll_derivatives(reference, measure, sigma, sigma)
     return gaussian_xray_nll(reference, measure, sigma, sigma), gradient * slope
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import warp as wp
 
+from xraygrad_kernels.runtime.warp_internals import add_overload
+
 #: A Warp scalar type, such as ``wp.float32``.
 DType: TypeAlias = type
 #: Annotation of a ``wp.func`` that serves float32 and float64 alike.
@@ -80,7 +82,7 @@ class Overloads(NamedTuple):
 
         def declare(stub: Any) -> Any:
             function = overload(stub, wp.float32, self.single + single)
-            function.add_overload(overload(stub, wp.float64, self.double + (double or single)))
+            add_overload(function, overload(stub, wp.float64, self.double + (double or single)))
             return function
 
         return declare

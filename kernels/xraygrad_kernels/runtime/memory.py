@@ -6,6 +6,7 @@ from typing import Any
 import warp as wp
 
 from xraygrad_kernels.runtime.build import DType
+from xraygrad_kernels.runtime.warp_internals import component_shape, scalar_type
 
 
 @cache
@@ -49,9 +50,9 @@ def block_loader(kind: Any) -> Any:
 
 def ctype(kind: Any) -> str:
     """The C++ name of a vector or matrix type."""
-    template = "mat_t" if len(kind._shape_) == 2 else "vec_t"
-    shape = ", ".join(map(str, kind._shape_))
-    return f"wp::{template}<{shape}, wp::{kind._wp_scalar_type_.__name__}>"
+    template = "mat_t" if len(component_shape(kind)) == 2 else "vec_t"
+    shape = ", ".join(map(str, component_shape(kind)))
+    return f"wp::{template}<{shape}, wp::{scalar_type(kind).__name__}>"
 
 
 def lanes_of(size: int, lanes: int, dtype: DType) -> tuple[Any, Any, Any]:

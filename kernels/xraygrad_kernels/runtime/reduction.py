@@ -86,7 +86,7 @@ def grid_sum(
     partials: wp.uint64,
     status: wp.uint64,
     slot: int,
-    folded_later: bool = False,
+    summed_later: bool = False,
 ) -> tuple[wp.float64, bool]:
     """The sum of ``value`` over all work items, and whether this thread is the one that holds it.
 
@@ -100,7 +100,7 @@ def grid_sum(
     total = block_sum(value)
     if leads:
         _store(partials, wp.int64(item // size), total)
-    if folded_later:
+    if summed_later:
         return total, False
     if not arrives_last(status, slot, blocks):
         return total, False
@@ -118,7 +118,7 @@ def mean_divisor(divisor: wp.float64, count: wp.uint64) -> wp.float64:
 
 
 @cache
-def fold_kernel(dtype: DType, accumulate: bool, by_block: bool) -> Kernel:
+def sum_partials_kernel(dtype: DType, accumulate: bool, by_block: bool) -> Kernel:
     """out[j] = Σ partials[j·out_stride + k·term_stride] over k < terms, a block or thread per j.
 
     The sum is divided by the ``mean_divisor``, which is 1 unless its fields are set.

@@ -26,7 +26,7 @@ from xraygrad_kernels.math.numerics import (
 from xraygrad_kernels.runtime.build import Real, on_cuda
 
 #: The inputs that it is differentiable in.
-FITTED = ("L", "n0", "exposure", "background")
+DIFFERENTIABLE = ("L", "n0", "exposure", "background")
 
 
 # region book:half_deviance
@@ -126,6 +126,6 @@ def transmission_nll(has_exposure: bool, has_background: bool) -> Formula:
     return Formula(
         "transmission_nll",
         nll,
-        ("L", "counts", *FITTED[1:], "seed"),
-        ("out", *(f"out_grad_{name}" for name in FITTED)),
+        ("L", "counts", *DIFFERENTIABLE[1:], "seed"),
+        ("out", *(f"out_grad_{name}" for name in DIFFERENTIABLE)),
     )

@@ -32,9 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     options = _parser().parse_args(arguments)
     try:
-        from xraygrad._core.device import room_for  # which loads Warp, as --help need not
+        from xraygrad._util.errors import allocating
 
-        with room_for("the command"):
+        with allocating("the command"):
             options.run(options)
     except (xg.XraygradError, OSError, MemoryError) as failure:
         print(f"xraygrad: error: {str(failure) or 'out of memory'}", file=sys.stderr)

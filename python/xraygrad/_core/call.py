@@ -14,13 +14,12 @@ from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 import warp as wp
 
 from xraygrad._core.arguments import Array, Tabled, byte_size, find_overlap, require_array
-from xraygrad._core.device import room_for
 from xraygrad._core.launch import Launches, compiling
 from xraygrad._core.recipe import Arrays, Recipe, gradient_name
 from xraygrad._core.tape import Backward, active_inputs, active_tape, check_recordable
 from xraygrad._core.validation import Validator
 from xraygrad._core.workspace import Workspace, default_workspace, same_stream
-from xraygrad._util.errors import ContractError
+from xraygrad._util.errors import ContractError, allocating
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -82,7 +81,7 @@ class Prepared(Generic[R]):
             active = recording and bool(active_inputs(self.recipe, arrays))
             device = self.workspace.device
             for name, (shape, dtype, *_) in self._missing.items():
-                with room_for(f"{self.definition.name}'s {name}"):
+                with allocating(f"{self.definition.name}'s {name}"):
                     arrays[name] = wp.empty(shape, dtype, device=device, requires_grad=active)
             self.workspace._after_allocation()
 

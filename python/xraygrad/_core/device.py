@@ -1,19 +1,16 @@
 """Starting Warp, finding a device, and saying when it is full."""
 
 import atexit
-import contextlib
 import functools
 import os
-import re
 import shutil
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
 
 import warp as wp
 
-from xraygrad._util.errors import ContractError, DeviceMemoryError
+from xraygrad._util.errors import ContractError
 
 #: Two threads that start Warp at once get a runtime each, and tapes that miss their calls.
 _starting = threading.Lock()
@@ -57,19 +54,3 @@ def resolve_device(device: wp.DeviceLike) -> wp.Device:
     except (ValueError, RuntimeError, IndexError):
         known = ", ".join(str(d) for d in wp.get_devices())
         raise ContractError(f"there is no device {device!r}; this machine has {known}") from None
-
-
-@contextlib.contextmanager
-def room_for(what: str) -> Iterator[None]:
-    """Name what a failed allocation was for."""
-    try:
-        yield
-    except RuntimeError as failure:
-        if not (
-            found := re.match(r"Failed to allocate (\d+) bytes on device '(.*)'$", str(failure))
-        ):
-            raise
-        raise DeviceMemoryError(
-            f"{found[2]} is out of memory: {what} needs {int(found[1]) / 2**20:,.1f} MiB more. "
-            "Free some arrays, or work on a part at a time"
-        ) from None

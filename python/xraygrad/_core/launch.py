@@ -15,20 +15,12 @@ from xraygrad._core.arguments import MAX_SIZE, Array
 from xraygrad._core.recipe import Arrays, Scratch, Step
 from xraygrad._core.workspace import StatusBlock, Workspace
 from xraygrad._util.errors import ContractError
+from xraygrad._util.threads import cpu_threads
 
 #: Warp's code generator and module loader serve one thread at a time.
 compiling = threading.RLock()
 #: Less work than this is not worth waking another thread for.
 _WORK_PER_THREAD = 2**16
-
-
-def cpu_threads() -> int:
-    """XRAYGRAD_NUM_THREADS, or else the number of cores that this process may use."""
-    if setting := os.environ.get("XRAYGRAD_NUM_THREADS"):
-        if not setting.isdecimal() or int(setting) < 1:
-            raise ContractError(f"XRAYGRAD_NUM_THREADS={setting!r} must be a whole number above 0")
-        return int(setting)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache

@@ -7,7 +7,7 @@ import numpy as np
 import warp as wp
 
 from xraygrad._core.arguments import Array, scalars_of
-from xraygrad._core.elementwise.grid import pointwise_steps
+from xraygrad._core.elementwise.grid import elementwise_steps
 from xraygrad._core.launch import Launches, compiling
 from xraygrad._core.recipe import Arrays, Scan
 from xraygrad._core.workspace import Workspace, raise_for
@@ -25,7 +25,7 @@ def finite_scan(name: str, array: Array, workspace: Workspace, domain: Domain = 
     return Scan(
         math.prod(shape),
         inputs,
-        lambda k: pointwise_steps(program, shape, workspace, first_operand=k),
+        lambda k: elementwise_steps(program, shape, workspace, first_operand=k),
     )
 
 

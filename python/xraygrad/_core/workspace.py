@@ -9,8 +9,8 @@ from typing import Any
 import warp as wp
 
 from xraygrad._core.arguments import Array
-from xraygrad._core.device import resolve_device, room_for
-from xraygrad._util.errors import ContractError, GradientRangeError, NumericalError
+from xraygrad._core.device import resolve_device
+from xraygrad._util.errors import ContractError, GradientRangeError, NumericalError, allocating
 from xraygrad_kernels.runtime.status import STATUS_WORDS, Flag
 
 #: Room for the partial sums of every total that one kernel can compute.
@@ -144,7 +144,7 @@ class Workspace:
     def _lasting(self, allocate: Callable[[], Any]) -> Any:
         """Allocate memory that is valid at once, even if a graph is being captured."""
         if not self._is_capturing():
-            with room_for("the workspace"):
+            with allocating("the workspace"):
                 made = allocate()
             self._after_allocation()
             return made

@@ -18,7 +18,7 @@ from xraygrad._core.arguments import (
     scalars_of,
     span,
 )
-from xraygrad._core.elementwise.grid import pointwise_steps
+from xraygrad._core.elementwise.grid import elementwise_steps
 from xraygrad._core.launch import Launches, compiling
 from xraygrad._core.workspace import Workspace
 from xraygrad._util.errors import ContractError
@@ -143,7 +143,7 @@ class Vectors:
             cuda = self._workspace.device.is_cuda
             program = Program(formula, wp.float64, tuple(inputs), tuple(outputs), cuda)
             with compiling:
-                steps = pointwise_steps(program, (size,), self._workspace, scalars)
+                steps = elementwise_steps(program, (size,), self._workspace, scalars)
             self._launches[key] = Launches(steps, self._workspace)
         self._launches[key].assign({f"of_{name}": value for name, value in scalars.items()})
         arrays.update(zip(sums, self._slots, strict=False))

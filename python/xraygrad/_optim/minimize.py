@@ -9,17 +9,16 @@ from typing import NamedTuple
 import warp as wp
 
 from xraygrad._core.arguments import Array, require_array, require_count
-from xraygrad._core.device import room_for
 from xraygrad._core.tape import active_tape
 from xraygrad._core.workspace import Workspace, default_workspace
 from xraygrad._optim.lbfgs import Bound, Measures, Vectors
 from xraygrad._optim.objective import Losses, Objective
-from xraygrad._util.errors import ContractError, GradientRangeError, NumericalError
+from xraygrad._util.errors import ContractError, GradientRangeError, NumericalError, allocating
 
 #: Warp has one active tape and one current stream for all threads, so their runs take turns.
 _turn = threading.RLock()
 _TRIALS = 40
-_SUFFICIENT_DECREASE, _STILL_STEEP = 1e-4, 0.9
+WOLFE_DECREASE, WOLFE_CURVATURE = 1e-4, 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +71,10 @@ class _Search:
         for _ in range(_TRIALS):
             trial = self._try(length)
             predicted = trial.sums.old_slope if trial else 0.0
-            enough = min(start + _SUFFICIENT_DECREASE * predicted, best.loss if best else start)
+            enough = min(start + WOLFE_DECREASE * predicted, best.loss if best else start)
             if trial and predicted < 0 and trial.loss <= enough:
                 stuck = best is not None and trial.sums.step_square == best.sums.step_square
-                if shortened or stuck or trial.sums.slope >= _STILL_STEEP * predicted:
+                if shortened or stuck or trial.sums.slope >= WOLFE_CURVATURE * predicted:
                     return trial
                 best, best_length, length = trial, length, 4 * length
             elif best:
@@ -90,7 +89,7 @@ class _Search:
                     length *= 0.25
                     continue
                 # Where the gradient sees a straight slope down, only rounding can hide the fall.
-                straight = straight + 1 if trial.sums.slope < _STILL_STEEP * predicted < 0 else 0
+                straight = straight + 1 if trial.sums.slope < WOLFE_CURVATURE * predicted < 0 else 0
                 self._failed = self._failed if straight and self._failed else trial
                 if straight == 3 or 0 < -predicted < self._objective.epsilon * abs(start):
                     break
@@ -202,7 +201,7 @@ def minimize(
     if active_tape(workspace.device) is not None:
         raise ContractError("minimize records tapes of its own: call it outside `with wp.Tape()`")
     bounds = _for_each("lower", lower, len(arrays)), _for_each("upper", upper, len(arrays))
-    with _turn, room_for("minimize"), wp.ScopedStream(workspace.stream, sync_exit=True):
+    with _turn, allocating("minimize"), wp.ScopedStream(workspace.stream, sync_exit=True):
         vectors = Vectors(arrays, *bounds, workspace)
         vectors.measure()
         vectors.accept(remember=False)

@@ -1,5 +1,9 @@
 """The exceptions that xraygrad raises."""
 
+import contextlib
+import re
+from collections.abc import Iterator
+
 
 class XraygradError(Exception):
     """The base of every error that xraygrad raises. See :doc:`/workspaces`."""
@@ -26,5 +30,20 @@ class DeviceMemoryError(XraygradError, MemoryError, RuntimeError):
 
 
 def one_line(failure: Exception) -> str:
-    """A library's complaint, fit for the end of ours."""
+    """Return a library's error message on one line, to be quoted in ours."""
     return " ".join(str(failure).split())
+
+
+@contextlib.contextmanager
+def allocating(what: str) -> Iterator[None]:
+    """Turn Warp's failure to allocate into a :class:`DeviceMemoryError` that says what for."""
+    try:
+        yield
+    except RuntimeError as failure:
+        found = re.match(r"Failed to allocate (\d+) bytes on device '(.*)'$", str(failure))
+        if not found:
+            raise
+        raise DeviceMemoryError(
+            f"{found[2]} is out of memory: {what} needs {int(found[1]) / 2**20:,.1f} MiB more. "
+            "Free some arrays, or work on a part at a time"
+        ) from None

@@ -17,7 +17,7 @@ from xraygrad._ops.restraints.topology import Topology
 from xraygrad._util.errors import ContractError
 from xraygrad.torch._form import decode
 from xraygrad.torch._streams import current_stream
-from xraygrad.torch._topologies import Inverted, invert
+from xraygrad.torch._topologies import CsrTable, invert
 
 #: What follows an operator's own arguments in a form.
 OPTIONS = ("outputs", "validate", "compiled")
@@ -95,7 +95,7 @@ class Call:
         #: The VJPs of this call, by the gradients wanted and the seeds given.
         self.vjps: dict[Hashable, Call] = {}
 
-    def __call__(self, slots: Sequence[Any], inverted: Inverted | None) -> dict[str, torch.Tensor]:
+    def __call__(self, slots: Sequence[Any], inverted: CsrTable | None) -> dict[str, torch.Tensor]:
         """The results by name."""
         tensors = {name: slots[k].contiguous() for k, name in self._slots}
         results = {}
@@ -132,7 +132,7 @@ class Call:
 
 def prepare(
     bridge: Bridge, slots: Sequence[Any], scalars: Sequence[Any], form: str, wanted: int = 0
-) -> tuple[Call, Inverted | None]:
+) -> tuple[Call, CsrTable | None]:
     """The operator's call and its topology; or with seeds in the last slots, its VJP's.
 
     ``wanted`` has a bit for each argument, set if its gradient is to be computed.

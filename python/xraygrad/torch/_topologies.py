@@ -12,10 +12,10 @@ from xraygrad._util.errors import ContractError
 
 #: Compiled code reuses its buffers without telling, so it is watched for this many uses.
 _WATCHED_USES = 8
-_known: "weakref.WeakKeyDictionary[Any, dict[Hashable, Inverted]]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[Any, dict[Hashable, CsrTable]]" = weakref.WeakKeyDictionary()
 
 
-class Inverted:
+class CsrTable:
     """An index tensor's topology, with its table in PyTorch's memory."""
 
     def __init__(
@@ -43,7 +43,7 @@ def _capturing(indices: torch.Tensor) -> bool:
     return bool(indices.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def invert(indices: torch.Tensor, n_atoms: int, repeats: bool, compiled: bool) -> Inverted:
+def invert(indices: torch.Tensor, n_atoms: int, repeats: bool, compiled: bool) -> CsrTable:
     """The topology of a tensor, built anew only if the tensor is new or has changed."""
     storage = indices.untyped_storage()
     views = _known.get(storage) or _known.setdefault(storage, {})
@@ -59,5 +59,5 @@ def invert(indices: torch.Tensor, n_atoms: int, repeats: bool, compiled: bool) -
             "building a Topology waits for the device, which a CUDA graph cannot: "
             "make the same call, with the same index tensor, once before the capture"
         )
-    views[key] = found = Inverted(indices, n_atoms, repeats, version)
+    views[key] = found = CsrTable(indices, n_atoms, repeats, version)
     return found

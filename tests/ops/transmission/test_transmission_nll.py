@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import xraygrad as xg
 from arrays import REALS, bits, poisoned, put
-from oracles import assert_conditioned, half_deviance, half_deviance_slopes, sum_to
+from oracles import assert_conditioned, half_deviance, half_deviance_derivatives, sum_to
 
 NAMES = ("L", "n0", "exposure", "background")
 
@@ -68,7 +68,7 @@ def test_value_and_gradients_meet_the_bound_over_the_whole_domain(
     for name in names:
         assert_conditioned(
             grads[f"out_grad_{name}"].numpy(),
-            lambda seed, *x, k=NAMES.index(name): seed * half_deviance_slopes(*x)[k],  # noqa: B008
+            lambda seed, *x, k=NAMES.index(name): seed * half_deviance_derivatives(*x)[k],  # noqa: B008
             [seed, *columns],
             name,
         )

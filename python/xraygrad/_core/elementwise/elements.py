@@ -1,4 +1,4 @@
-"""The inputs of a pointwise call: their roles, and the steps and scans that follow from them."""
+"""The inputs of an elementwise call: their roles, and the steps and scans that follow from them."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -18,7 +18,7 @@ from xraygrad._core.arguments import (
     require_number,
     require_storable,
 )
-from xraygrad._core.elementwise.grid import pointwise_steps
+from xraygrad._core.elementwise.grid import elementwise_steps
 from xraygrad._core.recipe import Layout, Scan, Scratch, Step, gradient_name
 from xraygrad._core.workspace import Workspace
 from xraygrad._util.errors import ContractError
@@ -213,7 +213,7 @@ class Elements:
         values = self._values | {
             x.name: 1.0 for x in inputs if x.name == "seed" and x.role is Role.SCALAR
         }
-        return pointwise_steps(program, self.shape, workspace, values, sizes, **settings)
+        return elementwise_steps(program, self.shape, workspace, values, sizes, **settings)
 
     def steps(
         self,
@@ -239,5 +239,5 @@ class Elements:
         program = Program(
             COUNT_UNMASKED, wp.float32, (mask,), (count,), self._workspace.device.is_cuda
         )
-        steps = pointwise_steps(program, shape, self._workspace, {"unmasked": _COUNT})
+        steps = elementwise_steps(program, shape, self._workspace, {"unmasked": _COUNT})
         return steps, {"divisor": size // math.prod(shape), "count": _COUNT}

@@ -1,4 +1,4 @@
-"""Laying a pointwise program over a shape: its grid, its scratch and the sums that follow it."""
+"""Laying an elementwise program over a shape: its grid, its scratch and the sums that follow it."""
 
 import math
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from xraygrad._core.recipe import Scratch, Step
 from xraygrad._core.workspace import Workspace
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.elementwise.program import RESIDENT_THREADS, Operand, Program, Role
-from xraygrad_kernels.elementwise.shell import pointwise_kernel
-from xraygrad_kernels.runtime.reduction import MAX_PARTIALS, fold_kernel
+from xraygrad_kernels.elementwise.shell import elementwise_kernel
+from xraygrad_kernels.runtime.reduction import MAX_PARTIALS, sum_partials_kernel
 
 #: The first stretch of scratch is left to numbers that one step computes for a later one.
 HEADER = Scratch(0, 256)
@@ -98,7 +98,7 @@ def _grid(program: Program, size: int, sizes: Mapping[str, int], workspace: Work
     return Grid(columns, rows, packs, max(1, min(segments, rows)))
 
 
-def fold_step(
+def sum_partials_step(
     partials: Scratch,
     output: Operand,
     size: int,
@@ -121,7 +121,7 @@ def fold_step(
         "terms": terms,
         "flag": output.flag.value,
     }
-    kernel = fold_kernel(output.dtype, output.accumulate, by_block)
+    kernel = sum_partials_kernel(output.dtype, output.accumulate, by_block)
     return Step(
         kernel,
         size * (block_dim if by_block else 1),
@@ -138,10 +138,10 @@ def _fold(
     if output.averaged:
         fields |= {name: bound[name] for name in ("divisor", "count") if name in bound}
     stride = size if output.role is Role.TRAILING else 1
-    return fold_step(partials, output, size, terms, cuda, stride, **fields)
+    return sum_partials_step(partials, output, size, terms, cuda, stride, **fields)
 
 
-def pointwise_steps(
+def elementwise_steps(
     program: Program,
     shape: Shape,
     workspace: Workspace,
@@ -163,7 +163,7 @@ def pointwise_steps(
     bound: dict[str, Any] = grid._asdict() | {"size": size, "divisor": 1.0} | settings
     bound |= {f"of_{x.name}": (values or {}).get(x.name, x.name) for x in operands}
     bound |= {f"period_{x.name}": sizes[x.name] for x in program.inputs if x.role is Role.TRAILING}
-    bound["folded_later"] = program.cuda and items > one_wave(workspace.device)
+    bound["summed_later"] = program.cuda and items > one_wave(workspace.device)
 
     folds, scratch = [], HEADER
     for output in program.outputs:
@@ -172,7 +172,7 @@ def pointwise_steps(
         if output.role is Role.DEVICE_SCALAR:
             blocks = -(-items // block_dim) if program.cuda else items
             scratch = scratch.then(8 * max(blocks, MAX_PARTIALS))
-            if bound["folded_later"]:
+            if bound["summed_later"]:
                 folds.append(_fold(output, scratch, 1, blocks, program.cuda, bound))
         else:
             length = sizes[output.name]
@@ -183,4 +183,4 @@ def pointwise_steps(
             scratch = scratch.then(8 * max(length * terms, grid.columns))
             folds.append(_fold(output, scratch, length, terms, program.cuda, bound))
         bound[f"partials_{output.name}"] = scratch
-    return [Step(pointwise_kernel(program), items, bound, size, block_dim), *folds]
+    return [Step(elementwise_kernel(program), items, bound, size, block_dim), *folds]

@@ -1,4 +1,4 @@
-"""Recipes for a pointwise loss: its reductions, its one-pass gradients and its VJP."""
+"""Recipes for an elementwise loss: its reductions, its one-pass gradients and its VJP."""
 
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -14,7 +14,7 @@ REDUCTIONS = ("none", "sum", "mean", "batchmean")
 
 
 class Loss:
-    """A pointwise loss under a reduction.
+    """An elementwise loss under a reduction.
 
     Its formula takes a ``seed``, and returns ``out`` and the seed times each derivative.
     """

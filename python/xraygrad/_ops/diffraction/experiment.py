@@ -134,10 +134,12 @@ class Diffraction(Registered):
         atoms, firsts = np.unique(owners, return_index=True)
         padding = (0, -len(hkl) % RUN)
         return {
-            "rows": np.pad(np.column_stack([hkl, moments]), (padding, (0, 0))).astype(real),
+            "reflection_rows": np.pad(np.column_stack([hkl, moments]), (padding, (0, 0))).astype(
+                real
+            ),
             "form_factors": np.pad(self._factors, ((0, 0), padding)).astype(real),
-            "maps": self._maps(anisotropic),
-            "owners": owners.astype(np.int32),
-            "firsts": firsts[atoms >= 0].astype(np.int32),
-            "kinds": self._kinds[owners[::RUN]].astype(np.int32),
+            "image_maps": self._maps(anisotropic),
+            "atom_of_image": owners.astype(np.int32),
+            "first_image": firsts[atoms >= 0].astype(np.int32),
+            "element_of_run": self._kinds[owners[::RUN]].astype(np.int32),
         }

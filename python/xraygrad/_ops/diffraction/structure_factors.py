@@ -6,7 +6,7 @@ from typing import Any
 import warp as wp
 
 from xraygrad._core.arguments import given, require_array, require_coordinates
-from xraygrad._core.elementwise.grid import fold_step, one_wave
+from xraygrad._core.elementwise.grid import one_wave, sum_partials_step
 from xraygrad._core.pair import operator_pair, pair_recipe
 from xraygrad._core.recipe import CONDITIONED, Layout, Recipe, Scratch, Step, gradient_name
 from xraygrad._core.validation import finite_scan
@@ -50,11 +50,14 @@ class _Summation:
                 name: wp.array(table.ravel(), device=self._device) for name, table in tables.items()
             }
         )
-        self._slots, self._padded = len(tables["owners"]), len(tables["rows"])
+        self._slots, self._padded = len(tables["atom_of_image"]), len(tables["reflection_rows"])
         images = Scratch(0, self._slots * (self._size + 1) * wp.types.type_size_in_bytes(real))
         self._fields: dict[str, Any] = {name: name for name in (*_INPUTS, *tables)}
         self._fields |= {"images": images, "slots": self._slots, "padded": self._padded}
-        self._fields |= {"operations": len(tables["maps"]), "reflections": len(diffraction.hkl)}
+        self._fields |= {
+            "operations": len(tables["image_maps"]),
+            "reflections": len(diffraction.hkl),
+        }
 
     def _sums(self, backward: bool) -> tuple[list[Step], dict[str, Any]]:
         """The steps that leave partial sums, and the fields that find those."""
@@ -81,7 +84,7 @@ class _Summation:
         size = 2 * fields["reflections"]
         out = Operand("out", Role.ELEMENT, self.real, flag=Flag.VALUE)
         partials, chunks = fields["partials"], fields["chunks"]
-        return [*steps, fold_step(partials, out, size, chunks, False, 2 * self._padded)]
+        return [*steps, sum_partials_step(partials, out, size, chunks, False, 2 * self._padded)]
 
     def backward(self, inputs: Collection[str], add: bool) -> list[Step]:
         steps, fields = self._sums(backward=True)

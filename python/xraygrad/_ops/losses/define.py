@@ -1,4 +1,4 @@
-"""Making a pointwise loss from its value, its derivative and its domains."""
+"""Making an elementwise loss from its value, its derivative and its domains."""
 
 import dataclasses
 import numbers

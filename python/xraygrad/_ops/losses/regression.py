@@ -11,7 +11,7 @@ from xraygrad_kernels.losses import probability, regression, rice
 def _built_in(
     kernels: Any, name: str, doc: str, chapter: str = "losses", **options: Any
 ) -> LossOperator:
-    value, slopes = getattr(kernels, name), getattr(kernels, f"{name}_slopes")
+    value, slopes = getattr(kernels, name), getattr(kernels, f"{name}_derivatives")
     options |= {"doc": f"{doc}\n\nSee :doc:`/{chapter}`.", "error_bound": CONDITIONED.error_bound}
     return define_loss(name, value, slopes, **options)
 

@@ -21,16 +21,16 @@ def _steps(sigma: Array, dtype: DType) -> list[Step]:
     state = {"state": HEADER.then(median.STATE_BYTES)}
     fields = state | {"values": "sigma", "size": size, "out": "out", "scale": 0.1}
     if size < _LONE_SIZE:
-        items = median.LONE_THREADS if device.is_cuda else 1
-        return [Step(median.lone_kernel(sigma.dtype, dtype), items, fields, size, items)]
+        items = median.SINGLE_BLOCK_THREADS if device.is_cuda else 1
+        return [Step(median.single_block_kernel(sigma.dtype, dtype), items, fields, size, items)]
     # Every block adds a histogram to the common one, so few blocks do much each.
     if device.is_cuda:
-        items = median.SHARING_THREADS * min(size // 2048 + 1, 8 * device.sm_count)
+        items = median.PASS_THREADS * min(size // 2048 + 1, 8 * device.sm_count)
     else:
         items = min(size // 2**16 + 1, 256)
     kernel = median.pass_kernel(sigma.dtype, dtype)
     passes = [
-        Step(kernel, items, fields | {"known": known}, size, median.SHARING_THREADS)
+        Step(kernel, items, fields | {"known": known}, size, median.PASS_THREADS)
         for known in range(0, 64 if sigma.dtype is wp.float64 else 32, median.DIGIT_BITS)
     ]
     return [Step(median.clear_kernel(), median.STATE_BYTES // 4, state, 0), *passes]

@@ -28,7 +28,7 @@ from xraygrad._ops.projection.geometry import DOMAINS, Geometry, ParallelBeam
 from xraygrad._ops.projection.ray_projector import RayProjector
 from xraygrad._ops.projection.slice_projector import SliceProjector
 from xraygrad._util.errors import ContractError
-from xraygrad_kernels.projection.geometry_gradients import SLOPES
+from xraygrad_kernels.projection.geometry_gradients import GRADIENTS_PER_VIEW
 from xraygrad_kernels.projection.placement import PARAMETERS
 from xraygrad_kernels.projection.stacks import bordered
 from xraygrad_kernels.runtime.domains import FINITE
@@ -56,7 +56,11 @@ def _shapes(geometry: Geometry, volume: Shape, by_slice: bool) -> tuple[Shape, S
     slices, ny, nx = volume
     rows = slices if geometry._rows is None else geometry._rows
     views, _, columns = projections = geometry._views, rows, geometry.columns
-    planes = bordered(ny) * bordered(nx), bordered(views) * bordered(columns), SLOPES * views
+    planes = (
+        bordered(ny) * bordered(nx),
+        bordered(views) * bordered(columns),
+        GRADIENTS_PER_VIEW * views,
+    )
     axes = (ny, nx, columns) if by_slice else (*volume, rows, columns)
     if max(math.prod(volume), math.prod(projections), *planes) > MAX_SIZE or max(axes) > _MAX_AXIS:
         raise ContractError(

@@ -7,14 +7,12 @@ from typing import Any
 import warp as wp
 
 from xraygrad._core.arguments import Shape, byte_size
-from xraygrad._core.elementwise.grid import HEADER, fold_step, one_wave, power_of_two
+from xraygrad._core.elementwise.grid import HEADER, one_wave, power_of_two, sum_partials_step
 from xraygrad._core.recipe import Arrays, Scan, Scratch, Step, gradient_name
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.projection.geometry import SOUND, ConeBeam, Geometry, ParallelBeam
 from xraygrad_kernels.elementwise.program import Operand, Role
-from xraygrad_kernels.projection import geometry_gradients as ray_slopes
-from xraygrad_kernels.projection import ray_adjoint as ray_gather
-from xraygrad_kernels.projection import ray_march, ray_table
+from xraygrad_kernels.projection import geometry_gradients, ray_adjoint, ray_march, ray_table
 from xraygrad_kernels.runtime.domains import FINITE
 from xraygrad_kernels.runtime.status import Flag
 
@@ -48,7 +46,7 @@ class RayProjector:
             "row_pitch": dz if parallel else row_pitch,
             "pose_stride": 6 * ("pose" in placing and placing["pose"].ndim == 2),
             "planar": int(self._planar),
-            "leaning": HEADER,
+            "tilted_views": HEADER,
         }
 
     def _fill_table(self, **fields: int) -> Step:
@@ -65,7 +63,9 @@ class RayProjector:
         target = self._table.then(4 * count * columns * height)
         fields |= {"source": source, "target": target, "rows": rows, "columns": columns}
         items = count * columns * -(-height // 8)
-        return target, Step(ray_gather.swap_kernel(), items, fields | {"height": height}, 8 * items)
+        return target, Step(
+            ray_adjoint.rows_innermost_kernel(), items, fields | {"height": height}, 8 * items
+        )
 
     def _marching(
         self, volume: str, projections: str, shared: int
@@ -102,20 +102,20 @@ class RayProjector:
         steps.append(Step(kernel, items, fields, rays * max(self._shapes[0])))
         if parts > 1:
             out = Operand(target, Role.ELEMENT, wp.float32, accumulate=add, flag=flag)
-            steps.append(fold_step(fields["partials"], out, rays, parts, False, rays))
+            steps.append(sum_partials_step(fields["partials"], out, rays, parts, False, rays))
         return steps
 
     def _backproject(self, source: str, target: str, flag: Flag, add: bool) -> list[Step]:
         (nz, ny, nx), shape = self._shapes
-        height = shape[1] + 2 * ray_gather.BORDER * (not self._planar)
+        height = shape[1] + 2 * ray_adjoint.BORDER * (not self._planar)
         scaled, swap = self._swap(source, shape, height, table=self._table, **self._sides)
-        fields = self._extent | {"leaning": HEADER, "scaled": scaled, "height": height}
+        fields = self._extent | {"tilted_views": HEADER, "scaled": scaled, "height": height}
         fields |= {"volume": target, "unit": self._unit, "flag": flag.value}
         stack = 1 if self._planar else 16 if nz > (128 if self._cuda else 8) else 4
         steps = [self._fill_table(), swap]
         for kernel, per_thread in (
-            (ray_gather.upright_kernel(stack, self._planar, add), stack),
-            (ray_gather.leaning_kernel(add), 1),
+            (ray_adjoint.upright_kernel(stack, self._planar, add), stack),
+            (ray_adjoint.tilted_kernel(add), 1),
         ):
             lanes = power_of_two(-(-nz // per_thread), min(self._threads, 32))
             tall = min(2, self._threads)
@@ -139,18 +139,21 @@ class RayProjector:
         views, rays = fields["views"], math.prod(self._shapes[1])
         blocks = 4 * one_wave(self._device) // 256 if self._cuda else 64
         groups = min(self._tiles(fields), -(-blocks // max(views, 1)))
-        warps, size = groups * (8 if self._cuda else 1), views * ray_slopes.SLOPES
+        warps, size = (
+            groups * (8 if self._cuda else 1),
+            views * geometry_gradients.GRADIENTS_PER_VIEW,
+        )
         partials = used.then(8 * size * warps)
         slopes = partials.then(8 * size)
         fields |= {"partials": partials, "groups": groups}
         outputs = {gradient_name(name): gradient_name(name) for name in wanted}
-        last = self._placing | outputs | {"slopes": slopes, "accumulate": int(add)}
-        march = ray_slopes.slopes_kernel(self._planar)
+        last = self._placing | outputs | {"ray_gradients": slopes, "accumulate": int(add)}
+        march = geometry_gradients.ray_gradients_kernel(self._planar)
         return [
             *steps,
             Step(march, views * groups * self._threads, fields, rays * max(self._shapes[0])),
-            fold_step(
+            sum_partials_step(
                 partials, Operand("", Role.ELEMENT, wp.float64), size, warps, self._cuda, out=slopes
             ),
-            Step(ray_slopes.parameters_kernel(), self._threads, last, 0),
+            Step(geometry_gradients.parameters_kernel(), self._threads, last, 0),
         ]

@@ -19,7 +19,7 @@ from xraygrad._core.arguments import (
 from xraygrad._core.device import resolve_device
 from xraygrad._core.registry import Registered
 from xraygrad._util.errors import ContractError
-from xraygrad_kernels.restraints.restraint import CROWD
+from xraygrad_kernels.restraints.restraint import CROWDED_MEMBERS
 
 Integers = npt.NDArray[np.int64]
 
@@ -121,7 +121,7 @@ class Topology(Tabled, Registered):
                 raise refuse(again.min(), "is repeated in its row")
         counts = np.bincount(atoms, minlength=n_atoms)
         atom_starts = atoms.size + np.concatenate([[0], np.cumsum(counts)])
-        parts = [atoms, order, atom_starts, np.flatnonzero(counts > CROWD), row_starts]
+        parts = [atoms, order, atom_starts, np.flatnonzero(counts > CROWDED_MEMBERS), row_starts]
         ends = np.cumsum([part.size for part in parts]).tolist()
         self._look = Sections(lengths.size, arity, atoms.size, n_atoms, *ends[1:4])
         if device is None and isinstance(indices, wp.array):

@@ -17,7 +17,7 @@ from xraygrad._util.errors import ContractError, TransmissionError
 from xraygrad_kernels.elementwise.program import Operand, Role
 from xraygrad_kernels.runtime.domains import BELOW_ONE, FINITE, NON_NEGATIVE
 from xraygrad_kernels.transmission import beer_lambert as kernels
-from xraygrad_kernels.transmission.likelihood import FITTED
+from xraygrad_kernels.transmission.likelihood import DIFFERENTIABLE
 from xraygrad_kernels.transmission.likelihood import transmission_nll as nll_formula
 
 _WITHIN_ULPS = CONDITIONED._replace(error_bound="4 ULP (counts 8; subnormal results 1)")
@@ -258,7 +258,9 @@ def transmission_nll(
     """
     loss = _likelihood(L, counts, n0, exposure, background, mask, reduction, workspace)
     gradients = (out_grad_L, out_grad_n0, out_grad_exposure, out_grad_background)
-    return under_spec(loss.forward(out, dict(zip(FITTED, gradients, strict=True))), workspace)
+    return under_spec(
+        loss.forward(out, dict(zip(DIFFERENTIABLE, gradients, strict=True))), workspace
+    )
 
 
 @operator(TransmissionError, vjp_of=transmission_nll)
@@ -283,4 +285,4 @@ def transmission_nll_vjp(
     """The VJP of :func:`transmission_nll`. See :doc:`/transmission`."""
     loss = _likelihood(L, counts, n0, exposure, background, mask, reduction, workspace)
     gradients = (out_grad_L, out_grad_n0, out_grad_exposure, out_grad_background)
-    return under_spec(loss.vjp(seed, dict(zip(FITTED, gradients, strict=True))), workspace)
+    return under_spec(loss.vjp(seed, dict(zip(DIFFERENTIABLE, gradients, strict=True))), workspace)

@@ -6,7 +6,7 @@ from typing import Any
 import warp as wp
 
 from xraygrad._core.arguments import REALS, given, require_array, require_choice
-from xraygrad._core.elementwise.grid import fold_step, one_wave
+from xraygrad._core.elementwise.grid import one_wave, sum_partials_step
 from xraygrad._core.pair import operator_pair, pair_recipe
 from xraygrad._core.recipe import Layout, Recipe, Scratch, Step, gradient_name
 from xraygrad._core.validation import finite_scan
@@ -78,7 +78,7 @@ class _Spectrum:
                 out = Operand(
                     gradient_name(name), Role.ELEMENT, real, accumulate=add, flag=Flag.GRADIENT
                 )
-                steps.append(fold_step(own, out, size, chunks, cuda))
+                steps.append(sum_partials_step(own, out, size, chunks, cuda))
         return steps
 
 

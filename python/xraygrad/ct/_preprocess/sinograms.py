@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from xraygrad._core.launch import cpu_threads
+from xraygrad._util.threads import cpu_threads
 from xraygrad.ct._scan import Bools, Floats, Scan
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import warp as wp
 
 import xraygrad as xg
-from xraygrad._core.launch import cpu_threads
+from xraygrad._util.threads import cpu_threads
 from xraygrad.ct._scan import ScanError, require_whole
 from xraygrad.ct._schedule.split import IN_FLIGHT
 

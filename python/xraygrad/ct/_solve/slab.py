@@ -12,7 +12,7 @@ import numpy as np
 import warp as wp
 
 import xraygrad as xg
-from xraygrad._core.device import room_for
+from xraygrad._util.errors import allocating
 from xraygrad.ct._preprocess.sinograms import depths, over_views
 from xraygrad.ct._scan import Floats, Scan
 from xraygrad.ct._settings import Settings
@@ -29,7 +29,7 @@ _WORTH_COLLECTING = 2**18
 @contextlib.contextmanager
 def device_turn() -> Iterator[None]:
     """A slab may fill the device, so threads take turns on it."""
-    with _turn, room_for("the reconstruction"):
+    with _turn, allocating("the reconstruction"):
         yield
 
 

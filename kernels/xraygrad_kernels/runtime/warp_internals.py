@@ -1,0 +1,104 @@
+"""Everything that xraygrad needs of Warp and that Warp does not promise to keep.
+
+No other module touches such a part. When Warp's minor version is raised in ``pyproject.toml``,
+this is the one file to check against its source.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import warp as wp
+
+
+def component_shape(dtype: Any) -> tuple[int, ...]:
+    """Return the shape of a vector or matrix type, or () for a scalar type."""
+    return getattr(dtype, "_shape_", ())
+
+
+def scalar_type(dtype: Any) -> type:
+    """Return the type of a vector's or matrix's components, or the scalar type itself."""
+    return getattr(dtype, "_wp_scalar_type_", dtype)
+
+
+def new_argument_block(struct: Any) -> Any:
+    """Return a zeroed ctypes structure with the layout of a ``wp.struct``."""
+    return struct.ctype()
+
+
+def field_names(struct: Any) -> set[str]:
+    """Return the names of a ``wp.struct``'s fields."""
+    return set(struct.vars)
+
+
+def record_launch(kernel: wp.Kernel, device: wp.Device, block_dim: int) -> wp.Launch:
+    """Compile or load a kernel, and return a launch whose size and argument are yet to be set."""
+    return wp.Launch(kernel, device, block_dim=block_dim)
+
+
+def add_overload(function: Any, overload: Any) -> None:
+    """Let a native function take the argument types of another."""
+    function.add_overload(overload)
+
+
+def parameter_names(function: wp.Function) -> tuple[str, ...]:
+    """Return the names of a ``wp.func``'s parameters."""
+    return tuple(function.input_types)
+
+
+def first_parameter_types(function: wp.Function) -> set[Any]:
+    """Return the type of the first parameter in each overload of a ``wp.func``."""
+    overloads = [*function.user_overloads.values(), *function.user_templates.values()]
+    return {next(iter(overload.input_types.values())) for overload in overloads}
+
+
+def recording_tape(device: wp.Device) -> wp.Tape | None:
+    """Return the tape of the enclosing ``with wp.Tape()``, which all threads share."""
+    return device.runtime.tape
+
+
+def stop_recording(device: wp.Device) -> None:
+    """Leave the tape that is recording, as the end of its ``with`` block would."""
+    device.runtime.tape = None
+
+
+def tape_callbacks(tape: wp.Tape) -> list[Any]:
+    """Return the functions that ``record_func`` has put on a tape."""
+    return [launch for launch in tape.launches if callable(launch)]
+
+
+def track_gradients(tape: wp.Tape, arrays: Sequence[Any]) -> None:
+    """Have ``tape.zero()`` clear the gradients of these arrays and of the kernels' arguments.
+
+    Left alone, a tape learns of a kernel's arguments only in its backward pass.
+    """
+    for launch in tape.launches:
+        if not callable(launch):
+            inputs, outputs = launch[3:5]
+            for argument in (*inputs, *outputs):
+                tape.get_adjoint(argument)
+    for array in arrays:
+        tape.get_adjoint(array)
+
+
+@cache
+def _empty_kernel() -> wp.Kernel:
+    def xraygrad_operator() -> None:
+        pass
+
+    return wp.kernel(xraygrad_operator, module="unique")
+
+
+def record_accesses(
+    tape: wp.Tape, read: Sequence[Any], written: Sequence[Any], **origin: Any
+) -> None:
+    """Tell ``wp.config.verify_autograd_array_access`` of an operator's reads and writes.
+
+    ``origin`` has the ``operation``, ``filename`` and ``lineno`` that a warning will name.
+    """
+    for array in written:
+        array.mark_write(**origin)
+    for array in read:
+        array.mark_read()
+    # A launch of no threads is how the tape learns of arrays that have no gradient.
+    tape.record_launch(_empty_kernel(), 0, 0, read, written, written[0].device)
