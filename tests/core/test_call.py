@@ -167,7 +167,7 @@ def test_a_repeated_call_allocates_nothing_and_a_new_scalar_compiles_nothing(dev
 )
 def test_a_workspace_keeps_none_of_the_callers_arrays_alive(call):
     arrays, workspace = [wp.ones((1, 1, 1)) for _ in range(2)], xg.default_workspace()
-    workspace._prepared.clear()
+    workspace._recipes.clear()
     watchers = [weakref.ref(array) for array in arrays]
     call(*arrays)
     arrays.clear()

@@ -142,7 +142,7 @@ REFUSALS = {
     "stream must be a wp.Stream": lambda: xg.Workspace(stream=0),
     "there is no device 'tpu'": lambda: xg.Workspace("tpu"),
     "out_T overlaps L": lambda: xg.plan(xg.transmit, L := put([1]), out_T=L),
-    "no open-beam count": lambda: xg.transmission_nll(put([1]), put([1]), None),
+    "n0 is missing": lambda: xg.transmission_nll(put([1]), put([1]), None),
     "spec must be a TransmissionSpec": lambda: xg.prepare_transmission("scalar", max_pixels=1),
     "active_L=1": lambda: xg.TransmissionSpec(active_L=1),
     "active_beam=0": lambda: xg.TransmissionSpec(active_beam=0),
@@ -217,9 +217,7 @@ def test_a_geometry_that_has_gone_is_not_found():
 def test_nothing_of_a_geometry_or_a_fit_may_be_on_another_device(cuda):
     host = wp.ones(1, device="cpu", requires_grad=True)
     for message, call in {
-        "the geometry's angles is on device cpu": lambda: xg.project(
-            wp.ones((1, 1, 1)), xg.ParallelBeam(host, 1)
-        ),
+        "angles is on device cpu": lambda: xg.project(wp.ones((1, 1, 1)), xg.ParallelBeam(host, 1)),
         "lower is on device cpu": lambda: fit(lower=host),
         "x is on device cpu": lambda: fit(host, workspace=xg.Workspace()),
         "not on device cpu": lambda: xg.Workspace("cpu", wp.Stream(cuda)),

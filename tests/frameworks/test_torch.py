@@ -323,7 +323,7 @@ def test_mistakes_are_named(where):
             r"indices\[0, 3\]=7 is out of range",
         ),
         (lambda: xt.dihedral_angles(x.expand(3, 4).t(), rows.float()), "int32 or int64"),
-        (lambda: xt.project(x.view(1, 2, 2), xg.ParallelBeam(wp.zeros(2), 3)), "holds Warp arrays"),
+        (lambda: xt.project(x.view(1, 2, 2), xg.ParallelBeam(wp.zeros(2), 3)), "is a Warp array"),
         (
             lambda: torch.autograd.grad(xt.mse(x, t), x, create_graph=True)[0].sum().backward(),
             "first derivatives only",

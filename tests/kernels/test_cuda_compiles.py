@@ -12,7 +12,7 @@ from arrays import put
 from loss_oracles import IDS, VARIANTS, fitted_names, input_names
 from restraint_oracles import ARITY, parameters
 from xraygrad._core.elementwise import grid as _grid
-from xraygrad._ops.projection.slice_projector import _tiling
+from xraygrad._ops.projection.slice_projector import tiling_for
 from xraygrad_kernels.diffraction import structure_factors
 from xraygrad_kernels.elementwise.shell import elementwise_kernel
 from xraygrad_kernels.losses import median
@@ -125,7 +125,7 @@ def test_each_loss_moves_16_bytes_at_a_time(name, options, cuda_ptx_of):
 
 @pytest.mark.parametrize("slices", [1, 2, 4, 8, 512])
 def test_the_projectors(slices, ptx):
-    tiling = _tiling(slices, cuda=True)
+    tiling = tiling_for(slices, cuda=True)
     ptx(stacks.stack_kernel(tiling.stacking))
     ptx(parallel_beam.backproject_kernel(tiling, True, False))
     for kernel in (
@@ -166,7 +166,7 @@ def test_each_restraint(name, ptx):
         plan = xg.plan(
             getattr(xg, name), x, topology, *columns, **moved, out_grad_xyz=wp.ones_like(x)
         )
-        text = ptx(plan._prepared.recipe.steps[0].kernel)
+        text = ptx(plan._recipe.steps[0].kernel)
         assert ARITY[name] != 4 or wide_accesses("st", text) >= 3
 
 

@@ -1,15 +1,16 @@
-"""Checks on arguments that need no look at an array's contents."""
+"""Checks on single arguments that need no look at an array's contents."""
 
 import math
 import numbers
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import warp as wp
 
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.runtime.build import DType
 from xraygrad_kernels.runtime.domains import FINITE, Domain
+from xraygrad_kernels.runtime.warp_internals import component_shape, scalar_type
 
 if TYPE_CHECKING:
     Array: TypeAlias = wp.array[Any, Any]
@@ -19,42 +20,52 @@ Shape: TypeAlias = tuple[int, ...]
 
 MAX_SIZE = 2**31 - 1
 REALS = (wp.float32, wp.float64)
-FLOATS = (wp.float16, wp.bfloat16, *REALS)
+HALVES = (wp.float16, wp.bfloat16)
+FLOATS = (*HALVES, *REALS)
 MASKS = (wp.bool, wp.uint8)
 
 
-class Tabled:
-    """An argument that stands for an array. One recipe serves all that look the same."""
+class ArrayType(NamedTuple):
+    """An array without its contents, which is all that an operator knows of one."""
 
-    __slots__ = ()
-    _table: Array
-    _look: Hashable
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+
+def scalars_of(array: Array | ArrayType) -> ArrayType:
+    """Return an array's type with a vector's or matrix's components as its last axes."""
+    return ArrayType(array.shape + component_shape(array.dtype), scalar_type(array.dtype))
 
 
 def arithmetic_type(dtype: DType) -> DType:
-    """The type in which values of this one are computed."""
+    """Return the float type in which values of this dtype are computed."""
     return wp.float64 if dtype is wp.float64 else wp.float32
 
 
 def listing(names: Collection[object]) -> str:
-    """'a', 'a or b', 'a, b or c'."""
+    """Join names as in 'a', 'a or b' and 'a, b or c'."""
     *rest, last = map(str, names)
     return f"{', '.join(rest)} or {last}" if rest else last
 
 
 def require_array(
     name: str, value: object, dtypes: Sequence[DType] | None = None, shape: Shape | None = None
-) -> Array:
-    """Return ``value`` if it is a contiguous Warp array of one of these types and this shape."""
-    if not isinstance(value, wp.array):
+) -> Any:
+    """Return ``value`` if it is a contiguous array, or an array's type, as described."""
+    if value is None:
+        raise ContractError(f"{name} is missing: pass a Warp array")
+    if not isinstance(value, wp.array | ArrayType):
         kind = type(value)
-        if value is None:
-            raise ContractError(f"{name} is missing: pass a Warp array")
         raise ContractError(
             f"{name} must be a Warp array, not a {kind.__module__}.{kind.__qualname__}: "
             f"convert it with wp.array({name}, dtype=..., device=...)"
         )
-    if not value.is_contiguous and value.size > 0:
+    if isinstance(value, wp.array) and not value.is_contiguous and value.size > 0:
         raise ContractError(
             f"{name} is a strided view and must be contiguous: pass {name}.contiguous()"
         )
@@ -71,43 +82,9 @@ def require_array(
     return value
 
 
-def require_three_axes(
-    name: str, value: object, axes: str = "", shape: Shape | None = None
-) -> Array:
-    """Return ``value`` if it is a float32 array with three axes, or of exactly this shape."""
-    array = require_array(name, value, (wp.float32,), shape)
-    if array.ndim != 3:
-        raise ContractError(
-            f"{name} has shape {array.shape} and must have three axes, {axes}: "
-            "reshape it, with 1 for a single slice"
-        )
-    return array
-
-
-def scalars_of(array: Array) -> tuple[Shape, DType]:
-    """An array's shape and dtype, with a vector's or matrix's components as last axes."""
-    dtype = array.dtype
-    return array.shape + getattr(dtype, "_shape_", ()), getattr(dtype, "_wp_scalar_type_", dtype)
-
-
-def require_coordinates(name: str, value: object) -> DType:
-    """Return the float type of ``value`` if it is an array of positions."""
-    shape, real = scalars_of(require_array(name, value, (*REALS, wp.vec3f, wp.vec3d)))
-    if shape[1:] != (3,):
-        raise ContractError(
-            f"{name} has shape {shape} in numbers, and must be (atoms, 3) or one axis of wp.vec3"
-        )
-    return real
-
-
-def reduced_type(name: str, value: object, real: DType) -> DType:
-    """The type of a reduced result or its seed: ``real``, unless it is given as float64."""
-    return real if value is None else require_array(name, value, (real, wp.float64), (1,)).dtype
-
-
 def require_number(name: str, value: object, domain: Domain = FINITE) -> float:
     """Return ``value`` as a float if it is a number in the domain."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise ContractError(f"{name} must be a number, not {type(value).__name__}")
     try:
         number = float(value)
@@ -115,15 +92,6 @@ def require_number(name: str, value: object, domain: Domain = FINITE) -> float:
         raise ContractError(f"{name} is too large a number for float64") from None
     if not domain.holds(number):
         raise ContractError(f"{name}={number} must be {domain.rule}")
-    return number
-
-
-def require_storable(name: str, number: float, real: DType) -> float:
-    """Return ``number`` if rounding it to ``real`` gives neither infinity nor a false zero."""
-    if real is wp.float32 and (
-        0 < abs(number) <= 2.0**-150 or 2.0**128 - 2.0**103 <= abs(number) < math.inf
-    ):
-        raise ContractError(f"{name}={number} is out of float32's range: rescale it or use float64")
     return number
 
 
@@ -142,25 +110,13 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
         raise ContractError(f"{name}={value!r} must be {listing([repr(c) for c in choices])}")
 
 
-def given(**arguments: Any) -> dict[str, Any]:
-    """The arguments that are not None."""
-    return {name: value for name, value in arguments.items() if value is not None}
-
-
-def require_some(what: str, **arguments: Any) -> dict[str, Any]:
-    """The arguments that are not None, of which there must be at least one."""
-    if some := given(**arguments):
-        return some
-    raise ContractError(f"no {what} was given: pass {listing(arguments)}")
-
-
-def byte_size(array: Array) -> int:
-    """The bytes that a contiguous array spans."""
+def byte_size(array: Array | ArrayType) -> int:
+    """Return the number of bytes that a contiguous array spans."""
     return int(array.size * wp.types.type_size_in_bytes(array.dtype))
 
 
 def span(array: Array) -> tuple[int, int]:
-    """The addresses at which a contiguous array starts and stops."""
+    """Return the addresses at which a contiguous array starts and stops."""
     start = array.ptr or 0
     return start, start + byte_size(array)
 
@@ -170,7 +126,7 @@ def find_overlap(
     written: Collection[str],
     allowed: Collection[tuple[str, str]] = (),
 ) -> tuple[str, str] | None:
-    """The names of a written span and another that shares a byte with it, if there are any."""
+    """Return the names of a written span and of another that shares a byte with it, if any."""
     for name in written:
         start, stop = spans[name]
         for other, (low, high) in spans.items():

@@ -1,78 +1,105 @@
-"""Running a recipe's steps: on the workspace's CUDA stream, or on a pool of CPU threads."""
+"""Running steps: on a CUDA stream, or on a pool of CPU threads."""
 
 import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import warp as wp
 
-from xraygrad._core.arguments import MAX_SIZE, Array
-from xraygrad._core.recipe import Arrays, Scratch, Step
-from xraygrad._core.workspace import StatusBlock, Workspace
+from xraygrad._core.arguments import MAX_SIZE
+from xraygrad._core.steps import Scratch, Step
 from xraygrad._util.errors import ContractError
 from xraygrad._util.threads import cpu_threads
+from xraygrad_kernels.math.integers import round_up
+from xraygrad_kernels.runtime.build import Kernel
+from xraygrad_kernels.runtime.warp_internals import field_names, new_argument_block, record_launch
 
 #: Warp's code generator and module loader serve one thread at a time.
 compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A fork waits, so that the child finds Warp's own locks free.
+    os.register_at_fork(
+        before=compiling.acquire,
+        after_in_parent=compiling.release,
+        after_in_child=compiling.release,
+    )
 #: Less work than this is not worth waking another thread for.
 _WORK_PER_THREAD = 2**16
 
 
-@cache
-def _pool(workers: int, process: int) -> ThreadPoolExecutor:
-    """One pool a process, because threads do not survive a fork."""
-    return ThreadPoolExecutor(workers, thread_name_prefix="xraygrad")
+class KernelStep(NamedTuple):
+    """A step that launches one kernel."""
 
+    kernel: Kernel
+    #: The number of work items, each of which is a thread on CUDA.
+    items: int
+    fields: Mapping[str, Any]
+    #: Roughly how many elements it handles, from which the CPU chooses its number of threads.
+    work: int
+    block_dim: int = 256
 
-class _Launcher:
-    """A step with its kernel loaded and its argument block filled in, apart from addresses."""
-
-    def __init__(self, step: Step, device: wp.Device) -> None:
-        if step.items > MAX_SIZE:
+    def load(self, device: wp.Device) -> tuple[Any, Callable[[wp.Stream | None], object]]:
+        """Compile the kernel, or fetch it from Warp's cache."""
+        if self.items > MAX_SIZE:
             raise ContractError(
-                f"this call needs {step.items} threads, over 2^31 - 1: work in parts"
+                f"this call needs {self.items} threads, over 2^31 - 1: work in parts"
             )
-        self._step, self._device = step, device
-        self.block = step.kernel.arguments.ctype(items=step.items)
-        self.arrays = [(f, v) for f, v in step.fields.items() if isinstance(v, str)]
-        self.scratch = [(f, v) for f, v in step.fields.items() if isinstance(v, Scratch)]
-        for field, value in step.fields.items():
-            if not isinstance(value, str | Scratch):
-                setattr(self.block, field, value)
-        # Whole blocks on CUDA, as every thread of a block takes part in its sums.
-        size = step.block_dim if device.is_cuda else 1
-        self.launch = self._record(self.block, -(-step.items // size) * size)
-        self._parts: dict[int, list[tuple[int, Any, wp.Launch]]] = {}
+        if unknown := self.fields.keys() - field_names(self.kernel.arguments):
+            name = self.kernel.function.key
+            raise TypeError(f"the argument block of {name} has no field {sorted(unknown)}")
+        block = new_argument_block(self.kernel.arguments)
+        block.items = self.items
+        if self.items == 0:
+            return block, lambda stream: None
+        if not device.is_cuda:
+            return block, _CpuLaunch(self, block, device).run
+        # Whole blocks are launched, as every thread of a block takes part in its sums.
+        return block, self.record(block, round_up(self.items, self.block_dim), device).launch
 
-    def _record(self, block: Any, items: int) -> wp.Launch:
-        size = self._step.block_dim if self._device.is_cuda else 1
+    def record(self, block: Any, items: int, device: wp.Device) -> wp.Launch:
+        """Return a launch of this many items, which reads the block each time that it runs."""
         with compiling:
-            launch = wp.Launch(self._step.kernel.function, self._device, block_dim=size)
+            block_dim = self.block_dim if device.is_cuda else 1
+            launch = record_launch(self.kernel.function, device, block_dim)
         launch.set_dim(items)
         launch.set_param_at_index_from_ctype(0, block)
         return launch
 
-    def run_on_cpu(self) -> None:
-        """Share the items among threads. An item's result does not depend on who computes it."""
+
+@cache
+def _pool(workers: int, process: int) -> ThreadPoolExecutor:
+    """Each process has a pool of its own, because threads do not survive a fork."""
+    return ThreadPoolExecutor(workers, thread_name_prefix="xraygrad")
+
+
+class _CpuLaunch:
+    """Shares a kernel's items among threads. No item's result depends on which thread has it."""
+
+    def __init__(self, step: KernelStep, block: Any, device: wp.Device) -> None:
+        self._step, self._block, self._device = step, block, device
+        self._whole = step.record(block, step.items, device)
+        #: For each number of threads: each thread's first item, argument block and launch.
+        self._parts: dict[int, list[tuple[int, Any, wp.Launch]]] = {}
+
+    def run(self, stream: wp.Stream | None) -> None:
         items, available = self._step.items, cpu_threads()
         threads = min(available, items, self._step.work // _WORK_PER_THREAD)
         if threads <= 1:
-            self.launch.launch()
+            self._whole.launch()
             return
         if threads not in self._parts:
             edges = [items * k // threads for k in range(threads + 1)]
-            blocks = [type(self.block)() for _ in range(threads)]
+            blocks = [type(self._block)() for _ in range(threads)]
             self._parts[threads] = [
-                (first, block, self._record(block, stop - first))
+                (first, block, self._step.record(block, stop - first, self._device))
                 for first, stop, block in zip(edges, edges[1:], blocks, strict=False)
             ]
         for first, block, _ in self._parts[threads]:
-            memoryview(block).cast("B")[:] = bytes(self.block)
+            memoryview(block).cast("B")[:] = bytes(self._block)
             block.first = first
         own, *others = (launch for _, _, launch in self._parts[threads])
         pool = _pool(available - 1, os.getpid())
@@ -105,62 +132,36 @@ def _ctrl_c_deferred() -> Iterator[None]:
 
 
 class Launches:
-    """Steps made ready for one workspace. Bind them to arrays, then run them."""
+    """Steps that are loaded on a device. Bind them to a call's arguments, and then run them."""
 
-    def __init__(self, steps: Sequence[Step], workspace: Workspace) -> None:
-        self._workspace, self._stream = workspace, workspace.stream
-        self._launchers = [_Launcher(step, workspace.device) for step in steps if step.items]
-        ends = (s.start + s.size for launcher in self._launchers for _, s in launcher.scratch)
-        self.scratch_bytes = max(ends, default=0)
+    def __init__(self, steps: Sequence[Step], device: wp.Device) -> None:
+        self._blocks, self._runs = [], []
+        self._arguments: list[tuple[Any, str, str]] = []
+        self._scratch: list[tuple[Any, str, int]] = []
+        self.scratch_bytes = 0
+        for step in steps:
+            block, run = step.load(device)
+            self._blocks.append(block)
+            self._runs.append(run)
+            for field, value in step.fields.items():
+                if isinstance(value, str):
+                    self._arguments.append((block, field, value))
+                elif isinstance(value, Scratch):
+                    self._scratch.append((block, field, value.start))
+                    self.scratch_bytes = max(self.scratch_bytes, value.start + value.size)
+                else:
+                    setattr(block, field, value)
 
-    def bind(self, arrays: Arrays, status: StatusBlock) -> Array:
-        """Fill in the addresses. Returns the scratch, which must outlive the runs."""
-        scratch = self._workspace._reserve(self.scratch_bytes)
-        self._status = status
-        self._fill({name: array.ptr for name, array in arrays.items()}, status.address, scratch.ptr)
-        return scratch
-
-    def _fill(self, addresses: Mapping[str, int | None], status: int, scratch: int) -> None:
-        for launcher in self._launchers:
-            block = launcher.block
+    def bind(self, values: Mapping[str, float], status: int, scratch: int) -> None:
+        """Fill in each argument's address or number, and the addresses of status and scratch."""
+        for block in self._blocks:
             block.status = status
-            for field, name in launcher.arrays:
-                setattr(block, field, addresses[name] or 0)
-            for field, stretch in launcher.scratch:
-                setattr(block, field, scratch + stretch.start)
+        for block, field, name in self._arguments:
+            setattr(block, field, values[name])
+        for block, field, offset in self._scratch:
+            setattr(block, field, scratch + offset)
 
-    def assign(self, numbers: Mapping[str, float]) -> None:
-        """Give new values to scalars of the first step."""
-        for field, value in numbers.items():
-            setattr(self._launchers[0].block, field, value)
-
-    def run(self) -> None:
-        """Queue the steps on CUDA, or run them on the CPU."""
-        if self._stream is None:
-            self._status.reset_arrivals()
-        self._run_on(self._stream)
-
-    def _run_on(self, stream: wp.Stream | None) -> None:
-        for launcher in self._launchers:
-            if stream is None:
-                launcher.run_on_cpu()
-            else:
-                launcher.launch.launch(stream)
-
-    def run_at(
-        self,
-        addresses: Mapping[str, int | None],
-        status: int,
-        scratch: int,
-        stream: wp.Stream | None,
-    ) -> None:
-        """Run in memory and on a stream that another library owns."""
-        self._fill(addresses, status, scratch)
-        self._run_on(stream)
-
-    def __call__(self, arrays: Arrays, status: StatusBlock) -> None:
-        """Bind and run."""
-        scratch = self.bind(arrays, status)
-        if self.scratch_bytes:
-            self._workspace._keep_if_captured([scratch])
-        self.run()
+    def run(self, stream: wp.Stream | None) -> None:
+        """Queue the steps on a CUDA stream, or run them on the CPU."""
+        for run in self._runs:
+            run(stream)

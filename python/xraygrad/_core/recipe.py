@@ -1,114 +1,155 @@
-"""What an operator hands to the call protocol.
+"""Recipes: what one kind of call reads, writes and launches, and the same loaded on a device.
 
-A recipe names its arrays and holds none, so one recipe serves every call with the same shapes,
-types and options. The names are the operator's own argument names.
+The value, the value with its gradients, the VJP and the tape's backward pass are all derived from
+the operator here, and nowhere else.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+import numbers
+import threading
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import warp as wp
 
-from xraygrad._core.arguments import Array, Shape
-from xraygrad_kernels.elementwise.program import Operand
-from xraygrad_kernels.runtime.build import DType, Kernel
-
-Result = TypeVar("Result", covariant=True)
-Arrays = Mapping[str, Array]
-
-
-class Scratch(NamedTuple):
-    """A stretch of the workspace's scratch, in bytes."""
-
-    start: int = 0
-    size: int = 0
-
-    def then(self, size: int) -> "Scratch":
-        """The next stretch, aligned for any access."""
-        return Scratch(-(-(self.start + self.size) // 256) * 256, size)
+from xraygrad._core.arguments import HALVES, ArrayType, listing, require_array
+from xraygrad._core.definition import CALL_KEYWORDS, Definition
+from xraygrad._core.inputs import Number
+from xraygrad._core.launch import Launches, compiling
+from xraygrad._core.operator import Arguments, Output, gradient_name, seed_name
+from xraygrad._core.validation import Validator
+from xraygrad._core.workspace import Workspace
+from xraygrad._util.errors import ContractError
 
 
-class Step(NamedTuple):
-    """One kernel launch."""
-
-    kernel: Kernel
-    items: int
-    #: For each field of the argument block: a number, an array's name, or scratch.
-    fields: Mapping[str, Any]
-    #: Roughly how many elements it handles, by which the CPU decides on threads.
-    work: int
-    block_dim: int = 256
+class Wanted:
+    """Given for an output, this asks for it in whatever shape and dtype it has."""
 
 
-class Layout(NamedTuple):
-    """The shape and type of an output."""
-
-    shape: Shape
-    dtype: DType
-    #: Whether it is one number whatever the inputs' sizes, which other libraries give no axis.
-    total: bool = False
-    #: The input whose shape it always has, if there is one.
-    like: str | None = None
+def _describe(definition: Definition, name: str, value: object) -> object:
+    """Return what the operator may know of an argument."""
+    if isinstance(value, wp.array):
+        return ArrayType(require_array(name, value).shape, value.dtype)
+    return Number if name in definition.numbers and isinstance(value, numbers.Real) else value
 
 
-class Scan(NamedTuple):
-    """Inputs whose contents are checked together."""
+class Recipe:
+    """One kind of call, checked: it holds no array, so it serves every call that looks the same.
 
-    size: int
-    checked: Sequence[Operand]
-    #: The steps, which report the k-th operand checked as this argument plus k.
-    steps: Callable[[int], list[Step]]
+    Args:
+        definition: The function that is called.
+        arguments: Its arguments, unpacked. An ``ArrayType`` may stand for an array.
+        workspace: The workspace for whose device the steps are laid out.
+    """
+
+    def __init__(self, definition: Definition, arguments: Arguments, workspace: Workspace) -> None:
+        given = {
+            name: _describe(definition, name, value)
+            for name, value in arguments.items()
+            if value is not None and name not in CALL_KEYWORDS
+        }
+        self.definition = definition
+        #: The type of every array that was given.
+        self.types = {name: value for name, value in given.items() if isinstance(value, ArrayType)}
+        if definition.is_vjp:
+            gradients = [gradient_name(name) for name in definition.gradients]
+            for what, names in (("seed", definition.seeds), ("gradient", gradients)):
+                if given.keys().isdisjoint(names):
+                    raise ContractError(f"no {what} was given: pass {listing(names)}")
+        with compiling:
+            self.operator = operator = definition.operator(given, workspace)
+            self._check_outputs(given)
+            #: The dtype of each gradient that it writes, by its input's name.
+            self.gradients = {
+                name: self._gradient_dtype(name, given[gradient_name(name)])
+                for name in definition.gradients
+                if gradient_name(name) in given
+            }
+            if definition.is_vjp:
+                self.steps = operator.vjp(self.gradients, accumulate=False)
+            elif self.gradients:
+                self.steps = operator.forward_with_gradients(self.gradients)
+            else:
+                self.steps = operator.forward()
+        self.seeds = [seed_name(name) for name in operator.outputs if definition.is_vjp]
+        #: Every array that the steps write.
+        self.writes = {} if definition.is_vjp else dict(operator.outputs)
+        for name, dtype in self.gradients.items():
+            self.writes[gradient_name(name)] = Output(operator.arrays[name].shape, dtype, like=name)
+
+    def _check_outputs(self, given: Arguments) -> None:
+        """Hold the caller's arrays to the operator's outputs. In a VJP those arrays are seeds."""
+        outputs = self.operator.outputs
+        for name, output in outputs.items():
+            argument = seed_name(name) if self.definition.is_vjp else name
+            if given.get(argument, Wanted) is not Wanted:
+                dtypes = (output.dtype, wp.float64) if output.total else (output.dtype,)
+                array = require_array(argument, given[argument], dtypes, output.shape)
+                outputs[name] = output._replace(dtype=array.dtype)
+
+    def _gradient_dtype(self, name: str, gradient: object) -> type:
+        if name not in self.operator.arrays:
+            raise ContractError(
+                f"{gradient_name(name)} was given, but {name} is not an array: pass it as one"
+            )
+        shape, dtype = self.operator.arrays[name]
+        dtypes = (dtype, wp.float32) if dtype in HALVES else (dtype,)
+        return require_array(gradient_name(name), gradient, dtypes, shape).dtype
+
+    def check_numbers(self, values: Arguments) -> None:
+        """Refuse a Python number that its input does not allow."""
+        operator = self.operator
+        for name, value in values.items():
+            operator.numbers[name].check_number(name, value, operator.domain(name), operator.real)
+
+    def validator(self) -> Validator:
+        """Return the validator of the inputs and seeds that the steps read."""
+        operator = self.operator
+        read = operator.arrays | {seed: self.types[seed] for seed in self.seeds}
+        if self.definition.is_vjp and list(self.gradients) == [operator.linear_in]:
+            del read[operator.linear_in]
+        return Validator(operator.domain_checks(read), read, operator.device)
 
 
-class Guarantee(NamedTuple):
-    """What a :class:`Plan` promises of its results. See :doc:`/workspaces`."""
+class LoadedRecipe:
+    """A recipe with its kernels loaded and its constants on the device.
 
-    #: The type in which sums are kept.
-    accumulator_dtype: type
-    #: Whether the same inputs on the same device give the same bits.
-    deterministic: bool
-    #: The bound on the error against exact arithmetic, in words.
-    error_bound: str
+    Its methods take ``values``: each array's address and each Python number, by name.
+    """
 
+    def __init__(self, recipe: Recipe, workspace: Workspace) -> None:
+        self.recipe, self._device = recipe, workspace.device
+        self.constants: dict[str, Any] = {}
+        if tables := recipe.operator.constants:
+            self.constants = workspace._allocate_lasting(
+                lambda: {k: wp.array(v.ravel(), device=self._device) for k, v in tables.items()}
+            )
+        self._checked_numbers: Arguments = {}
+        # Launches are filled in at every run, so each thread has its own.
+        self._per_thread = threading.local()
+        self.launches()
 
-CONDITIONED = Guarantee(
-    wp.float64, True, "32·u·(|f| + Σ|xᵢ·∂f/∂xᵢ|) per element, plus the rounding to the stored type"
-)
+    def check_numbers(self, given: Arguments) -> None:
+        """Refuse a Python number that its input does not allow, unless none has changed."""
+        if given != self._checked_numbers:
+            self.recipe.check_numbers(given)
+            self._checked_numbers = given
 
+    def launches(self, active: tuple[str, ...] = ()) -> Launches:
+        """Return the recipe's own launches, or those that add to these inputs' ``.grad``."""
+        loaded: dict[Hashable, Any] = vars(self._per_thread)  # type: ignore[assignment]
+        if active not in loaded:
+            steps, operator = self.recipe.steps, self.recipe.operator
+            if active:
+                gradients = {name: operator.arrays[name].dtype for name in active}
+                with compiling:
+                    steps = operator.vjp(gradients, accumulate=True)
+            loaded[active] = Launches(steps, self._device)
+        return loaded[active]
 
-def seed_name(output: str) -> str:
-    """The VJP's name for an output's gradient: out_T has seed_T, and out has seed."""
-    return "seed" + output.removeprefix("out")
-
-
-def gradient_name(name: str) -> str:
-    """The VJP's name for an input's gradient."""
-    return f"out_grad_{name}"
-
-
-@dataclass(frozen=True)
-class Recipe(Generic[Result]):
-    """An operator's call, checked and laid out."""
-
-    #: What sets its kernels apart from the operator's others: dtype, mask and so on.
-    variant: str
-    steps: Sequence[Step]
-    #: The outputs. Those that the caller left out are allocated.
-    writes: Mapping[str, Layout]
-    result: Callable[[Arrays], Result]
-    scans: Sequence[Scan]
-    #: The inputs that can get a gradient.
-    differentiable: tuple[str, ...] = ()
-    #: The steps that add to these inputs' gradients, from the seed of every output.
-    #: None for a recipe that computes gradients itself, and so cannot be recorded.
-    adjoint: Callable[[tuple[str, ...]], Sequence[Step]] | None = None
-    #: Inputs that cannot be recorded without a gradient, and why.
-    demands: Mapping[str, str] = field(default_factory=dict)
-    #: Arrays that come with an argument rather than as one, such as a geometry's angles.
-    constants: Arrays = field(default_factory=dict)
-    guarantee: Guarantee = CONDITIONED
-
-
-def no_result(arrays: Arrays) -> None:
-    """What a VJP returns."""
+    def validate(self, values: Mapping[str, float], workspace: Workspace, run: bool) -> None:
+        """Check the inputs' contents and, if they pass and ``run`` is true, run the steps."""
+        loaded = vars(self._per_thread)
+        if "validator" not in loaded:
+            loaded["validator"] = self.recipe.validator()
+        work = self.launches() if run else None
+        loaded["validator"].run(self.recipe.definition.name, work, values, workspace)

@@ -1,126 +1,123 @@
 """Recording a call on a Warp tape, and its backward pass."""
 
+import os
 import threading
 import traceback
-from collections.abc import Callable
-from functools import cache
+import weakref
 from pathlib import Path
-from typing import Any
 
 import warp as wp
 
 from xraygrad._core.arguments import find_overlap, span
-from xraygrad._core.launch import Launches
-from xraygrad._core.recipe import Arrays, Recipe, gradient_name, seed_name
-from xraygrad._core.workspace import Workspace, same_stream
+from xraygrad._core.bound_call import BoundCall
+from xraygrad._core.operator import gradient_name, seed_name
+from xraygrad._core.workspace import same_stream
 from xraygrad._util.errors import ContractError
+from xraygrad_kernels.runtime.warp_internals import record_accesses, recording_tape, stop_recording
+
+_thread_tapes: "weakref.WeakSet[ThreadTape]" = weakref.WeakSet()
 
 
-class _ThreadsTape(wp.Tape):
+class ThreadTape(wp.Tape):
     """A tape that the operators of other threads stay off. Warp's own records every thread."""
 
-    thread: int
+    def __init__(self, device: wp.Device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.device, self.thread = device, threading.get_ident()
+        _thread_tapes.add(self)
 
 
-def threads_tape() -> wp.Tape:
-    """A new one, for the calling thread."""
-    tape = _ThreadsTape()  # type: ignore[no-untyped-call]
-    tape.thread = threading.get_ident()
-    return tape
+def _leave_abandoned_tape() -> None:
+    """In a forked child, stop the recording of a thread that does not exist there."""
+    for tape in _thread_tapes:
+        if tape.thread != threading.get_ident() and recording_tape(tape.device) is tape:
+            stop_recording(tape.device)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_abandoned_tape)
 
 
 def active_tape(device: wp.Device) -> wp.Tape | None:
-    """The tape of the enclosing ``with wp.Tape()``. Warp has no public way to ask."""
-    tape: wp.Tape | None = device.runtime.tape
-    return None if isinstance(tape, _ThreadsTape) and tape.thread != threading.get_ident() else tape
+    """Return the tape of the enclosing ``with wp.Tape()``, if it is to record this thread."""
+    tape = recording_tape(device)
+    return None if isinstance(tape, ThreadTape) and tape.thread != threading.get_ident() else tape
 
 
-def active_inputs(recipe: Recipe[Any], arrays: Arrays) -> tuple[str, ...]:
-    """The inputs that a recorded call would give a gradient."""
-    return tuple(name for name in recipe.differentiable if arrays[name].grad is not None)
-
-
-def check_recordable(name: str, recipe: Recipe[Any], arrays: Arrays, explicit: bool) -> None:
-    """Refuse a call that would record wrong or missing gradients. Outputs may be yet to come."""
-    if recipe.adjoint is None:
+def tape_for(call: BoundCall, explicit: wp.Tape | None) -> wp.Tape | None:
+    """Return the tape that a call goes on. Refuse one that would record a wrong gradient."""
+    tape = active_tape(call.workspace.device)
+    if explicit is not None:
+        if not isinstance(explicit, wp.Tape):
+            raise ContractError(f"tape must be a wp.Tape, not {type(explicit).__name__}")
+        if tape is not None and tape is not explicit:
+            raise ContractError("tape is not the tape that is recording: leave it out")
+        tape = explicit
+    if tape is None:
+        return None
+    recipe, arrays = call.loaded.recipe, call.arrays
+    if recipe.gradients:
         raise ContractError(
-            f"{name} cannot compute a gradient while a tape is recording, as there are no second "
-            "derivatives: call it outside the tape, or let tape.backward() compute the gradient"
+            f"{recipe.definition.name} cannot compute a gradient while a tape is recording, as "
+            "there are no second derivatives: call it outside the tape, or let tape.backward() "
+            "compute the gradient"
         )
-    for argument, reason in recipe.demands.items():
-        if arrays[argument].grad is None:
+    for name, reason in recipe.operator.must_have_gradient.items():
+        if arrays[name].grad is None:
             raise ContractError(reason)
-    if not (active := active_inputs(recipe, arrays)):
-        if explicit:
-            raise ContractError(
-                "tape was given, but no input is active: create one with requires_grad=True"
-            )
-        return
+    active = call.active_inputs()
+    if explicit is not None and not active:
+        raise ContractError(
+            "tape was given, but no input is active: create one with requires_grad=True"
+        )
     for output in recipe.writes:
-        if output in arrays and arrays[output].grad is None:
+        if active and output in arrays and arrays[output].grad is None:
             raise ContractError(
                 f"{output} has no .grad, so no gradient could reach {active[0]}: "
                 "create it with requires_grad=True"
             )
+    return tape
 
 
-@cache
-def _marker() -> wp.Kernel:
-    def xraygrad_operator() -> None:
-        pass
-
-    kernel: wp.Kernel = wp.kernel(xraygrad_operator, module="unique")
-    return kernel
+def record(call: BoundCall, tape: wp.Tape) -> None:
+    """Put a call on a tape. With no active input, this only ends its outputs' earlier history."""
+    backward = Backward(call)
+    if wp.config.verify_autograd_array_access:
+        read = [v for k, v in call.arrays.items() if backward.active and k not in backward.outputs]
+        # The caller is the frame before the public function, which is the last one outside _core.
+        frames = traceback.extract_stack()
+        outside = [frame for frame in frames if Path(frame.filename).parent.name != "_core"]
+        name = call.loaded.recipe.definition.name
+        caller = outside[-2] if outside[-1].name == name and len(outside) > 1 else outside[-1]
+        origin = {"operation": name, "filename": caller.filename, "lineno": caller.lineno}
+        record_accesses(tape, read, list(backward.outputs.values()), **origin)
+    if outputs := [array for array in backward.outputs.values() if array.grad is not None]:
+        tracked = outputs + [call.arrays[name] for name in backward.active]
+        tape.record_func(backward, [array for array in tracked if array.size])
 
 
 class Backward:
-    """The tape's callback for one call: adds the VJP to inputs, then clears the outputs' seeds."""
+    """The tape's callback for one call: it adds the VJP to the inputs, then clears the seeds."""
 
-    def __init__(
-        self,
-        recipe: Recipe[Any],
-        arrays: Arrays,
-        workspace: Workspace,
-        adjoint: Callable[[tuple[str, ...]], Launches],
-        error: type[ContractError],
-    ) -> None:
-        self.workspace = workspace
-        self._arrays, self._adjoint, self._error = arrays, adjoint, error
-        self._active = active_inputs(recipe, arrays)
-        self._outputs = {name: arrays[name] for name in recipe.writes}
-
-    def record(self, name: str, tape: wp.Tape) -> None:
-        """Go on the tape. With no active input, this only ends the outputs' earlier history."""
-        outputs = [array for array in self._outputs.values() if array.grad is not None]
-        if wp.config.verify_autograd_array_access:
-            inputs = [array for key, array in self._arrays.items() if key not in self._outputs]
-            stack = reversed(traceback.extract_stack())
-            caller = next(f for f in stack if Path(f.filename).parent != Path(__file__).parent)
-            for array in self._outputs.values():
-                array.mark_write(operation=name, filename=caller.filename, lineno=caller.lineno)
-            for array in inputs if self._active else ():
-                array.mark_read()
-            # An empty launch is how the tape learns of inputs that have no gradient.
-            tape.record_launch(_marker(), 0, 0, inputs, outputs, self.workspace.device)
-        if outputs:
-            tracked = outputs + [self._arrays[key] for key in self._active]
-            tape.record_func(self, [array for array in tracked if array.size])
+    def __init__(self, call: BoundCall) -> None:
+        self.call, self.active = call, call.active_inputs()
+        self.outputs = {name: call.arrays[name] for name in call.loaded.recipe.writes}
 
     def __call__(self) -> None:
-        workspace = self.workspace
+        call, workspace = self.call, self.call.workspace
         if workspace.stream and not same_stream(workspace.device.stream, workspace.stream):
-            raise self._error(
+            raise call.loaded.recipe.operator.error(
                 "tape.backward() is running on another stream than the forward call's workspace: "
                 "call it inside `with wp.ScopedStream(workspace.stream)`"
             )
-        if self._active:
-            seeds = {seed_name(name): array.grad for name, array in self._outputs.items()}
-            gradients = {gradient_name(name): self._arrays[name].grad for name in self._active}
-            arrays = {**self._arrays, **seeds, **gradients}
+        if self.active:
+            seeds = {seed_name(name): array.grad for name, array in self.outputs.items()}
+            gradients = {gradient_name(name): call.arrays[name].grad for name in self.active}
+            values = call.values() | {k: array.ptr or 0 for k, array in (seeds | gradients).items()}
             # Inputs that share memory, like x[1:] and x[:-1], take turns to add to it.
-            shared = find_overlap({k: span(a) for k, a in gradients.items()}, gradients)
-            for turn in [(name,) for name in self._active] if shared else [self._active]:
-                self._adjoint(turn)(arrays, workspace._status)
-        for output in self._outputs.values():
+            shared = find_overlap({k: span(array) for k, array in gradients.items()}, gradients)
+            for turn in [(name,) for name in self.active] if shared else [self.active]:
+                workspace._launch(call.loaded.launches(turn), values, workspace._status)
+        for output in self.outputs.values():
             if output.grad is not None and not output.retain_grad:
                 output.grad.zero_()

@@ -1,85 +1,84 @@
 """Checking the contents of inputs on the device, and naming the first offender."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import warp as wp
 
-from xraygrad._core.arguments import Array, scalars_of
-from xraygrad._core.elementwise.grid import elementwise_steps
+from xraygrad._core.arguments import ArrayType, scalars_of
 from xraygrad._core.launch import Launches, compiling
-from xraygrad._core.recipe import Arrays, Scan
+from xraygrad._core.steps import Step
 from xraygrad._core.workspace import Workspace, raise_for
 from xraygrad._util.errors import ContractError
-from xraygrad_kernels.elementwise.program import Operand, Program, Role
-from xraygrad_kernels.runtime.domains import FINITE, Domain
+from xraygrad_kernels.elementwise.program import Operand, Role
 from xraygrad_kernels.runtime.status import decode_offender
 
 
-def finite_scan(name: str, array: Array, workspace: Workspace, domain: Domain = FINITE) -> Scan:
-    """The scan of one float array on its own."""
-    shape, real = scalars_of(array)
-    inputs = (Operand(name, Role.ELEMENT, real, domain),)
-    program = Program(None, real, inputs, (), workspace.device.is_cuda)
-    return Scan(
-        math.prod(shape),
-        inputs,
-        lambda k: elementwise_steps(program, shape, workspace, first_operand=k),
-    )
+class DomainCheck(NamedTuple):
+    """Inputs whose contents are checked against their domains in one pass."""
+
+    #: The number of elements in the pass.
+    size: int
+    operands: Sequence[Operand]
+    #: Returns the steps, given the number under which they report the first operand.
+    steps: Callable[[int], list[Step]]
 
 
-def _element(array: Array, index: int) -> str:
-    """One element as text, with no more digits than its type has."""
-    stored = wp.uint16 if array.dtype is wp.bfloat16 else scalars_of(array)[1]
-    itemsize = wp.types.type_size_in_bytes(stored)
-    one = wp.array(ptr=array.ptr + index * itemsize, dtype=stored, shape=1, device=array.device)
-    value = one.numpy()
-    if array.dtype is wp.bfloat16:
+def _element_as_text(address: int, dtype: type, index: int, device: wp.Device) -> str:
+    """Return one element of an array, with no more digits than its type has."""
+    stored = wp.uint16 if dtype is wp.bfloat16 else dtype
+    address += index * wp.types.type_size_in_bytes(stored)
+    value = wp.array(ptr=address, dtype=stored, shape=1, device=device).numpy()
+    if dtype is wp.bfloat16:
         value = (value.astype(np.uint32) << 16).view(np.float32)
     return str(value[0])
 
 
 class Validator:
-    """Runs a recipe's scans, and the recipe itself unless they find an offender."""
+    """Runs a call's domain checks, and then its work unless they find an offender."""
 
-    def __init__(self, scans: Sequence[Scan], workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(
+        self, checks: Sequence[DomainCheck], types: Mapping[str, ArrayType], device: wp.Device
+    ) -> None:
+        self._types, self._device = types, device
         self._checked: list[tuple[int, Operand]] = []
         steps = []
-        for scan in scans:
+        for check in checks:
             with compiling:
-                steps += scan.steps(len(self._checked))
-            self._checked += [(scan.size, operand) for operand in scan.checked]
-        self._scans = Launches(steps, workspace)
+                steps += check.steps(len(self._checked))
+            self._checked += [(check.size, operand) for operand in check.operands]
+        self._checks = Launches(steps, device)
 
-    def run(self, name: str, arrays: Arrays, work: Launches | None) -> None:
-        """Scan, do the work, wait once, and raise for an offender or for the work's flags."""
-        if self._workspace._is_capturing():
+    def run(
+        self, name: str, work: Launches | None, values: Mapping[str, float], workspace: Workspace
+    ) -> None:
+        """Check, do the work, wait once, and raise for an offender or for the work's flags."""
+        if workspace._is_capturing():
             raise ContractError(
                 "validation waits for the device, which a CUDA graph cannot: pass validate=False"
             )
-        status = self._workspace._call_status
-        flags = offender = 1
+        status = workspace._call_status
+        flags = offender = 1  # An interruption must leave the status clear too.
         try:
-            self._scans(arrays, status)
+            workspace._launch(self._checks, values, status)
             if work is not None:
-                work(arrays, status)
+                workspace._launch(work, values, status)
             flags, offender = status.read()
         finally:
             if flags or offender:
                 status.clear()
         if offender:
-            raise ContractError(self._describe(arrays, *decode_offender(offender)))
+            raise ContractError(self._describe(values, *decode_offender(offender)))
         raise_for(flags, name)
 
-    def _describe(self, arrays: Arrays, which: int, element: int) -> str:
-        size, operand = self._checked[which]
-        rule = operand.domain and operand.domain.rule
-        if operand.name not in arrays:
-            return f"{operand.name.format(element)} must be {rule}"
-        array = arrays[operand.name]
-        shape, leading = scalars_of(array)[0], operand.role is Role.LEADING
-        index = element // (size // array.size) if leading else element % math.prod(shape)
-        where = ", ".join(str(k) for k in np.unravel_index(index, shape))
-        return f"{operand.name}[{where}]={_element(array, index)} must be {rule}"
+    def _describe(self, values: Mapping[str, float], which: int, element: int) -> str:
+        size, (name, role, _, domain, *_) = self._checked[which]
+        rule = domain and domain.rule
+        if name not in self._types:  # It is a phrase, such as "view {} of the geometry".
+            return f"{name.format(element)} must be {rule}"
+        array = scalars_of(self._types[name])
+        index = element // (size // array.size) if role is Role.LEADING else element % array.size
+        where = ", ".join(str(k) for k in np.unravel_index(index, array.shape))
+        value = _element_as_text(int(values[name]), array.dtype, index, self._device)
+        return f"{name}[{where}]={value} must be {rule}"

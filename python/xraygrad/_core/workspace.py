@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,7 +10,9 @@ import warp as wp
 
 from xraygrad._core.arguments import Array
 from xraygrad._core.device import resolve_device
+from xraygrad._core.launch import Launches
 from xraygrad._util.errors import ContractError, GradientRangeError, NumericalError, allocating
+from xraygrad_kernels.math.integers import ceil_div
 from xraygrad_kernels.runtime.status import STATUS_WORDS, Flag
 
 #: Room for the partial sums of every total that one kernel can compute.
@@ -19,7 +21,7 @@ _defaults = threading.local()
 
 
 def same_stream(a: wp.Stream | None, b: wp.Stream | None) -> bool:
-    """Whether two stream objects stand for one queue."""
+    """Return whether two stream objects stand for one queue."""
     if a is None or b is None:
         return a is b
     return bool(a.device == b.device and (a.cuda_stream or 0) == (b.cuda_stream or 0))
@@ -38,7 +40,7 @@ class StatusBlock:
 
     def __init__(self, workspace: "Workspace") -> None:
         device, self._stream = workspace.device, workspace.stream
-        self._zeros, self._words, self._host = workspace._lasting(
+        self._zeros, self._words, self._host = workspace._allocate_lasting(
             lambda: (
                 [wp.zeros(STATUS_WORDS, dtype=wp.uint64, device=device) for _ in range(2)]
                 + [wp.zeros(STATUS_WORDS, dtype=wp.uint64, device="cpu", pinned=device.is_cuda)]
@@ -70,9 +72,11 @@ class StatusBlock:
             self._copy(self._words, self._host)
             wp.synchronize_stream(self._stream)
 
-    def reset_arrivals(self) -> None:
-        """Forget a CPU sum that was interrupted before all its parts arrived."""
-        self._view[2:] = 0
+    def run(self, launches: Launches) -> None:
+        """Run launches that are bound to this block, on the workspace's stream."""
+        if self._stream is None:
+            self._view[2:] = 0  # An interrupted sum may have left its parts counted.
+        launches.run(self._stream)
 
     def _copy(self, target: Array, source: Array) -> None:
         wp.copy(target, source, stream=self._stream)
@@ -99,7 +103,9 @@ class Workspace:
         # Validated calls report to a block of their own, which keeps them apart from the flags.
         self._status, self._call_status = StatusBlock(self), StatusBlock(self)
         self._scratch = self._bytes(_REDUCTION_BYTES)
-        self._prepared: dict[Hashable, Any] = {}
+        #: The recipes of recent calls. None refers back, so a dropped workspace goes at once.
+        self._recipes: dict[Hashable, Any] = {}
+        #: The memory that CUDA graphs hold the addresses of.
         self._captured: dict[int, Array] = {}
         #: What the last call made for itself, and queued work may still be reading.
         self._borrowed: object = None
@@ -119,6 +125,15 @@ class Workspace:
         """The scratch that it holds now, in bytes."""
         held = self._captured | {self._scratch.ptr: self._scratch}
         return sum(array.capacity for array in held.values())
+
+    def free_scratch(self) -> None:
+        """Give back the scratch that large calls took, and the tables kept for their geometries.
+
+        A later call allocates what it needs again. Plans and captured graphs keep theirs.
+        """
+        self._recipes.clear()
+        if self._scratch.capacity > _REDUCTION_BYTES:
+            self._scratch = self._bytes(_REDUCTION_BYTES)
 
     def clear_status(self) -> None:
         """Lower the status flags. This does not wait."""
@@ -141,7 +156,7 @@ class Workspace:
         if self._stream is not None and not same_stream(self._stream, self._device.stream):
             self._stream.wait_stream(self._device.stream)
 
-    def _lasting(self, allocate: Callable[[], Any]) -> Any:
+    def _allocate_lasting(self, allocate: Callable[[], Any]) -> Any:
         """Allocate memory that is valid at once, even if a graph is being captured."""
         if not self._is_capturing():
             with allocating("the workspace"):
@@ -149,7 +164,7 @@ class Workspace:
             self._after_allocation()
             return made
 
-        def aside() -> Any:  # CUDA lets other threads and streams go on during a capture
+        def aside() -> Any:  # CUDA lets other threads and streams go on during a capture.
             with wp.ScopedStream(wp.Stream(self._device), sync_enter=False) as stream:
                 made = allocate()
                 # Warp refuses to synchronise any stream now, but lets us ask.
@@ -165,15 +180,22 @@ class Workspace:
             return helper.submit(aside).result()
 
     def _bytes(self, size: int) -> Array:
-        words = (-(-size // 2**16), 2**16 // 8)  # two axes, as each is limited to 2^31
-        array: Array = self._lasting(lambda: wp.empty(words, dtype=wp.float64, device=self._device))
-        return array
+        words = (ceil_div(size, 2**16), 2**16 // 8)  # It has two axes, as each is limited to 2^31.
+        return self._allocate_lasting(lambda: wp.empty(words, wp.float64, device=self._device))
 
     def _reserve(self, size: int) -> Array:
-        """Scratch of at least this many bytes. Every kernel may overwrite all of it."""
+        """Return scratch of at least this many bytes. Every kernel may overwrite all of it."""
         if size > self._scratch.capacity:
             self._scratch = self._bytes(size)
         return self._scratch
+
+    def _launch(self, launches: Launches, values: Mapping[str, float], status: StatusBlock) -> None:
+        """Bind launches to these addresses and numbers and to the scratch, and run them."""
+        scratch = self._reserve(launches.scratch_bytes)
+        if launches.scratch_bytes:
+            self._keep_if_captured([scratch])
+        launches.bind(values, status.address, scratch.ptr)
+        status.run(launches)
 
     def _keep_if_captured(self, arrays: Iterable[Array]) -> None:
         """A graph holds addresses only, so keep alive what we gave it."""
@@ -182,9 +204,13 @@ class Workspace:
 
 
 def default_workspace(device: wp.DeviceLike = None) -> Workspace:
-    """The workspace of calls that name none. See :doc:`/workspaces`.
+    """Return the workspace of calls that name none. See :doc:`/workspaces`.
 
-    There is one for each thread, device and current stream.
+    There is one for each thread, device and current stream. It keeps the scratch of its largest
+    call until :meth:`Workspace.free_scratch` is called.
+
+    Args:
+        device: A Warp device or its name; by default Warp's current device.
     """
     found = resolve_device(device)
     key = (found.alias, found.is_cuda and found.stream.cuda_stream)

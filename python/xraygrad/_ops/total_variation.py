@@ -1,62 +1,58 @@
-"""Smoothed total variation, the usual prior for a volume."""
+"""Smoothed total variation, the usual regularisation of a volume."""
 
-from operator import itemgetter
+from typing import Any
 
 import warp as wp
 
-from xraygrad._core.arguments import (
-    REALS,
-    Array,
-    given,
-    reduced_type,
-    require_array,
-    require_number,
-    require_some,
-    require_storable,
-    require_three_axes,
-)
-from xraygrad._core.call import operator
-from xraygrad._core.elementwise.grid import summing_items
-from xraygrad._core.recipe import Layout, Recipe, Scan, Scratch, Step, no_result
-from xraygrad._core.validation import finite_scan
+from xraygrad._core.arguments import Array
+from xraygrad._core.call import call
+from xraygrad._core.definition import operator, vjp_of
+from xraygrad._core.inputs import Input
+from xraygrad._core.launch import KernelStep
+from xraygrad._core.operator import Arguments, Gradients, Operator, Output
+from xraygrad._core.steps import Scratch, Step
+from xraygrad._core.sums import summing_items
 from xraygrad._core.workspace import Workspace
-from xraygrad_kernels.runtime.build import DType
 from xraygrad_kernels.runtime.domains import NON_NEGATIVE
 from xraygrad_kernels.runtime.reduction import MAX_PARTIALS
 from xraygrad_kernels.total_variation import total_variation_kernel
 
 
-class _Variation:
-    def __init__(
-        self, volume: Array, smoothing: float, gradient: Array | None, workspace: Workspace | None
-    ) -> None:
-        assert workspace is not None  # the call protocol always passes one
-        require_three_axes("volume", volume, "(slices, ny, nx)")
-        number = require_number("smoothing", smoothing, NON_NEGATIVE)
-        self._fields = dict(zip(("nz", "ny", "nx"), volume.shape, strict=True))
-        self._fields["smoothing"] = require_storable("smoothing", number, wp.float32)
-        self._size, self._workspace = volume.size, workspace
-        self.writes = {}
-        for name, array in given(out_grad_volume=gradient).items():
-            require_three_axes(name, array, shape=volume.shape)
-            self.writes[name] = Layout(volume.shape, wp.float32)
+class TotalVariation(Operator):
+    """One kernel computes the sum, the gradient or both."""
 
-    def scans(self, **arrays: Array) -> list[Scan]:
-        return [finite_scan(name, array, self._workspace) for name, array in arrays.items()]
+    inputs = {
+        "volume": Input("(slices, ny, nx)", differentiable=True),
+        "smoothing": Input(dtypes=(), domain=NON_NEGATIVE, number=True),
+    }
+    float_types = (wp.float32,)
 
-    def steps(self, value: DType | None, seed: DType | None, add: bool = False) -> list[Step]:
-        gradient = add or bool(self.writes)
-        arrays = {"volume": True, "out": value, "seed": seed, "out_grad_volume": gradient}
-        fields = self._fields | {name: name for name, used in arrays.items() if used}
-        if value:
-            fields["partials"] = Scratch(0, 8 * MAX_PARTIALS)
-        kernel = total_variation_kernel(value, seed, gradient, add)
-        return [
-            Step(kernel, summing_items(self._size, self._workspace.device), fields, 8 * self._size)
-        ]
+    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
+        super().__init__(arguments, workspace)
+        self.outputs = {"out": Output((1,), self.real, total=True)}
+
+    def forward(self) -> list[Step]:
+        return self.forward_with_gradients({})
+
+    def forward_with_gradients(self, gradients: Gradients) -> list[Step]:
+        kernel = total_variation_kernel(self.outputs["out"].dtype, None, bool(gradients), False)
+        return self._steps(kernel, gradients, out="out", partials=Scratch(0, 8 * MAX_PARTIALS))
+
+    def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
+        kernel = total_variation_kernel(None, self.outputs["out"].dtype, True, accumulate)
+        return self._steps(kernel, gradients, seed="seed")
+
+    def _steps(self, kernel: Any, gradients: Gradients, **fields: Any) -> list[Step]:
+        volume = self.arrays["volume"]
+        fields |= dict(zip(("nz", "ny", "nx"), volume.shape, strict=True))
+        fields |= {"volume": "volume", "smoothing": "smoothing"}
+        if gradients:
+            fields["out_grad_volume"] = "out_grad_volume"
+        items = summing_items(volume.size, self.device)
+        return [KernelStep(kernel, items, fields, 8 * volume.size)]
 
 
-@operator()
+@operator(TotalVariation)
 def total_variation(
     volume: Array,
     *,
@@ -67,32 +63,34 @@ def total_variation(
     stream: wp.Stream | None = None,
     tape: wp.Tape | None = None,
     validate: bool = True,
-) -> Recipe[Array]:
-    """The sum over voxels of √(‖∇v‖² + smoothing²) - smoothing. See :doc:`/projection`.
+) -> Array:
+    """Compute a volume's smoothed isotropic total variation, which favours sharp edges.
 
-    ∇v is the forward difference along all three axes, zero past the last voxel.
+    It is the sum over voxels of √(‖∇v‖² + smoothing²) - smoothing. ∇v is the forward difference
+    along all three axes, and is zero past the last voxel. See :doc:`/projection`.
 
     Args:
-        volume: float32, (slices, ny, nx).
-        smoothing: Differences well below this cost their square rather than their size.
-            At 0, a flat region has gradient 0.
-        out_grad_volume: Receives the gradient from the same pass.
+        volume: The volume v. float32, (slices, ny, nx).
+        smoothing: In the volume's unit; non-negative. Differences well below it cost their square
+            rather than their size. At 0, a flat region has gradient 0.
+        out: Receives the result. It is allocated if it is left out.
+        out_grad_volume: Receives the gradient in ``volume``, from the same pass as the result. It
+            has that input's shape and dtype.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+
+    Returns:
+        One element, in the volume's unit. It is float32, or float64 if the array for it is.
+
+    References:
+        L. I. Rudin, S. Osher and E. Fatemi, Physica D 60 (1992) 259.
     """
-    variation = _Variation(volume, smoothing, out_grad_volume, workspace)
-    dtype = reduced_type("out", out, wp.float32)
-    writes = {"out": Layout((1,), dtype, total=True)} | variation.writes
-    return Recipe(
-        f"float32/{'+'.join(writes)}",
-        variation.steps(dtype, None),
-        writes,
-        itemgetter("out"),
-        variation.scans(volume=volume),
-        ("volume",),
-        None if variation.writes else lambda active: variation.steps(None, dtype, add=True),
-    )
+    return call(total_variation, locals())
 
 
-@operator(vjp_of=total_variation)
+@vjp_of(total_variation)
 def total_variation_vjp(
     volume: Array,
     *,
@@ -102,16 +100,21 @@ def total_variation_vjp(
     workspace: Workspace | None = None,
     stream: wp.Stream | None = None,
     validate: bool = True,
-) -> Recipe[None]:
-    """The VJP of :func:`total_variation`, for a one-element seed. See :doc:`/projection`."""
-    variation = _Variation(volume, smoothing, out_grad_volume, workspace)
-    require_some("seed", seed=seed)
-    require_some("gradient", out_grad_volume=out_grad_volume)
-    seed = require_array("seed", seed, REALS, (1,))
-    return Recipe(
-        "float32/out_grad_volume",
-        variation.steps(None, seed.dtype),
-        variation.writes,
-        no_result,
-        variation.scans(volume=volume, seed=seed),
-    )
+) -> None:
+    """Compute the vector-Jacobian product (VJP) of :func:`total_variation`.
+
+    The gradient is -seed·div(∇v / √(‖∇v‖² + smoothing²)), where ∇ takes forward differences and
+    -div is its adjoint. It overwrites the gradient's array. See :doc:`/projection`.
+
+    Args:
+        volume: The volume v. float32, (slices, ny, nx).
+        smoothing: In the volume's unit; non-negative. Differences well below it cost their square
+            rather than their size. At 0, a flat region has gradient 0.
+        seed: The gradient in the result, whose shape and dtype it has: one element, in the volume's
+            unit. It is float32, or float64 if the array for it is.
+        out_grad_volume: Receives the gradient in ``volume``. It has that input's shape and dtype.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+    """
+    return call(total_variation_vjp, locals())

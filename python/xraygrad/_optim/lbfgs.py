@@ -23,6 +23,7 @@ from xraygrad._core.launch import Launches, compiling
 from xraygrad._core.workspace import Workspace
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.elementwise.program import Formula, Operand, Program, Role
+from xraygrad_kernels.math.integers import round_up
 from xraygrad_kernels.optim.lbfgs import MEASURE, MEASURES, MOVE, SWEEP
 from xraygrad_kernels.runtime.build import DType
 
@@ -44,7 +45,7 @@ class Measures(NamedTuple):
 def _scalars(array: Array) -> Array:
     """The array as a row of scalars, whether it holds scalars, vectors or matrices."""
     size = array.size * wp.types.type_size(array.dtype)
-    return wp.array(ptr=array.ptr, dtype=scalars_of(array)[1], shape=size, device=array.device)
+    return wp.array(ptr=array.ptr, dtype=scalars_of(array).dtype, shape=size, device=array.device)
 
 
 def _bound(name: str, bound: object, x: Array, outward: float) -> float | Array:
@@ -57,7 +58,7 @@ def _bound(name: str, bound: object, x: Array, outward: float) -> float | Array:
         return outward
     if isinstance(bound, bool) or not isinstance(bound, numbers.Real):
         raise ContractError(f"{name} must be a number or a Warp array, not {type(bound).__name__}")
-    real = wp.dtype_to_numpy(scalars_of(x)[1])
+    real = wp.dtype_to_numpy(scalars_of(x).dtype)
     with np.errstate(over="ignore"):
         rounded = real(bound)
     loosened = (float(rounded) - float(bound)) * outward > 0
@@ -68,7 +69,7 @@ class _Variable:
     """One of the caller's arrays, with its bounds and its place in the joined vectors."""
 
     def __init__(self, name: str, x: Array, lower: object, upper: object, start: int) -> None:
-        if scalars_of(x)[1] not in REALS:
+        if scalars_of(x).dtype not in REALS:
             require_array(name, x, REALS)
         if x.grad is None:
             raise ContractError(f"{name} has no .grad: create it with requires_grad=True")
@@ -103,7 +104,7 @@ class Vectors:
                 raise ContractError(f"{name} is on device {x.device}, not on {workspace.device}")
             variable = _Variable(name, x, low, high, self._size)
             self._variables += [variable] if x.size else []
-            self._size += -(-variable.x.size // 16) * 16  # keeps every part aligned
+            self._size += round_up(variable.x.size, 16)  # This keeps every part aligned.
         if self._size > MAX_SIZE:
             raise ContractError(f"x has {self._size} values, over 2^31 - 1: fit a part at a time")
         dtypes = {variable.x.dtype for variable in self._variables}
@@ -128,6 +129,7 @@ class Vectors:
         self, formula: Formula, part: int, size: int, values: Mapping[str, float | Array]
     ) -> None:
         """Run a formula on arrays and numbers; results that have no array are added to the sums."""
+        workspace, device = self._workspace, self._workspace.device
         sums = [name for name in formula.results if name not in values]
         arrays = {name: value for name, value in values.items() if isinstance(value, wp.array)}
         scalars = {name: value for name, value in values.items() if isinstance(value, float)}
@@ -140,14 +142,13 @@ class Vectors:
                     inputs.append(Operand(name, Role.ELEMENT, array.dtype, gate=name == "free"))
             inputs += [Operand(name, Role.SCALAR, wp.float64) for name in scalars]
             outputs += [Operand(n, Role.DEVICE_SCALAR, wp.float64, accumulate=True) for n in sums]
-            cuda = self._workspace.device.is_cuda
-            program = Program(formula, wp.float64, tuple(inputs), tuple(outputs), cuda)
+            program = Program(formula, wp.float64, tuple(inputs), tuple(outputs), device.is_cuda)
             with compiling:
-                steps = elementwise_steps(program, (size,), self._workspace, scalars)
-            self._launches[key] = Launches(steps, self._workspace)
-        self._launches[key].assign({f"of_{name}": value for name, value in scalars.items()})
+                steps = elementwise_steps(program, size, device, workspace._block_dim)
+            self._launches[key] = Launches(steps, device)
         arrays.update(zip(sums, self._slots, strict=False))
-        self._launches[key](arrays, self._workspace._status)
+        addresses = {name: array.ptr for name, array in arrays.items()}
+        workspace._launch(self._launches[key], addresses | scalars, workspace._status)
 
     def _take_sums(self) -> list[float]:
         sums: list[float] = self._sums.numpy().tolist()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,9 +13,10 @@ from xraygrad._core.workspace import Workspace, default_workspace
 from xraygrad._optim.lbfgs import Bound, Measures, Vectors
 from xraygrad._optim.objective import Losses, Objective
 from xraygrad._util.errors import ContractError, GradientRangeError, NumericalError, allocating
+from xraygrad._util.threads import ForkSafeLock
 
 #: Warp has one active tape and one current stream for all threads, so their runs take turns.
-_turn = threading.RLock()
+_turn = ForkSafeLock()
 _TRIALS = 40
 WOLFE_DECREASE, WOLFE_CURVATURE = 1e-4, 0.9
 

@@ -7,9 +7,10 @@ from typing import TypeAlias
 import warp as wp
 
 from xraygrad._core.arguments import REALS, Array, require_array, require_number
-from xraygrad._core.tape import Backward, threads_tape
+from xraygrad._core.tape import Backward, ThreadTape
 from xraygrad._core.workspace import Workspace, raise_for
 from xraygrad._util.errors import ContractError, NumericalError, XraygradError
+from xraygrad_kernels.runtime.warp_internals import tape_callbacks, track_gradients
 
 Losses: TypeAlias = Array | Sequence[tuple[float, Array]]
 
@@ -21,6 +22,7 @@ class Objective:
         self, function: Callable[[], Losses], x: Sequence[Array], workspace: Workspace
     ) -> None:
         self._function, self._x, self._has_run = function, x, False
+        self._device = workspace.device
         self._earlier: dict[Workspace, int] = {}
         self._flags(workspace)
         #: The relative spacing of the coarsest loss's values.
@@ -73,22 +75,18 @@ class Objective:
 
     def __call__(self) -> float:
         """The loss, with its gradient in ``x.grad``."""
-        tape = threads_tape()
+        tape = ThreadTape(self._device)
         try:
             with tape:
                 terms = self._terms(self._function())
-            for launch in tape.launches:  # a tape knows kernels' gradients only after a backward
-                for argument in () if callable(launch) else (*launch[3], *launch[4]):
-                    tape.get_adjoint(argument)
-            for array in self._x:
-                tape.get_adjoint(array)
-            tape.zero()
+            track_gradients(tape, self._x)
+            tape.zero()  # type: ignore[no-untyped-call]
             for loss, weight in terms.items():
                 if loss.grad is not None:
                     loss.grad.fill_(weight)
             self._backward(tape)
         finally:
-            used = [step.workspace for step in tape.launches if isinstance(step, Backward)]
+            used = [f.call.workspace for f in tape_callbacks(tape) if isinstance(f, Backward)]
             flags = [self._flags(workspace) for workspace in {*self._earlier, *used}]
         total = sum(weight * float(loss.numpy()[0]) for loss, weight in terms.items())
         if not math.isfinite(total):

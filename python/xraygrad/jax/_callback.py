@@ -2,58 +2,64 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import warp as wp
 
-from xraygrad._bridge import Spec, run
-from xraygrad._core.call import Definition
+from xraygrad._core.arguments import ArrayType
+from xraygrad._core.bound_call import BoundCall
+from xraygrad._core.definition import Definition
 from xraygrad._ops.restraints.topology import Topology
+from xraygrad._util.errors import ContractError
 
-_numbers = itertools.count()
+_serial_numbers = itertools.count()
 
 
 def callback(
-    definition: Definition[Any],
+    definition: Definition,
     static: Mapping[str, Any],
-    inputs: Mapping[str, Spec],
-    outputs: Mapping[str, Spec],
+    inputs: Mapping[str, ArrayType],
+    outputs: Mapping[str, ArrayType],
+    result_shapes: Sequence[Sequence[int]],
     validate: bool,
 ) -> Callable[..., list[jax.Array]]:
-    """The function from these input arrays to those outputs."""
-    specs = {**inputs, **outputs}
-    placed: dict[str, dict[str, Any]] = {}
+    """Return the function from these input arrays to those outputs, in JAX's own shapes."""
+    types = {**inputs, **outputs}
+    static_on: dict[str, dict[str, Any]] = {}
 
     def call(*arrays: Any) -> None:
         device = arrays[0].device
-        if device.alias not in placed:
-            placed[device.alias] = {
+        if device.alias not in static_on:
+            static_on[device.alias] = {
                 k: v.to(device) if isinstance(v, Topology) else v for k, v in static.items()
             }
-        run(definition, placed[device.alias] | dict(zip(specs, arrays, strict=True)), validate)
+        arguments = static_on[device.alias] | dict(zip(types, arrays, strict=True))
+        try:
+            BoundCall(definition, arguments).run(validate)
+        except ContractError as refusal:
+            raise definition.as_own_error(refusal) from None
 
     # Warp reads the arrays' types from the signature, and names XLA's target after the function.
-    views = {name: spec.view(name, "cpu") for name, spec in specs.items()}
-    call.__annotations__ = {k: wp.array(dtype=v.dtype, ndim=v.ndim) for k, v in views.items()}
+    call.__annotations__ = {k: wp.array(dtype=v.dtype, ndim=len(v.shape)) for k, v in types.items()}
     vars(call)["__signature__"] = inspect.Signature(
         [
             inspect.Parameter(k, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=v)
             for k, v in call.__annotations__.items()
         ]
     )
-    call.__name__ = call.__qualname__ = f"xraygrad_{definition.name}_{next(_numbers)}"
+    call.__name__ = call.__qualname__ = f"xraygrad_{definition.name}_{next(_serial_numbers)}"
     target = wp.jax_callable(
         call,
         num_outputs=len(outputs),
         graph_mode=wp.JaxCallableGraphMode.NONE,
         vmap_method="sequential",
-        output_dims={name: views[name].shape for name in outputs},
+        output_dims={name: output.shape for name, output in outputs.items()},
     )
 
     def apply(*arrays: jax.Array) -> list[jax.Array]:
-        results = target(*(a.reshape(views[k].shape) for k, a in zip(inputs, arrays, strict=True)))
-        return [r.reshape(spec.shape) for r, spec in zip(results, outputs.values(), strict=True)]
+        results = target(*(x.reshape(types[k].shape) for k, x in zip(inputs, arrays, strict=True)))
+        return [y.reshape(shape) for y, shape in zip(results, result_shapes, strict=True)]
 
     return jax.jit(apply)

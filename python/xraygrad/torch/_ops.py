@@ -7,26 +7,25 @@ from typing import Any
 
 import torch
 
-from xraygrad._bridge import Bridge, Library, no_second_derivative
+from xraygrad._bridge import Bridge, no_second_derivative, result_shape
+from xraygrad._core.operator import ArrayLibrary
 from xraygrad._util.errors import ContractError
+from xraygrad.torch._calls import OPTIONS, dtype_of, prepare, type_of
 from xraygrad.torch._form import decode, encode, objects
-from xraygrad.torch._kernels import OPTIONS, dtype_of, prepare, spec
+from xraygrad.torch._probes import can_skip_dispatcher, example_of
 
-#: Keywords that TorchRef takes by position.
-_POSITIONAL = ("w_cis_proline", "w_cis_general")
-#: The shape that stands for an output not asked for: no real one has five axes.
+#: The shape that stands for an output that was not asked for. No real one has five axes.
 _ABSENT = (0,) * 5
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def _common_type(tensors: list[torch.Tensor]) -> torch.dtype:
-    """PyTorch's promotion, in which a single number does not widen an array."""
+    """Apply PyTorch's promotion, in which a single number does not widen an array."""
     floats = [t for t in tensors if t.is_floating_point() or t.is_complex()]
     dtypes = [t.dtype for t in floats if t.ndim] or [t.dtype for t in floats] or [torch.float32]
     return functools.reduce(torch.promote_types, dtypes)
 
 
-_TORCH = Library(
+_TORCH = ArrayLibrary(
     torch.Tensor,
     torch.broadcast_shapes,
     torch.broadcast_to,
@@ -49,18 +48,18 @@ class _Final(torch.autograd.Function):  # type: ignore[misc]
         raise no_second_derivative(ctx.operator)
 
 
-def _define(name: str, tensors: Sequence[str], rest: str, kernel: Any, fake: Any) -> Any:
+def _define(
+    name: str, bridge: Bridge, tensors: Sequence[str], rest: str, kernel: Any, fake: Any
+) -> Any:
     """Register an op under this name, or with a number after it if that is taken."""
     names = itertools.chain([name], (f"{name}_{k}" for k in itertools.count(2)))
     name = next(free for free in names if not hasattr(torch.ops.xraygrad, free))
     slots = "".join(f"Tensor? {k}_, " for k in tensors)
     tags = [torch.Tag.pt2_compliant_tag]
-    if "indices" in tensors:  # a compiler's own graph would replay a topology whatever they became
+    if bridge.operator.topology_input:  # A compiler's graph would replay an outdated topology.
         tags.append(torch.Tag.cudagraph_unsafe)
     torch.library.define(
-        f"xraygrad::{name}",
-        f"({slots}Scalar[] scalars, str form{rest}",
-        tags=tags,
+        f"xraygrad::{name}", f"({slots}Scalar[] scalars, str form{rest}", tags=tags
     )
     op = getattr(torch.ops.xraygrad, name).default
     torch.library.register_kernel(op, None, kernel)
@@ -68,76 +67,79 @@ def _define(name: str, tensors: Sequence[str], rest: str, kernel: Any, fake: Any
     return op
 
 
-def _example(size: Any) -> Any:
-    """A symbolic size's present value, without tying the compiled code to it."""
-    return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
+class _CustomOps:
+    """An operator's custom op, that of its VJP, and the autograd rule that joins them.
 
-
-class _Ops:
-    """An operator's custom op, that of its VJP, and the autograd rule that joins them."""
+    The first takes a tensor or None for each argument, then the numbers and the form. The VJP
+    also takes the seeds after those tensors, and last the bits of the gradients wanted.
+    """
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge, self._count = bridge, len(bridge.arguments)
         returns = f") -> ({', '.join(['Tensor'] * len(bridge.outputs))})"
-        self.op = self.direct = _define(
-            bridge.name, bridge.arguments, returns, self._forward, self._fake
-        )
+        self.op = _define(bridge.name, bridge, bridge.arguments, returns, self._forward, self._fake)
+        #: The same without PyTorch's dispatcher, which costs more than the rest of a small call.
+        self.direct = self.op
         for device in ("cpu", "cuda"):
             torch.library.register_autocast(self.op, device, torch.float32)
         if bridge.backward is None:
             return
         tensors, rest = bridge.arguments + bridge.seeds, ", int wanted) -> Tensor[]"
-        self._vjp_op = _define(f"{bridge.name}_vjp", tensors, rest, self._vjp, self._fake_vjp)
+        name = f"{bridge.name}_vjp"
+        self._vjp_op = _define(name, bridge, tensors, rest, self._vjp, self._fake_vjp)
         torch.library.register_autograd(self.op, self._backward, setup_context=self._save)
 
         def forward(ctx: Any, *inputs: Any) -> Any:
             self._save(ctx, inputs, None)
-            call, inverted = ctx.prepared = prepare(bridge, inputs[:-2], inputs[-2], inputs[-1])
-            return self._results(call(inputs, inverted))
+            call, table = ctx.prepared = prepare(bridge, inputs[:-2], inputs[-2], inputs[-1])
+            return self._results(call(inputs, inputs[-2], table))
 
         rules = {"forward": staticmethod(forward), "backward": staticmethod(self._backward)}
-        #: The same without PyTorch's dispatcher, which costs more than the rest of a small call.
         function: Any = type(bridge.name, (torch.autograd.Function,), rules)
         self.direct = function.apply
 
-    def _results(self, arrays: dict[str, torch.Tensor]) -> Any:
+    def _results(self, tensors: dict[str, torch.Tensor]) -> Any:
         outputs = self._bridge.outputs
         if len(outputs) == 1:
-            return arrays[outputs[0]]
-        like = next(iter(arrays.values()))
-        return tuple(arrays[k] if k in arrays else like.new_empty(_ABSENT) for k in outputs)
+            return tensors[outputs[0]]
+        like = next(iter(tensors.values()))
+        return tuple(tensors[k] if k in tensors else like.new_empty(_ABSENT) for k in outputs)
 
     def _forward(self, *args: Any) -> Any:
-        call, inverted = prepare(self._bridge, args[:-2], args[-2], args[-1])
-        return self._results(call(args, inverted))
+        *tensors, scalars, form = args
+        call, table = prepare(self._bridge, tensors, scalars, form)
+        return self._results(call(tensors, scalars, table))
 
     def _fake(self, *args: Any) -> Any:
-        bridge = self._bridge
+        bridge, (*slots, scalars, form) = self._bridge, args
+        tensors = dict(zip(bridge.arguments, slots, strict=True))
 
-        def layouts(settle: Any) -> Any:
-            specs = [t if t is None else spec(t, [*map(settle, t.shape)]) for t in args[:-2]]
-            values = decode(bridge.arguments + OPTIONS, specs, [*map(settle, args[-2])], args[-1])
-            return bridge.layouts({k: values[k] for k in bridge.arguments}, values["outputs"])
+        def outputs(value_of: Any) -> Any:
+            types = [
+                None if tensor is None else type_of(name, tensor, [*map(value_of, tensor.shape)])
+                for name, tensor in tensors.items()
+            ]
+            given = decode(bridge.arguments + OPTIONS, types, [*map(value_of, scalars)], form)
+            arguments = {name: given[name] for name in bridge.arguments}
+            return bridge.recipe(bridge.forward, arguments, given["outputs"]).writes
 
-        found, tensors = layouts(_example), dict(zip(bridge.arguments, args, strict=False))
-        if not all(layout.total or layout.like for layout in found.values()):
-            found = layouts(lambda n: int(n) if isinstance(n, torch.SymInt) else _example(n))
-        first = next(tensor for tensor in tensors.values() if tensor is not None)
+        found = outputs(example_of)
+        if not all(output.total or output.like for output in found.values()):
+            # Only the operator knows how these shapes follow from the sizes, so those are fixed.
+            found = outputs(lambda n: int(n) if isinstance(n, torch.SymInt) else example_of(n))
+        new, shapes = slots[0].new_empty, {k: x.shape for k, x in tensors.items() if x is not None}
         return self._results(
-            {
-                k: first.new_empty(tensors[v.like].shape if v.like else v.shape, dtype=dtype_of(v))
-                for k, v in found.items()
-            }
+            {k: new(result_shape(v, shapes), dtype=dtype_of(v)) for k, v in found.items()}
         )
 
     def _vjp(self, *args: Any) -> list[torch.Tensor]:
-        call, inverted = prepare(self._bridge, args[:-3], *args[-3:])
-        return [*call(args, inverted).values()]
+        *tensors, scalars, form, wanted = args
+        call, table = prepare(self._bridge, tensors, scalars, form, wanted)
+        return [*call(tensors, scalars, table).values()]
 
     def _fake_vjp(self, *args: Any) -> list[torch.Tensor]:
-        return [
-            t.new_empty(t.shape) for k, t in enumerate(args[: self._count]) if args[-1] >> k & 1
-        ]
+        inputs, wanted = args[: self._count], args[-1]
+        return [x.new_empty(x.shape) for index, x in enumerate(inputs) if wanted >> index & 1]
 
     def _save(self, ctx: Any, inputs: Any, output: Any) -> None:
         ctx.save_for_backward(*inputs[:-2])
@@ -145,16 +147,18 @@ class _Ops:
         ctx.rest = inputs[-2], inputs[-1], objects(inputs[-1])
 
     def _gradients(self, ctx: Any, tensors: tuple[Any, ...], needed: tuple[bool, ...]) -> Any:
-        """Those needed, in order. After a direct call, what it looked up need not be again."""
-        prepared: Any = getattr(ctx, "prepared", None)
-        direct = prepared is not None and _unobserved(tensors)
+        """Return those needed, in order. After a direct call, its lookups are not repeated."""
+        scalars, form, _ = ctx.rest
+        prepared: Any = getattr(ctx, "prepared", (None, None))
+        call, table = prepared
+        direct = call is not None and can_skip_dispatcher(tensors)
         key = needed, *[seed is None for seed in tensors[self._count :]]
-        if not (direct and key in prepared[0].vjps):
-            arguments = ctx.rest[0], ctx.rest[1], sum(need << k for k, need in enumerate(needed))
+        if not (direct and key in call.vjps):
+            wanted = sum(need << index for index, need in enumerate(needed))
             if not direct:
-                return self._vjp_op(*tensors, *arguments)
-            prepared[0].vjps[key] = prepare(self._bridge, tensors, *arguments)[0]
-        return prepared[0].vjps[key](tensors, prepared[1]).values()
+                return self._vjp_op(*tensors, scalars, form, wanted)
+            call.vjps[key] = prepare(self._bridge, tensors, scalars, form, wanted)[0]
+        return call.vjps[key](tensors, scalars, table).values()
 
     def _backward(self, ctx: Any, *seeds: Any) -> tuple[Any, ...]:
         if len(seeds) > 1:
@@ -162,7 +166,7 @@ class _Ops:
         needed, tensors = ctx.needs_input_grad, ctx.saved_tensors + seeds
         if seeds[0] is None and all(seed is None for seed in seeds):
             return (None,) * len(needed)
-        if torch.is_grad_enabled():  # for create_graph=True
+        if torch.is_grad_enabled():  # The caller asked for create_graph=True.
             with torch.no_grad():
                 plain = self._gradients(ctx, tensors, needed)
             gradients = iter([_Final.apply(self._bridge.name, g, *tensors) for g in plain])
@@ -171,43 +175,35 @@ class _Ops:
         return tuple([next(gradients) if need else None for need in needed])
 
 
-def _unobserved(tensors: Sequence[Any]) -> bool:
-    """Whether the dispatcher would do nothing with these but pass them to the kernel."""
-    for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()):
-            return False
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
-    )
-
-
 @functools.cache
 def wrap(op: Any) -> Any:
-    """An operator, such as one from ``define_loss``, as a function on tensors."""
-    bridge = Bridge(op, _POSITIONAL)
-    ops, names = _Ops(bridge), bridge.arguments + OPTIONS
-    count, first = len(bridge.arguments), bridge.arguments[0]
-    constants = [k for k in bridge.arguments if k not in bridge.differentiable]
+    """Return an operator, such as one from ``define_loss``, as a function on tensors.
 
-    def call(values: dict[str, Any]) -> Sequence[Any]:
-        if not isinstance(values[first], torch.Tensor):
-            raise ContractError(f"{first} must be a tensor, not a {type(values[first]).__name__}")
+    The function has the operator's own arguments, returns its results, and works with autograd
+    and ``torch.compile``. See :doc:`/frameworks`.
+    """
+    bridge = Bridge(op)
+    ops, names = _CustomOps(bridge), bridge.arguments + OPTIONS
+    count, first, numbers = len(bridge.arguments), bridge.arguments[0], bridge.forward.numbers
+    constants = [name for name in bridge.arguments if name not in bridge.differentiable]
+
+    def call(arguments: dict[str, Any]) -> Any:
+        if not isinstance(arguments[first], torch.Tensor):
+            kind = type(arguments[first]).__name__
+            raise ContractError(f"{first} must be a tensor, not a {kind}")
         for name in constants:
-            value = values[name]
+            value = arguments[name]
             if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
                 raise bridge.refuse_gradient(name, "detach it")
-        shape = bridge.broadcast(values, _TORCH) if bridge.paired else None
-        outputs = values.get("outputs")
-        values["outputs"] = (outputs,) if isinstance(outputs, str) else outputs
-        values["compiled"] = compiled = torch.compiler.is_compiling()
-        tensors, scalars, form = encode(values, names)
-        forward = ops.op if compiled or not _unobserved(tensors) else ops.direct
+        shape = bridge.operator.broadcast(arguments, _TORCH)
+        outputs = arguments.get("outputs")
+        arguments["outputs"] = (outputs,) if isinstance(outputs, str) else outputs
+        arguments["compiled"] = compiled = torch.compiler.is_compiling()
+        tensors, scalars, form = encode(arguments, names, numbers)
+        forward = ops.op if compiled or not can_skip_dispatcher(tensors) else ops.direct
         results = forward(*tensors[:count], scalars, form)
         if isinstance(results, torch.Tensor):
-            return [results if shape is None else results.reshape(shape)]
-        return [None if result.ndim == len(_ABSENT) else result for result in results]
+            return bridge.result([results], shape)
+        return bridge.result([None if y.ndim == len(_ABSENT) else y for y in results], shape)
 
-    return bridge.function(call, "torch")
+    return bridge.function("torch", call, bridge.operator.positional_in_torch)

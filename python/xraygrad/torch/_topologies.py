@@ -9,6 +9,7 @@ import torch
 
 from xraygrad._ops.restraints.topology import Topology
 from xraygrad._util.errors import ContractError
+from xraygrad.torch._probes import version_of
 
 #: Compiled code reuses its buffers without telling, so it is watched for this many uses.
 _WATCHED_USES = 8
@@ -34,7 +35,7 @@ class CsrTable:
         self.version, self.uses = version, 0
 
     def holds(self, indices: torch.Tensor) -> bool:
-        """Whether these are still its indices. This waits for the device."""
+        """Return whether these are still its indices. This waits for the device."""
         self.uses += 1
         return bool((self.table[: indices.numel()].view(indices.shape) == indices).all())
 
@@ -43,12 +44,12 @@ def _capturing(indices: torch.Tensor) -> bool:
     return bool(indices.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def invert(indices: torch.Tensor, n_atoms: int, repeats: bool, compiled: bool) -> CsrTable:
-    """The topology of a tensor, built anew only if the tensor is new or has changed."""
+def table_of(indices: torch.Tensor, n_atoms: int, repeats: bool, compiled: bool) -> CsrTable:
+    """Return the topology of a tensor. It is built only if the tensor is new or has changed."""
     storage = indices.untyped_storage()
     views = _known.get(storage) or _known.setdefault(storage, {})
     key = (indices.data_ptr(), indices.shape, indices.stride(), indices.dtype, n_atoms, repeats)
-    version = None if indices.is_inference() else indices._version
+    version = version_of(indices)
     found = views.get(key)
     if found is not None and found.version == version:
         doubted = indices.is_cpu or version is None or (compiled and found.uses < _WATCHED_USES)

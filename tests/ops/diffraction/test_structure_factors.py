@@ -199,7 +199,7 @@ def test_nothing_scatters_nothing(atoms, reflections):
         ({"elements": ["C", "Zz"]}, "'Zz', which has no X-ray form factor"),
         ({"elements": "CO"}, "must be a list"),
         ({"elements": ["C"]}, "elements for 1 atoms, but xyz has 2"),
-        ({"adp": np.ones((2, 3))}, r"must be \(2,\) for B or \(2, 6\) for U"),
+        ({"adp": np.ones((2, 3))}, r"must have shape \(2,\) or \(2, 6\)"),
         ({"adp": [1, np.inf]}, r"adp\[1\]=inf must be finite"),
     ],
 )

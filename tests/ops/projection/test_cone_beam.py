@@ -196,7 +196,7 @@ def test_geometries_survive_pickling():
         (lambda v: xg.backproject(v, cone(), shape=(1, 1, 1)), r"give \(2, 3, 4\)"),
         (
             lambda v: xg.project_vjp(v, cone(), seed=wp.ones((2, 3, 4)), out_grad_center=put([0])),
-            "out_grad_center needs center to be given, and as a Warp array",
+            "out_grad_center was given, but center is not an array",
         ),
         (lambda v: xg.project_vjp(v, cone(), seed=wp.ones((2, 3, 4))), "pass out_grad_volume"),
     ],

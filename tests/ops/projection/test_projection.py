@@ -148,7 +148,7 @@ def test_empty_input_is_valid(shape, views):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda g: xg.project(wp.ones((4, 4)), g), "volume has shape .* three axes"),
+        (lambda g: xg.project(wp.ones((4, 4)), g), r"volume has shape .* \(slices, ny, nx\)"),
         (lambda g: xg.project(put(np.ones((1, 2, 2)), "f8"), g), "volume has dtype float64"),
         (lambda g: xg.project(put([[[0, np.nan]]]), g), r"volume\[0, 0, 1\]=nan must be finite"),
         (lambda g: xg.project(wp.ones((1, 2, 2)), [0, 1]), "geometry must be a ParallelBeam"),

@@ -67,7 +67,7 @@ def test_bad_indices_are_refused_even_unvalidated(indices, message):
         (lambda: {"indices": xg.Topology([[0, 1, 2, 3], [0, 1]], 4)}, "unequal numbers of atoms"),
         (lambda: {"indices": xg.Topology([[0.5, 1, 2, 3]], 4)}, "must be whole numbers"),
         (lambda: {"indices": xg.Topology([[0], []], 4)}, r"indices\[1\] has no atoms"),
-        (lambda: {"xyz": put(np.ones((4, 2)))}, r"must be \(atoms, 3\)"),
+        (lambda: {"xyz": put(np.ones((4, 2)))}, r"must have shape \(atoms, 3\)"),
         (
             lambda: {"xyz": wp.array([[0, 0, 0]] * 3 + [[1, np.nan, 1]], dtype=wp.vec3)},
             r"xyz\[3, 1\]=nan",

@@ -1,85 +1,65 @@
-"""Recipes for an elementwise loss: its reductions, its one-pass gradients and its VJP."""
+"""The base of the elementwise losses: their reductions, one-pass gradients and VJPs."""
 
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
-from xraygrad._core.arguments import Array, given, reduced_type, require_choice, require_some
-from xraygrad._core.elementwise.elements import Elements
-from xraygrad._core.recipe import Recipe, Step, gradient_name, no_result
-from xraygrad_kernels.elementwise.program import Formula, Operand, Role
-from xraygrad_kernels.runtime.domains import FINITE
-from xraygrad_kernels.runtime.status import Flag
+import warp as wp
 
-REDUCTIONS = ("none", "sum", "mean", "batchmean")
+from xraygrad._core.elementwise.grid import elementwise_steps
+from xraygrad._core.elementwise.operator import ElementwiseOperator
+from xraygrad._core.operator import Arguments, Gradients, Output
+from xraygrad._core.steps import Scratch, Step
+from xraygrad._core.workspace import Workspace
+from xraygrad_kernels.elementwise.program import COUNT_UNMASKED, Formula, Operand, Program, Role
+
+#: Where a mean keeps its number of unmasked elements: the first slot of the scratch's header.
+UNMASKED_COUNT = Scratch(0, 8)
 
 
-class Loss:
-    """An elementwise loss under a reduction.
+class ElementwiseLoss(ElementwiseOperator):
+    """An elementwise operator that has the inputs ``mask`` and ``reduction``."""
 
-    Its formula takes a ``seed``, and returns ``out`` and the seed times each derivative.
-    """
+    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
+        super().__init__(arguments, workspace)
+        self.reduction = arguments["reduction"]
+        total = Output((1,), self.real, total=True)
+        self.outputs = {"out": self.like_first_input() if self.reduction == "none" else total}
 
-    def __init__(
-        self,
-        elements: Elements,
-        formula: Formula,
-        reduction: str,
-        allowed: Sequence[str] = REDUCTIONS[:3],
-    ) -> None:
-        require_choice("reduction", reduction, allowed)
-        self._elements, self._formula, self._reduction = elements, formula, reduction
-        self._differentiable = elements.arrays(
-            *(name for name in formula.parameters if gradient_name(name) in formula.results)
-        )
+    @abstractmethod
+    def formula(self) -> Formula:
+        """Return the formula. It takes ``seed``, and gives ``out`` and seed × each derivative."""
 
-    def _value(self, name: str, array: object) -> Operand:
-        """The operand for the loss, or for its seed."""
-        elements = self._elements
-        if self._reduction == "none":
-            return elements.elementwise({name: array})[0]
-        dtype = reduced_type(name, array, elements.real)
-        return Operand(name, Role.DEVICE_SCALAR, dtype, averaged=True)
+    def forward(self) -> list[Step]:
+        return self.forward_with_gradients({})
 
-    def _steps(self, outputs: Sequence[Operand], seed: Operand) -> list[Step]:
-        elements = self._elements
-        count, settings = elements.counting() if self._reduction == "mean" else ([], {})
-        if self._reduction == "batchmean":
-            settings["divisor"] = elements.shape[0]
-        # As a gate, a seed of 0 gives 0 even where the derivative is infinite.
-        seed = seed._replace(gate=seed.role is not Role.SCALAR)
-        return count + elements.steps(self._formula, outputs, [seed], **settings)
+    def forward_with_gradients(self, gradients: Gradients) -> list[Step]:
+        outputs = self.output_operands() + self.gradient_operands(gradients, accumulate=False)
+        seed = Operand("seed", Role.SCALAR, self.real, averaged=True)
+        return self._steps(outputs, seed, of_seed=1.0)
 
-    def forward(self, out: object, gradients: Mapping[str, Array | None]) -> Recipe[Array]:
-        """The value, and in the same pass the gradients of the inputs named."""
-        elements, value = self._elements, self._value("out", out)
-        flag = Flag.NONE if self._reduction == "none" else Flag.VALUE
-        outputs = [value._replace(flag=flag), *elements.gradients(given(**gradients))]
+    def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
+        # As a gate, a seed of 0 gives a gradient of 0 even where the derivative is infinite.
+        seed = self.seed_operands()[0]._replace(gate=True)
+        return self._steps(self.gradient_operands(gradients, accumulate), seed)
 
-        def adjoint(active: tuple[str, ...]) -> list[Step]:
-            added = elements.gradients(dict.fromkeys(active), accumulate=True)
-            return self._steps(added, value._replace(name="seed"))
+    def _steps(self, outputs: Sequence[Operand], seed: Operand, **fields: Any) -> list[Step]:
+        counting: list[Step] = []
+        if self.reduction == "batchmean":
+            fields["divisor"] = self.shape[0]
+        elif self.reduction == "mean" and "mask" in self.arrays and self.size:
+            # The mask's own elements are counted, and each of them stands for several.
+            mask_size = self.arrays["mask"].size
+            mask = self.operands["mask"]._replace(role=Role.ELEMENT)
+            count = Operand("unmasked", Role.DEVICE_SCALAR, wp.float64)
+            program = Program(COUNT_UNMASKED, wp.float32, (mask,), (count,), self.device.is_cuda)
+            counting = elementwise_steps(
+                program, mask_size, self.device, self.block_dim, of_unmasked=UNMASKED_COUNT
+            )
+            fields |= {"divisor": self.size // mask_size, "count": UNMASKED_COUNT}
+        elif self.reduction == "mean":
+            fields["divisor"] = self.size
+        return counting + self.formula_steps(self.formula(), outputs, [seed], **fields)
 
-        one = Operand("seed", Role.SCALAR, elements.real, averaged=True)
-        return Recipe(
-            elements.variant([self._reduction, *(y.name for y in outputs)]),
-            self._steps(outputs, one),
-            elements.writes(outputs),
-            itemgetter("out"),
-            elements.scans(),
-            self._differentiable,
-            adjoint if len(outputs) == 1 else None,
-        )
-
-    def vjp(self, seed: object, gradients: Mapping[str, Array | None]) -> Recipe[None]:
-        """The seed times the gradients of the inputs named."""
-        elements = self._elements
-        require_some("seed", seed=seed)
-        require_some("gradient", **{gradient_name(k): array for k, array in gradients.items()})
-        operand, outputs = self._value("seed", seed), elements.gradients(given(**gradients))
-        return Recipe(
-            elements.variant([self._reduction, *(y.name for y in outputs)]),
-            self._steps(outputs, operand),
-            elements.writes(outputs),
-            no_result,
-            elements.scans([operand._replace(domain=FINITE)]),
-        )
+    def variant(self, selected: Sequence[str]) -> str:
+        return super().variant([self.reduction, *selected])

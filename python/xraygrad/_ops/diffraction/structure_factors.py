@@ -1,131 +1,180 @@
-"""From atoms to structure factors."""
+"""From atoms to structure factors, by direct summation."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import warp as wp
 
-from xraygrad._core.arguments import given, require_array, require_coordinates
-from xraygrad._core.elementwise.grid import one_wave, sum_partials_step
-from xraygrad._core.pair import operator_pair, pair_recipe
-from xraygrad._core.recipe import CONDITIONED, Layout, Recipe, Scratch, Step, gradient_name
-from xraygrad._core.validation import finite_scan
+from xraygrad._core.arguments import Array
+from xraygrad._core.call import call
+from xraygrad._core.definition import operator, vjp_of
+from xraygrad._core.inputs import POSITIONS, Input
+from xraygrad._core.launch import KernelStep
+from xraygrad._core.operator import Arguments, Gradients, Operator, Output, gradient_name
+from xraygrad._core.steps import Scratch, Step
+from xraygrad._core.sums import one_wave, sum_partials_step
+from xraygrad._core.workspace import Workspace
 from xraygrad._ops.diffraction.experiment import Diffraction
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.diffraction import structure_factors as kernels
-from xraygrad_kernels.elementwise.program import Operand, Role
 from xraygrad_kernels.runtime.status import Flag
 
-_INPUTS = ("xyz", "adp", "occupancies")
-_GUARANTEE = CONDITIONED._replace(error_bound="32·u·Σ|term|·(1 + |its phase| + |its exponent|)")
 
+class StructureFactors(Operator):
+    """One kernel places the atoms' symmetry images, and a second pairs them with reflections."""
 
-class _Summation:
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        xyz, diffraction, workspace = values["xyz"], values["diffraction"], values["workspace"]
-        self.real = real = require_coordinates("xyz", xyz)
+    inputs = {
+        "xyz": POSITIONS,
+        "adp": Input("(atoms,) or (atoms, 6)", differentiable=True),
+        "occupancies": Input("(atoms,)", differentiable=True),
+    }
+    error_bound = "32·u·Σ|term|·(1 + |its phase| + |its exponent|)"
+
+    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
+        super().__init__(arguments, workspace)
+        diffraction, atoms = arguments.get("diffraction"), self.lengths["atoms"]
         if not isinstance(diffraction, Diffraction):
             raise ContractError(
                 f"diffraction must be a Diffraction, not {type(diffraction).__name__}"
             )
-        self._atoms = atoms = len(xyz)
         if diffraction.n_atoms != atoms:
             raise ContractError(
                 f"diffraction has elements for {diffraction.n_atoms} atoms, but xyz has {atoms}"
             )
-        shape = require_array("adp", values["adp"], (real,)).shape
-        if shape not in ((atoms,), (atoms, 6)):
-            raise ContractError(
-                f"adp has shape {shape}, and must be ({atoms},) for B or ({atoms}, 6) for U"
-            )
-        require_array("occupancies", values["occupancies"], (real,), (atoms,))
-        self._size, self._device = 9 if len(shape) == 2 else 4, workspace.device
-        self.variant = f"{real.__name__}/{'U' if len(shape) == 2 else 'B'}"
-        self.result = Layout((len(diffraction.hkl), 2), real)
-        self.scans = [finite_scan(name, values[name], workspace) for name in _INPUTS]
-
-        tables = diffraction._tables(len(shape) == 2, wp.dtype_to_numpy(real))
-        self.constants = workspace._lasting(
-            lambda: {
-                name: wp.array(table.ravel(), device=self._device) for name, table in tables.items()
-            }
+        self.outputs = {"out": Output((len(diffraction.hkl), 2), self.real)}
+        self._anisotropic = len(self.arrays["adp"].shape) == 2
+        #: An image's position and its B or U take this many numbers, and its occupancy one more.
+        self._size = 9 if self._anisotropic else 4
+        self.constants = tables = diffraction._tables(
+            self._anisotropic, wp.dtype_to_numpy(self.real)
         )
-        self._slots, self._padded = len(tables["atom_of_image"]), len(tables["reflection_rows"])
-        images = Scratch(0, self._slots * (self._size + 1) * wp.types.type_size_in_bytes(real))
-        self._fields: dict[str, Any] = {name: name for name in (*_INPUTS, *tables)}
-        self._fields |= {"images": images, "slots": self._slots, "padded": self._padded}
-        self._fields |= {
+        slots = len(tables["atom_of_image"])
+        image_bytes = (self._size + 1) * wp.types.type_size_in_bytes(self.real)
+        self._fields: dict[str, Any] = {name: name for name in (*self.arrays, *tables)} | {
+            "images": Scratch(0, slots * image_bytes),
+            "slots": slots,
+            "padded": len(tables["reflection_rows"]),
             "operations": len(tables["image_maps"]),
             "reflections": len(diffraction.hkl),
         }
 
-    def _sums(self, backward: bool) -> tuple[list[Step], dict[str, Any]]:
-        """The steps that leave partial sums, and the fields that find those."""
-        cuda, size = self._device.is_cuda, self._size
-        owned, others = (self._slots, self._padded) if backward else (self._padded, self._slots)
+    def _partial_sums(self, backward: bool) -> tuple[list[Step], dict[str, Any]]:
+        """Return the steps that leave partial sums, and the fields by which to find those.
+
+        A thread owns some reflections and sums over images, or in the VJP the other way round.
+        """
+        cuda, slots, padded = self.device.is_cuda, self._fields["slots"], self._fields["padded"]
+        owned, summed = (slots, padded) if backward else (padded, slots)
         tiles = owned // kernels.LANES[cuda]
-        items = 8 * one_wave(self._device) if cuda else 64
-        chunks = max(1, min(items // max(tiles, 1), others // kernels.RUN))
-        partials = self._fields["images"].then(8 * chunks * owned * (size + 1 if backward else 2))
+        items = 8 * one_wave(self.device) if cuda else 64
+        chunks = max(1, min(items // max(tiles, 1), summed // kernels.RUN))
+        sums_of_each = self._size + 1 if backward else 2
+        partials = self._fields["images"].then(8 * chunks * owned * sums_of_each)
         fields = self._fields | {"chunks": chunks, "partials": partials}
-        pairs = kernels.pairs_kernel(self.real, size, cuda, backward)
+        if backward:
+            fields["seed"] = "seed"
+        pairs = kernels.pairs_kernel(self.real, self._size, cuda, backward)
         return [
-            Step(kernels.images_kernel(self.real, size), self._slots, fields, self._slots),
-            Step(
-                pairs,
-                tiles * chunks,
-                fields | given(seed="seed" if backward else None),
-                owned * others,
-            ),
+            KernelStep(kernels.images_kernel(self.real, self._size), slots, fields, slots),
+            KernelStep(pairs, tiles * chunks, fields, owned * summed),
         ], fields
 
     def forward(self) -> list[Step]:
-        steps, fields = self._sums(backward=False)
-        size = 2 * fields["reflections"]
-        out = Operand("out", Role.ELEMENT, self.real, flag=Flag.VALUE)
+        steps, fields = self._partial_sums(backward=False)
+        size, stride = 2 * fields["reflections"], 2 * fields["padded"]
         partials, chunks = fields["partials"], fields["chunks"]
-        return [*steps, sum_partials_step(partials, out, size, chunks, False, 2 * self._padded)]
+        total = sum_partials_step(
+            partials, "out", self.real, size, chunks, term_stride=stride, flag=Flag.VALUE
+        )
+        return [*steps, total]
 
-    def backward(self, inputs: Collection[str], add: bool) -> list[Step]:
-        steps, fields = self._sums(backward=True)
-        fields = fields | {gradient_name(name): gradient_name(name) for name in inputs}
-        kernel = kernels.gradients_kernel(self.real, self._size, add)
-        return [*steps, Step(kernel, self._atoms, fields, self._slots)]
+    def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
+        steps, fields = self._partial_sums(backward=True)
+        fields = fields | {gradient_name(name): gradient_name(name) for name in gradients}
+        kernel = kernels.gradients_kernel(self.real, self._size, accumulate)
+        return [*steps, KernelStep(kernel, self.lengths["atoms"], fields, fields["slots"])]
 
-
-def _write(values: Mapping[str, Any]) -> Recipe[Any]:
-    summation = _Summation(values)
-    return pair_recipe(
-        values,
-        summation.variant,
-        _INPUTS,
-        summation.result,
-        summation.scans,
-        summation.forward,
-        summation.backward,
-        constants=summation.constants,
-        guarantee=_GUARANTEE,
-    )
+    def variant(self, selected: Sequence[str]) -> str:
+        return f"{self.real.__name__}/{'U' if self._anisotropic else 'B'}/{'+'.join(selected)}"
 
 
-structure_factors, structure_factors_vjp = operator_pair(
-    "structure_factors",
-    _write,
-    (*_INPUTS, "diffraction"),
-    {},
-    _INPUTS,
-    """Each reflection's structure factor in electrons, as (reflections, 2): real and imaginary.
+@operator(StructureFactors)
+def structure_factors(
+    xyz: Array,
+    adp: Array,
+    occupancies: Array,
+    diffraction: Diffraction,
+    *,
+    out: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    tape: wp.Tape | None = None,
+    validate: bool = True,
+) -> Array:
+    """Compute each reflection's structure factor from an atomic model.
 
-    It is the direct sum over every atom's every symmetry image, and is differentiable in all three
-    arrays. See :doc:`/refinement`.
+    F(h) = Σ occupancy·f(s)·exp(-B·s²)·exp(2πi·h·x), summed directly over every symmetry image of
+    every atom. Here x is fractional, s = sin θ / λ, and f is the element's form factor. With U, the
+    damping is exp(-2π²·qᵀUq) for the scattering vector q. It is differentiable in all three arrays.
+    See :doc:`/refinement`.
 
     Args:
-        xyz: Cartesian positions in Å: ``wp.vec3``, ``wp.vec3d`` or (atoms, 3) floats.
-        adp: Each atom's B, or (atoms, 6) of Cartesian U in the order 11, 22, 33, 12, 13, 23; in Å².
-        occupancies: As in a model file, where an atom on a twofold axis has at most ½.
-        diffraction: A :class:`Diffraction`.
-    """,
-    "refinement",
-    __name__,
-    one_pass=False,
-)
+        xyz: Cartesian positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in
+            float32 or float64. The other arrays have the same float type.
+        adp: The atomic displacement parameters (ADPs) in Å²: each atom's B, or (atoms, 6) of
+            Cartesian U in the order 11, 22, 33, 12, 13, 23.
+        occupancies: One for each atom, as in a model file, where an atom on a twofold axis has at
+            most ½.
+        diffraction: The reflections, the cell, the space group and the atoms' elements.
+        out: Receives the result. It is allocated if it is left out.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+
+    Returns:
+        Structure factors in electrons, as (reflections, 2) floats: the real and the imaginary part.
+    """
+    return call(structure_factors, locals())
+
+
+@vjp_of(structure_factors)
+def structure_factors_vjp(
+    xyz: Array,
+    adp: Array,
+    occupancies: Array,
+    diffraction: Diffraction,
+    *,
+    seed: Array | None = None,
+    out_grad_xyz: Array | None = None,
+    out_grad_adp: Array | None = None,
+    out_grad_occupancies: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    validate: bool = True,
+) -> None:
+    """Compute the vector-Jacobian product (VJP) of :func:`structure_factors`.
+
+    The gradient in each atom's parameter p is Σ (seed_real·∂Re F/∂p + seed_imaginary·∂Im F/∂p) over
+    the reflections, where F(h) = Σ occupancy·f(s)·exp(-B·s²)·exp(2πi·h·x). It overwrites those of
+    the gradients' arrays that are given. See :doc:`/refinement`.
+
+    Args:
+        xyz: Cartesian positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in
+            float32 or float64. The other arrays have the same float type.
+        adp: The atomic displacement parameters (ADPs) in Å²: each atom's B, or (atoms, 6) of
+            Cartesian U in the order 11, 22, 33, 12, 13, 23.
+        occupancies: One for each atom, as in a model file, where an atom on a twofold axis has at
+            most ½.
+        diffraction: The reflections, the cell, the space group and the atoms' elements.
+        seed: The gradient in the result, whose shape and dtype it has: structure factors in
+            electrons, as (reflections, 2) floats: the real and the imaginary part.
+        out_grad_xyz: Receives the gradient in ``xyz``. It has that input's shape and dtype.
+        out_grad_adp: Receives the gradient in ``adp``. It has that input's shape and dtype.
+        out_grad_occupancies: Receives the gradient in ``occupancies``. It has that input's shape
+            and dtype.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+    """
+    return call(structure_factors_vjp, locals())

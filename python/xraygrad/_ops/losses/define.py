@@ -1,26 +1,35 @@
-"""Making an elementwise loss from its value, its derivative and its domains."""
+"""Making a loss operator from a user's value, derivative and domains."""
 
-import dataclasses
 import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias, cast
+from dataclasses import replace
+from inspect import Parameter as Slot
+from inspect import Signature
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import warp as wp
 
-from xraygrad._core.arguments import FLOATS, Array, listing, require_choice
-from xraygrad._core.call import PROTOCOL
-from xraygrad._core.elementwise.elements import BROADCAST, Elements
-from xraygrad._core.elementwise.loss import REDUCTIONS, Loss
-from xraygrad._core.pair import operator_pair
-from xraygrad._core.recipe import CONDITIONED, Recipe, gradient_name
+from xraygrad._core.arguments import Array, listing, require_choice
+from xraygrad._core.call import call
+from xraygrad._core.definition import CALL_KEYWORDS, make_function, operator, vjp_of
+from xraygrad._core.inputs import SWITCH, Choice, Input
+from xraygrad._core.operator import Arguments, gradient_name
+from xraygrad._core.workspace import Workspace
+from xraygrad._ops.losses.operator import (
+    PER_ROW,
+    TRUTH_VALUES,
+    Loss,
+    Paired,
+    Parameter,
+    loss_inputs,
+)
 from xraygrad._util.errors import ContractError
-from xraygrad_kernels.elementwise.program import Role
-from xraygrad_kernels.losses.formula import Signature, condition_formula, loss_formula
-from xraygrad_kernels.runtime.domains import FINITE, Domain, interval
+from xraygrad_kernels.runtime.domains import Domain, interval
+from xraygrad_kernels.runtime.warp_internals import parameter_names
 
 Domains: TypeAlias = Mapping[str, str | tuple[Any, str]]
-_RESERVED = {"weight", "mask", "reduction", "out", "seed", *PROTOCOL}
+_RESERVED = {"weight", "mask", "reduction", "out", "seed", *CALL_KEYWORDS}
 
 
 class LossOperator(Protocol):
@@ -31,125 +40,61 @@ class LossOperator(Protocol):
     def __call__(self, *inputs: Any, **keywords: Any) -> Array: ...
 
 
-def _interval(name: str, text: object) -> Domain:
-    try:
-        return interval(str(text))
-    except ValueError:
-        raise ContractError(
-            f"the domain of {name} must be an interval such as '[0, inf)', not {text!r}"
-        ) from None
+def _read_domains(
+    domains: Domains | Callable[..., Domains], arguments: Sequence[str], switches: Arguments
+) -> dict[str, Any]:
+    """Return each argument's rule under these switches: a Domain, a condition or "bool"."""
+    rules: dict[str, Any] = dict(domains(**switches) if callable(domains) else domains)
+    for name, rule in rules.items():
+        if name not in arguments:
+            raise ContractError(f"domains names {name!r}, which is not {listing(arguments)}")
+        if rule != "bool" and not isinstance(rule, tuple):
+            try:
+                rules[name] = interval(str(rule))
+            except ValueError:
+                raise ContractError(
+                    f"the domain of {name} must be an interval such as '[0, inf)', not {rule!r}"
+                ) from None
+    return rules
+
+
+class _UsersLoss(Loss):
+    """A loss whose domains are as :func:`define_loss` takes them."""
+
+    domains: ClassVar[Any]
+
+    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
+        super().__init__(arguments, workspace)
+        names = parameter_names(self.functions[0])
+        self._rules = _read_domains(type(self).domains, names, self._switches)
+
+    def domain(self, name: str) -> Domain | None:
+        rule = self._rules.get(name)
+        return rule if isinstance(rule, Domain) else super().domain(name)
+
+    def conditions(self) -> Mapping[str, tuple[Any, str]]:
+        return {k: rule for k, rule in self._rules.items() if not isinstance(rule, Domain | str)}
 
 
 def _argument_names(role: str, function: object) -> tuple[str, ...]:
     if not isinstance(function, wp.Function):
         raise ContractError(f"{role} must be a function decorated with @wp.func, not {function!r}")
-    return tuple(function.input_types)
+    return parameter_names(function)
 
 
-def _require_type(name: str, function: Any, elements: Elements) -> None:
-    """Refuse a function that is written only for types other than the arithmetic's."""
-    overloads = [*function.user_overloads.values(), *function.user_templates.values()]
-    firsts = (next(iter(overload.input_types.values())) for overload in overloads)
-    kinds = {wp.float32 if kind is float else kind for kind in firsts}
-    if kinds <= set(FLOATS) and elements.real not in kinds:
-        raise ContractError(
-            f"{name} computes {elements.dtype.__name__} input in {elements.real.__name__}, "
-            f"which {function.key} does not take: annotate its arguments as wp.Float"
+def _public_function(
+    name: str, module: str, doc: str, positional: Sequence[str], defaults: Arguments
+) -> Any:
+    slots = [
+        Slot(
+            key,
+            Slot.POSITIONAL_OR_KEYWORD if key in positional else Slot.KEYWORD_ONLY,
+            default=defaults.get(key, Slot.empty),
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class _LossDefinition:
-    """The arguments of :func:`define_loss`, and the recipes that follow from them."""
-
-    name: str
-    functions: tuple[Any, Any]
-    arguments: tuple[str, ...]
-    parameters: Mapping[str, Any]
-    domains: Domains | Callable[..., Domains]
-    differentiable: tuple[str, ...]
-    reductions: tuple[str, ...]
-    error_bound: str
-
-    @property
-    def switches(self) -> tuple[str, ...]:
-        return tuple(k for k in self.arguments if isinstance(self.parameters.get(k), bool))
-
-    @property
-    def flags(self) -> tuple[str, ...]:
-        declared = self.domains
-        if callable(declared):
-            declared = declared(**{name: self.parameters[name] for name in self.switches})
-        return tuple(name for name, rule in declared.items() if rule == "bool")
-
-    def _domains(self, values: Mapping[str, Any]) -> tuple[dict[str, Domain], dict[str, Any]]:
-        """Each argument's interval, and the conditions that involve several arguments."""
-        switches = {name: values[name] for name in self.switches}
-        for name, value in switches.items():
-            require_choice(name, value, (True, False))
-        declared = self.domains(**switches) if callable(self.domains) else self.domains
-        for name in declared.keys() - self.arguments:
-            raise ContractError(f"domains names {name!r}, which is not {listing(self.arguments)}")
-        joint = {name: rule for name, rule in declared.items() if isinstance(rule, tuple)}
-        intervals = {
-            k: _interval(k, text) for k, text in declared.items() if k not in (*joint, *self.flags)
-        }
-        return dict.fromkeys(self.arguments, FINITE) | intervals, joint
-
-    def _elements(self, values: Mapping[str, Any], domains: Mapping[str, Domain]) -> Elements:
-        first, *others = (name for name in self.arguments if name not in self.parameters)
-        elements = Elements(first, values[first], domains[first], values["workspace"], FLOATS)
-        either = (elements.dtype, elements.real)
-        for name in others[:1]:
-            elements.add(name, values[name], domains[name])
-        for name in others[1:]:
-            roles = (Role.SCALAR, Role.ELEMENT, Role.LEADING)
-            if name in self.flags:
-                elements.add_flags(name, values[name])
-            else:
-                elements.add(name, values[name], domains[name], roles, leading_axes=-1)
-        for name, default in self.parameters.items():
-            if isinstance(default, bool):
-                elements.switches += [name] * values[name]
-            elif isinstance(default, tuple) and values[name] is None:
-                elements.add_derived(name, default[0], default[1], values[default[1]])
-            else:
-                elements.add(name, values[name], domains[name], (Role.SCALAR, *BROADCAST), either)
-        if values["weight"] is not None:
-            elements.add("weight", values["weight"], FINITE, BROADCAST, either)
-        elements.add_mask(values["mask"])
-        return elements
-
-    def loss(self, values: Mapping[str, Any]) -> Loss:
-        domains, joint = self._domains(values)
-        elements = self._elements(values, domains)
-        reals = tuple(name for name in self.arguments if name not in self.switches)
-        signature = Signature(reals, tuple(values[name] for name in self.switches), elements.real)
-        for name, (function, rule) in joint.items():
-            elements.require_positive(condition_formula(function, signature, name), rule)
-        for function in self.functions:
-            _require_type(self.name, function, elements)
-        results = ("out", *map(gradient_name, self.differentiable))
-        weighted = "weight" in elements.operands
-        formula = loss_formula(self.name, self.functions, signature, results, weighted)
-        return Loss(elements, formula, values["reduction"], self.reductions)
-
-    def operators(self, positional: Sequence[str], doc: str, module: str) -> tuple[Any, Any]:
-        """The loss and its VJP."""
-        defaults = {k: None if isinstance(v, tuple) else v for k, v in self.parameters.items()}
-        defaults |= {"weight": None, "mask": None, "reduction": self.reductions[0]}
-        leading = [k for k in self.arguments if k not in self.parameters] + list(positional)
-
-        def write(values: Mapping[str, Any]) -> Recipe[Any]:
-            loss = self.loss(values)
-            gradients = {k: values[gradient_name(k)] for k in self.differentiable}
-            make, value = (loss.vjp, "seed") if "seed" in values else (loss.forward, "out")
-            guarantee = CONDITIONED._replace(error_bound=self.error_bound)
-            return dataclasses.replace(make(values[value], gradients), guarantee=guarantee)
-
-        return operator_pair(
-            self.name, write, leading, defaults, self.differentiable, doc, "losses", module
-        )
+        for key in dict.fromkeys([*positional, *defaults])
+    ]
+    made = make_function(name, module, doc, Signature(slots), lambda given: call(made, given))
+    return made
 
 
 def define_loss(
@@ -202,34 +147,52 @@ def define_loss(
         require_choice("parameter", key, arguments)
         if not isinstance(default, numbers.Real | tuple):
             raise ContractError(f"the default of {key} must be a number or a bool, not {default!r}")
-    inputs = [k for k in arguments if k not in defaults]
-    wanted = tuple(inputs if differentiable is None else differentiable)
+    data = [k for k in arguments if k not in defaults]
+    wanted = tuple(data if differentiable is None else differentiable)
     if not wanted or not reductions:
         raise ContractError("a loss needs at least one differentiable input and one reduction")
     for what, names, choices in (
-        ("differentiable", wanted, inputs),
-        ("reduction", reductions, REDUCTIONS),
+        ("differentiable", wanted, data),
+        ("reduction", reductions, ("none", "sum", "mean", "batchmean")),
         ("positional", positional, [*defaults, "weight", "mask", "reduction"]),
     ):
         for key in names:
             require_choice(what, key, choices)
-    definition = _LossDefinition(
-        name,
-        (value, derivative),
-        arguments,
-        defaults,
-        domains or {},
-        wanted,
-        tuple(reductions),
-        error_bound,
-    )
-    if definition.switches != arguments[len(arguments) - len(definition.switches) :]:
-        raise ContractError(f"value must take its switches, {definition.switches}, last")
-    definition._domains(defaults)
-    for key in definition.flags:
-        require_choice("bool input", key, [k for k in inputs[2:] if k not in wanted] or [None])
-    module = sys._getframe(1).f_globals.get("__name__", __name__)
-    loss, _ = definition.operators(positional, doc or value.__doc__ or "", module)
-    loss._definition.paired = tuple(inputs)
-    loss._definition.flags = ("mask", *definition.flags)
-    return cast(LossOperator, loss)
+    switches = {k: defaults[k] for k in arguments if isinstance(defaults.get(k), bool)}
+    if tuple(switches) != arguments[len(arguments) - len(switches) :]:
+        raise ContractError(f"value must take its switches, {tuple(switches)}, last")
+    rules = _read_domains(domains or {}, arguments, switches)
+
+    inputs: dict[str, Input | Choice] = {}
+    for key in data:
+        inputs[key] = replace(
+            Paired() if key in data[:2] else PER_ROW, differentiable=key in wanted
+        )
+    for key, default in defaults.items():
+        if isinstance(default, tuple):
+            inputs[key], defaults[key] = Parameter(optional=True, default_from=default), None
+        else:
+            inputs[key] = SWITCH if key in switches else Parameter()
+    for key in (k for k, rule in rules.items() if rule == "bool"):
+        require_choice("bool input", key, [k for k in data[2:] if k not in wanted] or [None])
+        inputs[key] = TRUTH_VALUES
+    declarations = {
+        "functions": (value, derivative),
+        "inputs": loss_inputs(reductions, **inputs),
+        "derivative_order": wanted,
+        "domains": domains or {},
+        "error_bound": error_bound,
+    }
+
+    module, leading = sys._getframe(1).f_globals.get("__name__", __name__), [*data, *positional]
+    defaults |= {"weight": None, "mask": None, "reduction": reductions[0]}
+    gradients = dict.fromkeys(map(gradient_name, wanted))
+    keywords = defaults | {"out": None} | gradients | CALL_KEYWORDS
+    loss = _public_function(name, module, doc or value.__doc__ or "", leading, keywords)
+    operator(type(name, (_UsersLoss,), declarations))(loss)
+    keywords = defaults | {"seed": None} | gradients | CALL_KEYWORDS
+    del keywords["tape"]
+    vjp_doc = f"Compute the VJP of {name}, for a ``seed`` like its result. See :doc:`/losses`."
+    vjp_of(loss)(_public_function(f"{name}_vjp", module, vjp_doc, leading, keywords))
+    loss.vjp.__qualname__ = f"{name}.vjp"  # This is how pickle finds it.
+    return loss

@@ -1,136 +1,539 @@
-"""The built-in losses: each is a formula, its derivative, its domains and its docstring."""
+"""Losses on the difference between a prediction and a measurement."""
 
-from typing import Any
+from dataclasses import replace
 
-from xraygrad._core.recipe import CONDITIONED
-from xraygrad._ops.losses.define import LossOperator, define_loss
-from xraygrad._ops.losses.sigma_floor import sigma_floor
-from xraygrad_kernels.losses import probability, regression, rice
+import warp as wp
+
+from xraygrad._core.arguments import Array
+from xraygrad._core.call import call
+from xraygrad._core.definition import operator, vjp_of
+from xraygrad._core.inputs import SWITCH
+from xraygrad._core.workspace import Workspace
+from xraygrad._ops.losses.operator import (
+    PER_ROW,
+    Loss,
+    Paired,
+    Parameter,
+    loss_inputs,
+)
+from xraygrad_kernels.losses import regression as kernels
+from xraygrad_kernels.runtime.domains import NON_NEGATIVE, POSITIVE
 
 
-def _built_in(
-    kernels: Any, name: str, doc: str, chapter: str = "losses", **options: Any
-) -> LossOperator:
-    value, slopes = getattr(kernels, name), getattr(kernels, f"{name}_derivatives")
-    options |= {"doc": f"{doc}\n\nSee :doc:`/{chapter}`.", "error_bound": CONDITIONED.error_bound}
-    return define_loss(name, value, slopes, **options)
+class Mse(Loss):
+    functions = kernels.mse, kernels.mse_derivatives
+    inputs = loss_inputs(input=Paired(), target=Paired())
 
 
-mse = _built_in(regression, "mse", "The squared error, (input - target)².")
+class L1(Loss):
+    functions = kernels.l1, kernels.l1_derivatives
+    inputs = loss_inputs(input=Paired(), target=Paired())
 
-l1 = _built_in(regression, "l1", "The size of input - target. Where they are equal, slope 0.")
 
 # region book:huber
-huber = _built_in(
-    regression,
-    "huber",
-    "½d² up to a size of ``delta``, then straight on at that slope; d = input - target.",
-    parameters={"delta": 1.0},
-    domains={"delta": "(0, inf)"},
-)
-# endregion book:huber
+class Huber(Loss):
+    functions = kernels.huber, kernels.huber_derivatives
+    inputs = loss_inputs(input=Paired(), target=Paired(), delta=Parameter(domain=POSITIVE))
+    # endregion book:huber
 
-smooth_l1 = _built_in(
-    regression,
-    "smooth_l1",
-    "½d²/beta up to a size of ``beta``, then straight on at slope 1; d = input - target.",
-    parameters={"beta": 1.0},
-    domains={"beta": "(0, inf)"},
-)
 
-gaussian_nll = _built_in(
-    regression,
-    "gaussian_nll",
-    "½(log v + (input - target)²/v) with v = max(var, eps), plus ½log 2π if ``full``.\n\n"
-    "``var`` has the input's shape, or that shape with its last axis dropped or of length 1, or is "
-    "a number. Its gradient is taken at v, so a variance below ``eps`` can still recover.",
-    parameters={"full": False, "eps": 1e-6},
-    domains={"var": "[0, inf)", "eps": "[0, inf)"},
-)
+class SmoothL1(Loss):
+    functions = kernels.smooth_l1, kernels.smooth_l1_derivatives
+    inputs = loss_inputs(input=Paired(), target=Paired(), beta=Parameter(domain=POSITIVE))
 
-gaussian_xray_nll = _built_in(
-    regression,
-    "gaussian_xray_nll",
-    "½((f_obs - f_calc)/s)² + log s + ½log 2π, with s = max(sigma, sigma_floor).\n\n"
-    "Only ``f_calc`` is differentiable. The floor is a number or a one-element array; by default "
-    "each call computes :func:`sigma_floor` of all the sigmas, masked or not.",
-    parameters={"sigma_floor": (sigma_floor, "sigma")},
-    domains={
-        "sigma": (regression.floored_sigma, "positive, as the floor is not: mask it out"),
-        "sigma_floor": "[0, inf)",
-    },
-    differentiable=["f_calc"],
-    reductions=["sum", "mean", "none"],
-    positional=["mask"],
-)
 
-bce = _built_in(
-    probability,
-    "bce",
-    "Binary cross-entropy of probabilities: -target·log p - (1 - target)·log q.\n\n"
-    "p = input and q = 1 - input are each clamped to [eps, 1 - eps], in the gradient too.",
-    parameters={"eps": 1e-7},
-    domains={"input": "[0, 1]", "target": "[0, 1]", "eps": "(0, 0.5]"},
-)
+class GaussianNll(Loss):
+    functions = kernels.gaussian_nll, kernels.gaussian_nll_derivatives
+    inputs = loss_inputs(
+        input=Paired(),
+        target=Paired(),
+        var=replace(PER_ROW, domain=NON_NEGATIVE),
+        eps=Parameter(domain=NON_NEGATIVE),
+        full=SWITCH,
+    )
 
-bce_with_logits = _built_in(
-    probability,
-    "bce_with_logits",
-    "pos_weight·target·softplus(-input) + (1 - target)·softplus(input).\n\n"
-    "The input may be infinite. ``pos_weight`` is a number or has the input's trailing shape.",
-    parameters={"pos_weight": 1.0},
-    domains={"input": "[-inf, inf]", "target": "[0, 1]", "pos_weight": "[0, inf)"},
-)
 
-soft_margin = _built_in(probability, "soft_margin", "softplus(-target·input), for labels of ±1.")
+@operator(Mse)
+def mse(
+    input: Array,
+    target: Array,
+    *,
+    weight: Array | None = None,
+    mask: Array | None = None,
+    reduction: str = "mean",
+    out: Array | None = None,
+    out_grad_input: Array | None = None,
+    out_grad_target: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    tape: wp.Tape | None = None,
+    validate: bool = True,
+) -> Array:
+    """Compute the squared error, the loss for Gaussian noise of one variance.
 
-kl_div = _built_in(
-    probability,
-    "kl_div",
-    "target·(log target - input) for log-probabilities ``input``, and 0 where target ≤ 0.\n\n"
-    "With ``log_target``, the target is a logarithm too. The input may be -inf. The reduction "
-    '``"batchmean"`` divides the sum by the length of the first axis.',
-    parameters={"log_target": False},
-    domains={"input": "[-inf, inf)"},
-    reductions=["mean", "sum", "none", "batchmean"],
-)
+    Each element gives (input - target)². See :doc:`/losses`.
 
-poisson_nll = _built_in(
-    probability,
-    "poisson_nll",
-    "e^input - target·input, or without ``log_input``, input - target·log(input + eps).\n\n"
-    "``full`` adds Stirling's approximation of log(target!) where the target is above 1.",
-    parameters={"log_input": True, "full": False, "eps": 1e-8},
-    domains=lambda log_input, full: {
-        "input": "(-inf, inf)" if log_input else "[0, inf)",
-        "target": "[0, inf)",
-        "eps": "[0, inf)",
-    },
-)
+    Args:
+        input: The prediction. float16, bfloat16, float32 or float64, of any shape.
+        target: The measurement, in the same unit. It has the shape and dtype of ``input``.
+        weight: Multiplies each element, and gets no gradient. It has the shape of ``input``, a
+            trailing part of that shape, or one element.
+        mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
+            exactly 0, whatever they hold.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        out: Receives the result. It is allocated if it is left out.
+        out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
+            like that input, but may be float32 for a half type.
+        out_grad_target: Receives the gradient in ``target``, from the same pass as the result. It
+            is like that input, but may be float32 for a half type.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
 
-rice_xray_nll = _built_in(
-    rice,
-    "rice_xray_nll",
-    "The negative log-likelihood of the amplitude ``f_obs``, whose structure factor is that of the "
-    "model, of amplitude ``f_calc``, plus a Gaussian error of this ``variance``.\n\n"
-    "``centric`` is bool or uint8, and true where symmetry confines that error to a line. The "
-    "acentric density is 0 at ``f_obs`` = 0, so there its factor ``f_obs`` is left out.",
-    chapter="refinement",
-    domains={"f_obs": "[0, inf)", "f_calc": "[0, inf)", "variance": "(0, inf)", "centric": "bool"},
-    differentiable=["f_calc", "variance"],
-    reductions=["sum", "mean", "none"],
-    positional=["mask"],
-)
+    Returns:
+        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
+        ``reduction="none"`` an array like ``input``.
+    """
+    return call(mse, locals())
 
-mse_vjp = mse.vjp
-rice_xray_nll_vjp = rice_xray_nll.vjp
-l1_vjp = l1.vjp
-huber_vjp = huber.vjp
-smooth_l1_vjp = smooth_l1.vjp
-gaussian_nll_vjp = gaussian_nll.vjp
-gaussian_xray_nll_vjp = gaussian_xray_nll.vjp
-bce_vjp = bce.vjp
-bce_with_logits_vjp = bce_with_logits.vjp
-soft_margin_vjp = soft_margin.vjp
-kl_div_vjp = kl_div.vjp
-poisson_nll_vjp = poisson_nll.vjp
+
+@vjp_of(mse)
+def mse_vjp(
+    input: Array,
+    target: Array,
+    *,
+    weight: Array | None = None,
+    mask: Array | None = None,
+    reduction: str = "mean",
+    seed: Array | None = None,
+    out_grad_input: Array | None = None,
+    out_grad_target: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    validate: bool = True,
+) -> None:
+    """Compute the vector-Jacobian product (VJP) of :func:`mse`.
+
+    Each element of that loss gives (input - target)². Its derivative in ``input`` is 2·(input -
+    target), and that in ``target`` is its negative. It overwrites those of the gradients' arrays
+    that are given. See :doc:`/losses`.
+
+    Args:
+        input: The prediction. float16, bfloat16, float32 or float64, of any shape.
+        target: The measurement, in the same unit. It has the shape and dtype of ``input``.
+        weight: Multiplies each element, and gets no gradient. It has the shape of ``input``, a
+            trailing part of that shape, or one element.
+        mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
+            exactly 0, whatever they hold.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        seed: The gradient in the result, whose shape and dtype it has: one element, which is
+            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
+            an array like ``input``.
+        out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
+            float32 for a half type.
+        out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
+            float32 for a half type.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+    """
+    return call(mse_vjp, locals())
+
+
+@operator(L1)
+def l1(
+    input: Array,
+    target: Array,
+    *,
+    weight: Array | None = None,
+    mask: Array | None = None,
+    reduction: str = "mean",
+    out: Array | None = None,
+    out_grad_input: Array | None = None,
+    out_grad_target: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    tape: wp.Tape | None = None,
+    validate: bool = True,
+) -> Array:
+    """Compute the absolute error, a loss for noise with heavy tails.
+
+    Each element gives abs(input - target). Where the two are equal, the gradient is 0. See
+    :doc:`/losses`.
+
+    Args:
+        input: The prediction. float16, bfloat16, float32 or float64, of any shape.
+        target: The measurement, in the same unit. It has the shape and dtype of ``input``.
+        weight: Multiplies each element, and gets no gradient. It has the shape of ``input``, a
+            trailing part of that shape, or one element.
+        mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
+            exactly 0, whatever they hold.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        out: Receives the result. It is allocated if it is left out.
+        out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
+            like that input, but may be float32 for a half type.
+        out_grad_target: Receives the gradient in ``target``, from the same pass as the result. It
+            is like that input, but may be float32 for a half type.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+
+    Returns:
+        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
+        ``reduction="none"`` an array like ``input``.
+    """
+    return call(l1, locals())
+
+
+@vjp_of(l1)
+def l1_vjp(
+    input: Array,
+    target: Array,
+    *,
+    weight: Array | None = None,
+    mask: Array | None = None,
+    reduction: str = "mean",
+    seed: Array | None = None,
+    out_grad_input: Array | None = None,
+    out_grad_target: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    validate: bool = True,
+) -> None:
+    """Compute the vector-Jacobian product (VJP) of :func:`l1`.
+
+    Each element of that loss gives abs(input - target). Its derivative in ``input`` is the sign of
+    input - target, or 0 where they are equal, and that in ``target`` is its negative. It overwrites
+    those of the gradients' arrays that are given. See :doc:`/losses`.
+
+    Args:
+        input: The prediction. float16, bfloat16, float32 or float64, of any shape.
+        target: The measurement, in the same unit. It has the shape and dtype of ``input``.
+        weight: Multiplies each element, and gets no gradient. It has the shape of ``input``, a
+            trailing part of that shape, or one element.
+        mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
+            exactly 0, whatever they hold.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        seed: The gradient in the result, whose shape and dtype it has: one element, which is
+            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
+            an array like ``input``.
+        out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
+            float32 for a half type.
+        out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
+            float32 for a half type.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+    """
+    return call(l1_vjp, locals())
+
+
+@operator(Huber)
+def huber(
+    input: Array,
+    target: Array,
+    *,
+    delta: float | Array = 1.0,
+    weight: Array | None = None,
+    mask: Array | None = None,
+    reduction: str = "mean",
+    out: Array | None = None,
+    out_grad_input: Array | None = None,
+    out_grad_target: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    tape: wp.Tape | None = None,
+    validate: bool = True,
+) -> Array:
+    """Compute Huber's loss, which is the squared error for all but outliers.
+
+    Each element gives ½d² if abs(d) is at most ``delta``, and delta·(abs(d) - ½·delta) otherwise,
+    with d = input - target. See :doc:`/losses`.
+
+    Args:
+        input: The prediction. float16, bfloat16, float32 or float64, of any shape.
+        target: The measurement, in the same unit. It has the shape and dtype of ``input``.
+        delta: The threshold, in the data's unit; positive. A number, or an array shaped as
+            ``weight`` may be.
+        weight: Multiplies each element, and gets no gradient. It has the shape of ``input``, a
+            trailing part of that shape, or one element.
+        mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
+            exactly 0, whatever they hold.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        out: Receives the result. It is allocated if it is left out.
+        out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
+            like that input, but may be float32 for a half type.
+        out_grad_target: Receives the gradient in ``target``, from the same pass as the result. It
+            is like that input, but may be float32 for a half type.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+
+    Returns:
+        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
+        ``reduction="none"`` an array like ``input``.
+
+    References:
+        P. J. Huber, Ann. Math. Statist. 35 (1964) 73.
+    """
+    return call(huber, locals())
+
+
+@vjp_of(huber)
+def huber_vjp(
+    input: Array,
+    target: Array,
+    *,
+    delta: float | Array = 1.0,
+    weight: Array | None = None,
+    mask: Array | None = None,
+    reduction: str = "mean",
+    seed: Array | None = None,
+    out_grad_input: Array | None = None,
+    out_grad_target: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    validate: bool = True,
+) -> None:
+    """Compute the vector-Jacobian product (VJP) of :func:`huber`.
+
+    Each element of that loss gives ½d² if abs(d) is at most ``delta``, and delta·(abs(d) - ½·delta)
+    otherwise, with d = input - target. Its derivative in ``input`` is d clamped to ±delta, and that
+    in ``target`` is its negative. It overwrites those of the gradients' arrays that are given. See
+    :doc:`/losses`.
+
+    Args:
+        input: The prediction. float16, bfloat16, float32 or float64, of any shape.
+        target: The measurement, in the same unit. It has the shape and dtype of ``input``.
+        delta: The threshold, in the data's unit; positive. A number, or an array shaped as
+            ``weight`` may be.
+        weight: Multiplies each element, and gets no gradient. It has the shape of ``input``, a
+            trailing part of that shape, or one element.
+        mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
+            exactly 0, whatever they hold.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        seed: The gradient in the result, whose shape and dtype it has: one element, which is
+            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
+            an array like ``input``.
+        out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
+            float32 for a half type.
+        out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
+            float32 for a half type.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+    """
+    return call(huber_vjp, locals())
+
+
+@operator(SmoothL1)
+def smooth_l1(
+    input: Array,
+    target: Array,
+    *,
+    beta: float | Array = 1.0,
+    weight: Array | None = None,
+    mask: Array | None = None,
+    reduction: str = "mean",
+    out: Array | None = None,
+    out_grad_input: Array | None = None,
+    out_grad_target: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    tape: wp.Tape | None = None,
+    validate: bool = True,
+) -> Array:
+    """Compute the absolute error with its kink rounded off, which is Huber's loss over beta.
+
+    Each element gives ½d²/beta if abs(d) is at most ``beta``, and abs(d) - ½·beta otherwise, with d
+    = input - target. See :doc:`/losses`.
+
+    Args:
+        input: The prediction. float16, bfloat16, float32 or float64, of any shape.
+        target: The measurement, in the same unit. It has the shape and dtype of ``input``.
+        beta: The threshold, in the data's unit; positive. A number, or an array shaped as
+            ``weight`` may be.
+        weight: Multiplies each element, and gets no gradient. It has the shape of ``input``, a
+            trailing part of that shape, or one element.
+        mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
+            exactly 0, whatever they hold.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        out: Receives the result. It is allocated if it is left out.
+        out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
+            like that input, but may be float32 for a half type.
+        out_grad_target: Receives the gradient in ``target``, from the same pass as the result. It
+            is like that input, but may be float32 for a half type.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+
+    Returns:
+        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
+        ``reduction="none"`` an array like ``input``.
+    """
+    return call(smooth_l1, locals())
+
+
+@vjp_of(smooth_l1)
+def smooth_l1_vjp(
+    input: Array,
+    target: Array,
+    *,
+    beta: float | Array = 1.0,
+    weight: Array | None = None,
+    mask: Array | None = None,
+    reduction: str = "mean",
+    seed: Array | None = None,
+    out_grad_input: Array | None = None,
+    out_grad_target: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    validate: bool = True,
+) -> None:
+    """Compute the vector-Jacobian product (VJP) of :func:`smooth_l1`.
+
+    Each element of that loss gives ½d²/beta if abs(d) is at most ``beta``, and abs(d) - ½·beta
+    otherwise, with d = input - target. Its derivative in ``input`` is d/beta clamped to ±1, and
+    that in ``target`` is its negative. It overwrites those of the gradients' arrays that are given.
+    See :doc:`/losses`.
+
+    Args:
+        input: The prediction. float16, bfloat16, float32 or float64, of any shape.
+        target: The measurement, in the same unit. It has the shape and dtype of ``input``.
+        beta: The threshold, in the data's unit; positive. A number, or an array shaped as
+            ``weight`` may be.
+        weight: Multiplies each element, and gets no gradient. It has the shape of ``input``, a
+            trailing part of that shape, or one element.
+        mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
+            exactly 0, whatever they hold.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        seed: The gradient in the result, whose shape and dtype it has: one element, which is
+            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
+            an array like ``input``.
+        out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
+            float32 for a half type.
+        out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
+            float32 for a half type.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+    """
+    return call(smooth_l1_vjp, locals())
+
+
+@operator(GaussianNll)
+def gaussian_nll(
+    input: Array,
+    target: Array,
+    var: float | Array,
+    *,
+    full: bool = False,
+    eps: float | Array = 1e-6,
+    weight: Array | None = None,
+    mask: Array | None = None,
+    reduction: str = "mean",
+    out: Array | None = None,
+    out_grad_input: Array | None = None,
+    out_grad_target: Array | None = None,
+    out_grad_var: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    tape: wp.Tape | None = None,
+    validate: bool = True,
+) -> Array:
+    """Compute the negative log-likelihood of Gaussian noise, with variances known or fitted.
+
+    Each element gives ½(log v + d²/v), with d = input - target and v = max(var, eps). The gradient
+    in ``var`` is taken at v, so that a variance below ``eps`` can still recover. See
+    :doc:`/losses`.
+
+    Args:
+        input: The prediction. float16, bfloat16, float32 or float64, of any shape.
+        target: The measurement, in the same unit. It has the shape and dtype of ``input``.
+        var: The variance, in the square of that unit; non-negative. A number, or an array of one
+            element, of the shape of ``input``, or of that shape with its last axis dropped or of
+            length 1.
+        full: Whether to add the constant ½log 2π.
+        eps: The least variance that is used; non-negative. A number, or an array shaped as
+            ``weight`` may be.
+        weight: Multiplies each element, and gets no gradient. It has the shape of ``input``, a
+            trailing part of that shape, or one element.
+        mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
+            exactly 0, whatever they hold.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        out: Receives the result. It is allocated if it is left out.
+        out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
+            like that input, but may be float32 for a half type.
+        out_grad_target: Receives the gradient in ``target``, from the same pass as the result. It
+            is like that input, but may be float32 for a half type.
+        out_grad_var: Receives the gradient in ``var``, from the same pass as the result. It is like
+            that input, but may be float32 for a half type.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+
+    Returns:
+        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
+        ``reduction="none"`` an array like ``input``.
+    """
+    return call(gaussian_nll, locals())
+
+
+@vjp_of(gaussian_nll)
+def gaussian_nll_vjp(
+    input: Array,
+    target: Array,
+    var: float | Array,
+    *,
+    full: bool = False,
+    eps: float | Array = 1e-6,
+    weight: Array | None = None,
+    mask: Array | None = None,
+    reduction: str = "mean",
+    seed: Array | None = None,
+    out_grad_input: Array | None = None,
+    out_grad_target: Array | None = None,
+    out_grad_var: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    validate: bool = True,
+) -> None:
+    """Compute the vector-Jacobian product (VJP) of :func:`gaussian_nll`.
+
+    Each element of that loss gives ½(log v + d²/v), with d = input - target and v = max(var, eps).
+    Its derivative in ``input`` is d/v, and that in ``target`` is its negative. That in ``var`` is
+    ½(1/v - d²/v²). It overwrites those of the gradients' arrays that are given. See :doc:`/losses`.
+
+    Args:
+        input: The prediction. float16, bfloat16, float32 or float64, of any shape.
+        target: The measurement, in the same unit. It has the shape and dtype of ``input``.
+        var: The variance, in the square of that unit; non-negative. A number, or an array of one
+            element, of the shape of ``input``, or of that shape with its last axis dropped or of
+            length 1.
+        full: Whether to add the constant ½log 2π.
+        eps: The least variance that is used; non-negative. A number, or an array shaped as
+            ``weight`` may be.
+        weight: Multiplies each element, and gets no gradient. It has the shape of ``input``, a
+            trailing part of that shape, or one element.
+        mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
+            exactly 0, whatever they hold.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        seed: The gradient in the result, whose shape and dtype it has: one element, which is
+            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
+            an array like ``input``.
+        out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
+            float32 for a half type.
+        out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
+            float32 for a half type.
+        out_grad_var: Receives the gradient in ``var``. It is like that input, but may be float32
+            for a half type.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+    """
+    return call(gaussian_nll_vjp, locals())

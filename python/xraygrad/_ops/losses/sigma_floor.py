@@ -1,42 +1,56 @@
 """The floor under measured sigmas: a tenth of their median."""
 
-from operator import itemgetter
-
 import warp as wp
 
-from xraygrad._core.arguments import FLOATS, Array, arithmetic_type, reduced_type, require_array
-from xraygrad._core.call import operator
-from xraygrad._core.elementwise.grid import HEADER
-from xraygrad._core.recipe import CONDITIONED, Layout, Recipe, Step
+from xraygrad._core.arguments import FLOATS, Array
+from xraygrad._core.call import call
+from xraygrad._core.definition import operator
+from xraygrad._core.inputs import Input
+from xraygrad._core.launch import KernelStep
+from xraygrad._core.operator import Arguments, Gradients, Operator, Output
+from xraygrad._core.steps import HEADER, Step
 from xraygrad._core.workspace import Workspace
 from xraygrad_kernels.losses import median
-from xraygrad_kernels.runtime.build import DType
 
-#: Below this size, one block is done before the host could launch the passes of many.
-_LONE_SIZE = 2**16
-
-
-def _steps(sigma: Array, dtype: DType) -> list[Step]:
-    device, size = wp.get_device(sigma.device), sigma.size
-    state = {"state": HEADER.then(median.STATE_BYTES)}
-    fields = state | {"values": "sigma", "size": size, "out": "out", "scale": 0.1}
-    if size < _LONE_SIZE:
-        items = median.SINGLE_BLOCK_THREADS if device.is_cuda else 1
-        return [Step(median.single_block_kernel(sigma.dtype, dtype), items, fields, size, items)]
-    # Every block adds a histogram to the common one, so few blocks do much each.
-    if device.is_cuda:
-        items = median.PASS_THREADS * min(size // 2048 + 1, 8 * device.sm_count)
-    else:
-        items = min(size // 2**16 + 1, 256)
-    kernel = median.pass_kernel(sigma.dtype, dtype)
-    passes = [
-        Step(kernel, items, fields | {"known": known}, size, median.PASS_THREADS)
-        for known in range(0, 64 if sigma.dtype is wp.float64 else 32, median.DIGIT_BITS)
-    ]
-    return [Step(median.clear_kernel(), median.STATE_BYTES // 4, state, 0), *passes]
+#: Below this size, one block is done before the host could launch the passes of many blocks.
+_SINGLE_BLOCK_SIZE = 2**16
 
 
-@operator()
+class SigmaFloor(Operator):
+    """The median is found by radix selection, a few bits in each pass."""
+
+    inputs = {"sigma": Input(domain=None)}
+    float_types = FLOATS
+    error_bound = "the median is exact; its tenth, within 1 ULP"
+
+    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
+        super().__init__(arguments, workspace)
+        self.outputs = {"out": Output((1,), self.real, total=True)}
+
+    def forward(self) -> list[Step]:
+        size, dtypes = self.arrays["sigma"].size, (self.dtype, self.outputs["out"].dtype)
+        state = {"state": HEADER.then(median.STATE_BYTES)}
+        fields = state | {"values": "sigma", "size": size, "out": "out", "scale": 0.1}
+        if size < _SINGLE_BLOCK_SIZE:
+            items = median.SINGLE_BLOCK_THREADS if self.device.is_cuda else 1
+            return [KernelStep(median.single_block_kernel(*dtypes), items, fields, size, items)]
+        # Every block adds its histogram to the common one, so there are few blocks.
+        if self.device.is_cuda:
+            items = median.PASS_THREADS * min(size // 2048 + 1, 8 * self.device.sm_count)
+        else:
+            items = min(size // 2**16 + 1, 256)
+        kernel = median.pass_kernel(*dtypes)
+        passes = [
+            KernelStep(kernel, items, fields | {"known": known}, size, median.PASS_THREADS)
+            for known in range(0, 64 if self.dtype is wp.float64 else 32, median.DIGIT_BITS)
+        ]
+        return [KernelStep(median.clear_kernel(), median.STATE_BYTES // 4, state, 0), *passes]
+
+    def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
+        return []  # No input is differentiable.
+
+
+@operator(SigmaFloor)
 def sigma_floor(
     sigma: Array,
     *,
@@ -45,21 +59,22 @@ def sigma_floor(
     stream: wp.Stream | None = None,
     tape: wp.Tape | None = None,
     validate: bool = True,
-) -> Recipe[Array]:
-    """0.1 × the lower median of the finite values in ``sigma``, or 0 if there are none.
+) -> Array:
+    """Compute a tenth of the lower median of the finite sigmas, or 0 if there are none.
 
-    This is the default floor of :func:`gaussian_xray_nll`: where the sigmas are fixed, compute it
-    once and pass it. The result has one element, and is a constant with no gradient.
-    See :doc:`/losses`.
+    This is the default floor of :func:`gaussian_xray_nll`. Where the sigmas are fixed, compute it
+    once and pass it. It is a constant, with no gradient. See :doc:`/losses`.
+
+    Args:
+        sigma: Standard deviations, in any unit. float16, bfloat16, float32 or float64, of any
+            shape.
+        out: Receives the result. It is allocated if it is left out.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+
+    Returns:
+        One element in the sigmas' unit, which is float32, or float64 if ``sigma`` or ``out`` is.
     """
-    real = arithmetic_type(require_array("sigma", sigma, FLOATS).dtype)
-    dtype = reduced_type("out", out, real)
-    return Recipe(
-        f"{sigma.dtype.__name__}/out",
-        _steps(sigma, dtype),
-        {"out": Layout((1,), dtype, total=True)},
-        itemgetter("out"),
-        scans=[],
-        adjoint=lambda active: [],
-        guarantee=CONDITIONED._replace(error_bound="the median is exact; its tenth, within 1 ULP"),
-    )
+    return call(sigma_floor, locals())

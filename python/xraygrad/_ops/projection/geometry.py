@@ -13,13 +13,11 @@ from xraygrad._util.errors import ContractError
 from xraygrad_kernels.runtime.domains import FINITE, POSITIVE, Domain
 
 Doubles: TypeAlias = npt.NDArray[np.float64]
-#: What every view must be, for its rays to fan out over its pixels.
-SOUND = "a view whose source lies off the detector's plane, and whose two steps span that plane"
 DOMAINS = {"source_to_axis": POSITIVE, "source_to_detector": POSITIVE}
 
 
 def _sizes(name: str, value: Any, axes: int) -> tuple[float, ...]:
-    """One positive size per axis."""
+    """Return one positive size for each axis."""
     sizes = [value] * axes if np.ndim(value) == 0 else list(value)
     if len(sizes) != axes:
         raise ContractError(f"{name} must be one number or {axes}, in array order, not {value!r}")
@@ -27,7 +25,7 @@ def _sizes(name: str, value: Any, axes: int) -> tuple[float, ...]:
 
 
 def _per_view(name: str, given: Any, each: tuple[int, ...], form: str) -> Doubles | Array:
-    """A Warp array, or a frozen copy of host numbers."""
+    """Return a Warp array as it is, or a frozen copy of host numbers."""
     if isinstance(given, wp.array):
         values: Doubles | Array = require_array(name, given, REALS)
     else:
@@ -45,7 +43,7 @@ def _per_view(name: str, given: Any, each: tuple[int, ...], form: str) -> Double
 
 
 def _single(name: str, value: Any, pixels: int = 0) -> float | Array:
-    """A number or a one-element array. None is the middle of so many pixels."""
+    """Return a number or a one-element array. A centre of None is the middle of the pixels."""
     if isinstance(value, wp.array):
         return require_array(name, value, REALS, (1,))
     domain: Domain = DOMAINS.get(name, FINITE)
@@ -53,8 +51,8 @@ def _single(name: str, value: Any, pixels: int = 0) -> float | Array:
     return require_number(name, middle if value is None else value, domain)
 
 
-class Geometry(Registered):
-    """What all geometries have."""
+class ScanGeometry(Registered):
+    """The base of the geometries: a detector, a grid, and the values that place the rays."""
 
     __slots__ = ("_columns", "_rows", "_values", "_voxel_size")
     #: What places the rays, by name. The first has an entry for each view.
@@ -93,12 +91,12 @@ class Geometry(Registered):
         return f"{type(self).__name__}({', '.join(words)})"
 
 
-class _Turning(Geometry):
+class _CircularScan(ScanGeometry):
     """A scan about the z axis."""
 
     __slots__ = ("_pixel_size",)
 
-    def _set_turn(self, angles: Any, center: Any, pixel_size: Any) -> None:
+    def _set_circle(self, angles: Any, center: Any, pixel_size: Any) -> None:
         self._values = {
             "angles": _per_view("angles", angles, (), "one axis, of radians"),
             "center": _single("center", center, self._columns),
@@ -121,7 +119,7 @@ class _Turning(Geometry):
         return self._pixel_size
 
 
-class ParallelBeam(_Turning):
+class ParallelBeam(_CircularScan):
     """A parallel-beam scan about the z axis, in which detector row r sees slice r.
 
     It is immutable. A value that is given as a Warp array is read at every call, and can get a
@@ -148,7 +146,7 @@ class ParallelBeam(_Turning):
         voxel_size: float | Sequence[float] = 1.0,
     ) -> None:
         self._set_sizes(None, columns, voxel_size)
-        self._set_turn(angles, center, pixel_size)
+        self._set_circle(angles, center, pixel_size)
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         slots = dict(state[1])
@@ -159,7 +157,7 @@ class ParallelBeam(_Turning):
             setattr(self, name, value)
 
 
-class ConeBeam(_Turning):
+class ConeBeam(_CircularScan):
     """A circular scan about the z axis, from a point source onto a flat detector.
 
     One row makes it a fan beam. It is immutable. The angles, the distances and the centres may each
@@ -193,7 +191,7 @@ class ConeBeam(_Turning):
         voxel_size: float | Sequence[float] = 1.0,
     ) -> None:
         self._set_sizes(require_count("rows", rows), columns, voxel_size)
-        self._set_turn(angles, center, pixel_size)
+        self._set_circle(angles, center, pixel_size)
         self._values |= {
             "center_row": _single("center_row", center_row, self.rows),
             "source_to_axis": _single("source_to_axis", source_to_axis),
@@ -221,7 +219,7 @@ class ConeBeam(_Turning):
         return self._values["source_to_detector"]
 
     def to_vectors(self) -> Doubles:
-        """The same views as :class:`ConeVectors` takes them, for a start on some other path."""
+        """Return the views as (views, 12), as :class:`ConeVectors` takes them."""
         t, center, center_row, radius, distance = (
             np.array(value.numpy() if isinstance(value, wp.array) else value, np.float64)
             for value in self._values.values()
@@ -233,7 +231,7 @@ class ConeBeam(_Turning):
         return np.hstack([radius * outward, (radius - distance) * outward + aside, u, v])
 
 
-class ConeVectors(Geometry):
+class ConeVectors(ScanGeometry):
     """Cone-beam views in any positions: a helix, a tilted axis, a C-arm.
 
     It is immutable. See :doc:`/projection`.

@@ -1,9 +1,8 @@
-"""Line integrals through a volume, and their transpose."""
+"""The X-ray transform of a volume, and its adjoint."""
 
-import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
-from operator import itemgetter
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,18 +12,19 @@ from xraygrad._core.arguments import (
     MAX_SIZE,
     REALS,
     Array,
+    ArrayType,
     Shape,
-    given,
     require_array,
     require_count,
-    require_some,
-    require_three_axes,
 )
-from xraygrad._core.pair import operator_pair
-from xraygrad._core.recipe import CONDITIONED, Layout, Recipe, Step, gradient_name, no_result
-from xraygrad._core.validation import finite_scan
+from xraygrad._core.call import call
+from xraygrad._core.definition import operator, vjp_of
+from xraygrad._core.inputs import Input
+from xraygrad._core.operator import Arguments, Gradients, Operator, Output, gradient_name
+from xraygrad._core.steps import Step
+from xraygrad._core.validation import DomainCheck
 from xraygrad._core.workspace import Workspace
-from xraygrad._ops.projection.geometry import DOMAINS, Geometry, ParallelBeam
+from xraygrad._ops.projection.geometry import DOMAINS, ParallelBeam, ScanGeometry
 from xraygrad._ops.projection.ray_projector import RayProjector
 from xraygrad._ops.projection.slice_projector import SliceProjector
 from xraygrad._util.errors import ContractError
@@ -34,188 +34,336 @@ from xraygrad_kernels.projection.stacks import bordered
 from xraygrad_kernels.runtime.domains import FINITE
 from xraygrad_kernels.runtime.status import Flag
 
-_AXES = {"volume": "(slices, ny, nx)", "projections": "(views, rows, columns)"}
 #: Positions along an axis are float32, which resolves 1/16 of a voxel at this length.
 _MAX_AXIS = 2**20
-_GUARANTEE = CONDITIONED._replace(
-    error_bound="32·u times the sum of the terms' sizes, with ray positions rounded to float32"
-)
+_VOLUME = Input("(slices, ny, nx)", differentiable=True)
+#: The arrays that place the rays. A geometry has checked the shapes of its own.
+_PLACEMENT = {
+    name: Input(
+        "(6,) or (views, 6)" if name == "pose" else "",
+        REALS,
+        DOMAINS.get(name, FINITE),
+        differentiable=True,
+        optional=True,
+    )
+    for name in PARAMETERS
+}
 
 
-def _volume_shape(shape: Sequence[int] | None, name: str, volume: Array | None) -> Shape:
-    if shape is None:
-        require_some("size for the volume", **{"shape": shape, name: volume})
-        return tuple(require_three_axes(name, volume, _AXES["volume"]).shape)
-    if not isinstance(shape, Sequence) or len(shape) != 3:
-        raise ContractError(f"shape must be {_AXES['volume']}, not {shape!r}")
-    return tuple(require_count("shape", length) for length in shape)
-
-
-def _shapes(geometry: Geometry, volume: Shape, by_slice: bool) -> tuple[Shape, Shape]:
-    """The volume's and the projections'."""
+def _projections_shape(geometry: ScanGeometry, volume: Shape, by_slice: bool) -> Shape:
+    """Return the shape of a volume's projections, unless the two are too large to index."""
     slices, ny, nx = volume
     rows = slices if geometry._rows is None else geometry._rows
     views, _, columns = projections = geometry._views, rows, geometry.columns
-    planes = (
-        bordered(ny) * bordered(nx),
-        bordered(views) * bordered(columns),
-        GRADIENTS_PER_VIEW * views,
-    )
+    planes = bordered(ny) * bordered(nx), bordered(views) * bordered(columns)
+    largest = max(math.prod(volume), math.prod(projections), *planes, GRADIENTS_PER_VIEW * views)
     axes = (ny, nx, columns) if by_slice else (*volume, rows, columns)
-    if max(math.prod(volume), math.prod(projections), *planes) > MAX_SIZE or max(axes) > _MAX_AXIS:
+    if largest > MAX_SIZE or max(axes) > _MAX_AXIS:
         raise ContractError(
             f"a volume of shape {volume} with projections of shape {projections} is "
             "over 2^31 - 1 elements or 2^20 along an axis: work on a part at a time"
         )
-    return volume, projections
+    return projections
 
 
-def _on_device(name: str, value: Any, workspace: Workspace) -> Array:
-    device = workspace.device
-    if not isinstance(value, wp.array):
-        host = np.array(value, dtype=np.float64, ndmin=1)
-        value = workspace._lasting(lambda: wp.array(host, dtype=wp.float64, device=device))
-    elif value.device != device:
-        raise ContractError(
-            f"the geometry's {name} is on device {value.device}, but this call runs on {device}"
-        )
-    return value
+class _XrayTransform(Operator):
+    """What projection and backprojection share. Each is the other's adjoint, and so its VJP."""
 
+    float_types = (wp.float32,)
+    error_bound = "32·u times the sum of the terms' sizes, with ray positions rounded to float32"
 
-def _require_pose(pose: object, views: int) -> None:
-    if (shape := require_array("pose", pose, REALS).shape) not in ((6,), (views, 6)):
-        raise ContractError(
-            f"pose has shape {shape}, and must have shape (6,) or ({views}, 6): a rotation vector "
-            "in radians and then a shift, for all views or for each"
-        )
-
-
-class _LinearMap:
-    """``project`` or ``backproject``, by its input's name. Each is the other's VJP."""
-
-    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
-        geometry, posed = values["geometry"], given(pose=values["pose"])
-        if not isinstance(geometry, Geometry):
+    @classmethod
+    def unpack(cls, arguments: dict[str, Any], workspace: Workspace) -> dict[str, Any]:
+        """The Warp arrays that a geometry holds are inputs, like the pose."""
+        geometry = arguments["geometry"]
+        if not isinstance(geometry, ScanGeometry):
             raise ContractError(
                 "geometry must be a ParallelBeam, ConeBeam or ConeVectors, not "
                 + type(geometry).__name__
             )
-        self._name, self._forward = name, name == "volume"
-        self._workspace = workspace = values["workspace"]
-        source = require_three_axes(name, values[name], _AXES[name])
-        other = "seed" if "seed" in values else "out"
-        volume = (
-            source.shape if self._forward else _volume_shape(values["shape"], other, values[other])
-        )
-        parallel = isinstance(geometry, ParallelBeam)
-        shapes = _shapes(geometry, volume, by_slice=parallel and not posed)
-        self._shape = shapes[self._forward]
-        if source.shape != shapes[not self._forward]:
+        return arguments | geometry._arrays
+
+    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
+        geometry = arguments["geometry"]
+        super().__init__(arguments, workspace, views=geometry._views)
+        self._parallel = isinstance(geometry, ParallelBeam)
+        by_slice = self._parallel and "pose" not in arguments
+        self.volume_shape = self.find_volume_shape()
+        self.projections_shape = _projections_shape(geometry, self.volume_shape, by_slice)
+        self.constants = {
+            name: np.array(value, np.float64, ndmin=1)
+            for name, value in geometry._values.items()
+            if name not in self.arrays
+        }
+        placement = {name: ArrayType(v.shape, wp.float64) for name, v in self.constants.items()}
+        placement |= {name: array for name, array in self.arrays.items() if name in PARAMETERS}
+        setting = geometry, self.volume_shape, self.projections_shape, placement, self.device
+        #: It handles any rays, and gives every gradient in their placement.
+        self.rays = RayProjector(*setting)
+        self.projector = SliceProjector(*setting) if by_slice else self.rays
+
+    @abstractmethod
+    def find_volume_shape(self) -> Shape:
+        """Return (slices, ny, nx)."""
+
+    def domain_checks(self, arrays: Mapping[str, ArrayType]) -> list[DomainCheck]:
+        checks = super().domain_checks(arrays)
+        return [*checks, self.rays.view_check()] if self.projector is self.rays else checks
+
+    def variant(self, selected: Sequence[str]) -> str:
+        return f"{super().variant(selected)}/{'parallel' if self._parallel else 'cone'}"
+
+
+class Project(_XrayTransform):
+    inputs = {"volume": _VOLUME, **_PLACEMENT}
+    linear_in = "volume"
+
+    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
+        super().__init__(arguments, workspace)
+        self.outputs = {"out": Output(self.projections_shape, self.dtype)}
+
+    def find_volume_shape(self) -> Shape:
+        return self.arrays["volume"].shape
+
+    def forward(self) -> list[Step]:
+        return self.projector.project("volume", "out", Flag.NONE, accumulate=False)
+
+    def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
+        steps = self.rays.placement_gradients("volume", "seed", gradients, accumulate)
+        if "volume" not in gradients:
+            return steps
+        target = gradient_name("volume")
+        return self.projector.backproject("seed", target, Flag.GRADIENT, accumulate) + steps
+
+
+class Backproject(_XrayTransform):
+    inputs = {"projections": Input("(views, rows, columns)", differentiable=True), **_PLACEMENT}
+    linear_in = "projections"
+
+    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
+        super().__init__(arguments, workspace)
+        self.outputs = {"out": Output(self.volume_shape, self.dtype)}
+        if (given := self.arrays["projections"].shape) != self.projections_shape:
             raise ContractError(
-                f"projections has shape {source.shape}, but the geometry and a volume of shape "
-                f"{shapes[0]} give {shapes[1]}, as (views, rows, columns)"
-                + " with one row per slice"
-                * parallel
+                f"projections has shape {given}, but the geometry and a volume of shape "
+                f"{self.volume_shape} give {self.projections_shape}, as (views, rows, columns)"
+                + (" with one row per slice" if self._parallel else "")
             )
-        for pose in posed.values():
-            _require_pose(pose, shapes[1][0])
-        constants = {k: _on_device(k, value, workspace) for k, value in geometry._values.items()}
-        self._shared: dict[str, Any] = {"constants": constants, "guarantee": _GUARANTEE}
-        inputs = {name: source} | geometry._arrays | posed
-        self._inputs = {k: Layout(array.shape, array.dtype) for k, array in inputs.items()}
-        self._rays = RayProjector(geometry, shapes, constants | posed, workspace)
-        self._pair: RayProjector | SliceProjector = self._rays
-        self._scans = [
-            finite_scan(k, array, workspace, DOMAINS.get(k, FINITE)) for k, array in inputs.items()
-        ]
-        if isinstance(geometry, ParallelBeam) and not posed:
-            self._pair = SliceProjector(geometry, shapes, constants, workspace.device.is_cuda)
-        else:
-            self._scans.append(self._rays.scan())
-        self._kind = "parallel" if parallel else "cone"
 
-    def _adjoint(self, wanted: Collection[str], add: bool) -> list[Step]:
-        name, steps = self._name, []
-        if name in wanted:
-            target = gradient_name(name)
-            steps += self._pair.steps(not self._forward, "seed", target, Flag.GRADIENT, add)
-        if placing := [k for k in wanted if k != name]:
-            volume, projections = (name, "seed") if self._forward else ("seed", name)
-            steps += self._rays.gradients(volume, projections, placing, add)
-        return steps
+    def find_volume_shape(self) -> Shape:
+        if (shape := self.arguments.get("shape")) is not None:
+            if not isinstance(shape, Sequence) or len(shape) != 3:
+                raise ContractError(f"shape must be (slices, ny, nx), not {shape!r}")
+            return tuple(require_count("shape", length) for length in shape)
+        name = "seed" if "seed" in self.arguments else "out"
+        if name not in self.arguments:
+            raise ContractError("no size for the volume was given: pass shape or out")
+        shape = require_array(name, self.arguments[name]).shape
+        _VOLUME.check_shape(name, shape, {})
+        return shape
 
-    def apply(self, out: Array | None) -> Recipe[Array]:
-        if out is not None:
-            require_three_axes("out", out, shape=self._shape)
-        return Recipe(
-            f"float32/out/{self._kind}",
-            self._pair.steps(self._forward, self._name, "out", Flag.NONE, False),
-            {"out": Layout(self._shape, wp.float32)},
-            itemgetter("out"),
-            self._scans,
-            tuple(self._inputs),
-            functools.partial(self._adjoint, add=True),
-            **self._shared,
-        )
+    def forward(self) -> list[Step]:
+        return self.projector.backproject("projections", "out", Flag.NONE, accumulate=False)
 
-    def vjp(self, values: Mapping[str, Any]) -> Recipe[None]:
-        require_some("seed", seed=values["seed"])
-        seed = require_three_axes("seed", values["seed"], shape=self._shape)
-        wanted = [k for k in (self._name, *PARAMETERS) if values[gradient_name(k)] is not None]
-        require_some(
-            "gradient",
-            **{gradient_name(k): values[gradient_name(k)] for k in (*self._inputs, *wanted)},
-        )
-        writes = {}
-        for name in wanted:
-            gradient = gradient_name(name)
-            if (like := self._inputs.get(name)) is None:
-                raise ContractError(f"{gradient} needs {name} to be given, and as a Warp array")
-            require_array(gradient, values[gradient], (like.dtype,), like.shape)
-            writes[gradient] = like
-        unread = wanted == [self._name]  # a linear map's VJP does not depend on its input
-        return Recipe(
-            f"float32/{'+'.join(writes)}/{self._kind}",
-            self._adjoint(wanted, add=False),
-            writes,
-            no_result,
-            [finite_scan("seed", seed, self._workspace), *self._scans[unread:]],
-            **self._shared,
-        )
+    def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
+        steps = self.rays.placement_gradients("seed", "projections", gradients, accumulate)
+        if "projections" not in gradients:
+            return steps
+        target = gradient_name("projections")
+        return self.projector.project("seed", target, Flag.GRADIENT, accumulate) + steps
 
 
-def _pair(name: str, source: str, options: Mapping[str, None], doc: str) -> tuple[Any, Any]:
-    def write(values: Mapping[str, Any]) -> Recipe[Any]:
-        linear = _LinearMap(source, values)
-        return linear.vjp(values) if "seed" in values else linear.apply(values["out"])
+@operator(Project)
+def project(
+    volume: Array,
+    geometry: ScanGeometry,
+    *,
+    pose: Array | None = None,
+    out: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    tape: wp.Tape | None = None,
+    validate: bool = True,
+) -> Array:
+    """Integrate a volume along every ray of a geometry (the X-ray transform).
 
-    return operator_pair(
-        name, write, (source, "geometry"), {**options, "pose": None}, (source, *PARAMETERS),
-        doc, "projection", __name__, one_pass=False,
-    )  # fmt: skip
-
-
-project, project_vjp = _pair(
-    "project",
-    "volume",
-    {},
-    """Line integrals, (views, rows, columns), of a float32 volume, (slices, ny, nx).
-
-    They are in the unit of the geometry's sizes, and differentiable in the volume, the pose and
-    every Warp array that the geometry holds. See :doc:`/projection`.
+    Each detector pixel gets L = ∫ μ ds along its ray, by Joseph's interpolation. For one slice, the
+    result is its sinogram. :func:`backproject` is the exact adjoint. It is differentiable in the
+    volume, the pose and every Warp array that the geometry holds. See :doc:`/projection`.
 
     Args:
-        geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`.
-        pose: Turns the volume about its middle, then shifts it: a rotation vector in radians and
-            a shift, each as (x, y, z). Of shape (6,), or (views, 6) for a volume that moves.
-    """,
-)
-backproject, backproject_vjp = _pair(
-    "backproject",
-    "projections",
-    {"shape": None},
-    """The exact transpose of :func:`project`, with no filter. See :doc:`/projection`.
+        volume: Attenuation per unit of the geometry's length. float32, (slices, ny, nx).
+        geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
+            where the rays run.
+        pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
+            a shift in the geometry's unit of length, each as (x, y, z). float32 or float64, (6,),
+            or (views, 6) for a volume that moves.
+        out: Receives the result. It is allocated if it is left out.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
 
-    Give the volume's ``shape``, (slices, ny, nx), or ``out``.
-    """,
-)
+    Returns:
+        Line integrals, which have no unit. float32, (views, rows, columns). A parallel beam has one
+        row for each slice.
+
+    References:
+        P. M. Joseph, IEEE Trans. Med. Imaging 1 (1982) 192.
+    """
+    return call(project, locals())
+
+
+@vjp_of(project)
+def project_vjp(
+    volume: Array,
+    geometry: ScanGeometry,
+    *,
+    pose: Array | None = None,
+    seed: Array | None = None,
+    out_grad_volume: Array | None = None,
+    out_grad_vectors: Array | None = None,
+    out_grad_angles: Array | None = None,
+    out_grad_center: Array | None = None,
+    out_grad_center_row: Array | None = None,
+    out_grad_source_to_axis: Array | None = None,
+    out_grad_source_to_detector: Array | None = None,
+    out_grad_pose: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    validate: bool = True,
+) -> None:
+    """Compute the vector-Jacobian product (VJP) of :func:`project`.
+
+    Projection is linear in the volume, so the gradient there is the backprojection of the seed. The
+    gradient in a value p that places the rays is Σ seed·∂L/∂p over all rays, where L is the ray's
+    line integral. It overwrites those of the gradients' arrays that are given. See
+    :doc:`/projection`.
+
+    Args:
+        volume: Attenuation per unit of the geometry's length. float32, (slices, ny, nx).
+        geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
+            where the rays run.
+        pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
+            a shift in the geometry's unit of length, each as (x, y, z). float32 or float64, (6,),
+            or (views, 6) for a volume that moves.
+        seed: The gradient in the result, whose shape and dtype it has: line integrals, which have
+            no unit. float32, (views, rows, columns). A parallel beam has one row for each slice.
+        out_grad_volume: Receives the gradient in ``volume``. It has that input's shape and dtype.
+        out_grad_vectors: Receives the gradient in ``vectors``. The geometry must hold that as a
+            Warp array, whose shape and dtype this has.
+        out_grad_angles: Receives the gradient in ``angles``. The geometry must hold that as a Warp
+            array, whose shape and dtype this has.
+        out_grad_center: Receives the gradient in ``center``. The geometry must hold that as a Warp
+            array, whose shape and dtype this has.
+        out_grad_center_row: Receives the gradient in ``center_row``. The geometry must hold that as
+            a Warp array, whose shape and dtype this has.
+        out_grad_source_to_axis: Receives the gradient in ``source_to_axis``. The geometry must hold
+            that as a Warp array, whose shape and dtype this has.
+        out_grad_source_to_detector: Receives the gradient in ``source_to_detector``. The geometry
+            must hold that as a Warp array, whose shape and dtype this has.
+        out_grad_pose: Receives the gradient in ``pose``. It has that input's shape and dtype.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+    """
+    return call(project_vjp, locals())
+
+
+@operator(Backproject)
+def backproject(
+    projections: Array,
+    geometry: ScanGeometry,
+    *,
+    shape: Sequence[int] | None = None,
+    pose: Array | None = None,
+    out: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    tape: wp.Tape | None = None,
+    validate: bool = True,
+) -> Array:
+    """Spread projections back along their rays: the exact adjoint of :func:`project`.
+
+    If projection is the matrix A, this computes Aᵀ·projections. It applies no filter, so it does
+    not invert the projection. It is differentiable in the projections, the pose and every Warp
+    array that the geometry holds. See :doc:`/projection`.
+
+    Args:
+        projections: One value for each ray, in any unit. float32, (views, rows, columns).
+        geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
+            where the rays run.
+        shape: The volume's (slices, ny, nx). It may be left out if an array of that shape is given.
+        pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
+            a shift in the geometry's unit of length, each as (x, y, z). float32 or float64, (6,),
+            or (views, 6) for a volume that moves.
+        out: Receives the result. It is allocated if it is left out.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+
+    Returns:
+        A volume, in the projections' unit times the geometry's unit of length. float32, (slices,
+        ny, nx).
+    """
+    return call(backproject, locals())
+
+
+@vjp_of(backproject)
+def backproject_vjp(
+    projections: Array,
+    geometry: ScanGeometry,
+    *,
+    shape: Sequence[int] | None = None,
+    pose: Array | None = None,
+    seed: Array | None = None,
+    out_grad_projections: Array | None = None,
+    out_grad_vectors: Array | None = None,
+    out_grad_angles: Array | None = None,
+    out_grad_center: Array | None = None,
+    out_grad_center_row: Array | None = None,
+    out_grad_source_to_axis: Array | None = None,
+    out_grad_source_to_detector: Array | None = None,
+    out_grad_pose: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    validate: bool = True,
+) -> None:
+    """Compute the vector-Jacobian product (VJP) of :func:`backproject`.
+
+    Backprojection is linear in the projections, so the gradient there is the projection of the
+    seed. The gradient in a value p that places the rays is Σ projections·∂L/∂p over all rays, where
+    L is the seed's line integral. It overwrites those of the gradients' arrays that are given. See
+    :doc:`/projection`.
+
+    Args:
+        projections: One value for each ray, in any unit. float32, (views, rows, columns).
+        geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
+            where the rays run.
+        shape: The volume's (slices, ny, nx). It may be left out if an array of that shape is given.
+        pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
+            a shift in the geometry's unit of length, each as (x, y, z). float32 or float64, (6,),
+            or (views, 6) for a volume that moves.
+        seed: The gradient in the result, whose shape and dtype it has: a volume, in the
+            projections' unit times the geometry's unit of length. float32, (slices, ny, nx).
+        out_grad_projections: Receives the gradient in ``projections``. It has that input's shape
+            and dtype.
+        out_grad_vectors: Receives the gradient in ``vectors``. The geometry must hold that as a
+            Warp array, whose shape and dtype this has.
+        out_grad_angles: Receives the gradient in ``angles``. The geometry must hold that as a Warp
+            array, whose shape and dtype this has.
+        out_grad_center: Receives the gradient in ``center``. The geometry must hold that as a Warp
+            array, whose shape and dtype this has.
+        out_grad_center_row: Receives the gradient in ``center_row``. The geometry must hold that as
+            a Warp array, whose shape and dtype this has.
+        out_grad_source_to_axis: Receives the gradient in ``source_to_axis``. The geometry must hold
+            that as a Warp array, whose shape and dtype this has.
+        out_grad_source_to_detector: Receives the gradient in ``source_to_detector``. The geometry
+            must hold that as a Warp array, whose shape and dtype this has.
+        out_grad_pose: Receives the gradient in ``pose``. It has that input's shape and dtype.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+    """
+    return call(backproject_vjp, locals())

@@ -1,159 +1,184 @@
-"""The launches of the projector for rays in any direction, its transpose and its derivative."""
+"""The steps of the projector for rays in any direction, its adjoint and its derivatives."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import warp as wp
 
-from xraygrad._core.arguments import Shape, byte_size
-from xraygrad._core.elementwise.grid import HEADER, one_wave, power_of_two, sum_partials_step
-from xraygrad._core.recipe import Arrays, Scan, Scratch, Step, gradient_name
-from xraygrad._core.workspace import Workspace
-from xraygrad._ops.projection.geometry import SOUND, ConeBeam, Geometry, ParallelBeam
+from xraygrad._core.arguments import ArrayType, Shape
+from xraygrad._core.launch import KernelStep
+from xraygrad._core.operator import gradient_name
+from xraygrad._core.steps import HEADER, Scratch, Step
+from xraygrad._core.sums import one_wave, sum_partials_step
+from xraygrad._core.validation import DomainCheck
+from xraygrad._ops.projection.geometry import ConeBeam, ParallelBeam, ScanGeometry
 from xraygrad_kernels.elementwise.program import Operand, Role
+from xraygrad_kernels.math.integers import ceil_div, next_power_of_two
 from xraygrad_kernels.projection import geometry_gradients, ray_adjoint, ray_march, ray_table
 from xraygrad_kernels.runtime.domains import FINITE
 from xraygrad_kernels.runtime.status import Flag
 
 #: Fewer rays than this would not fill a GPU, so each is shared among threads.
 _FEW_RAYS = 2**19
+_VALID_VIEW = FINITE._replace(
+    rule="a view whose source lies off the detector's plane, and whose two steps span that plane, "
+    "at lengths within 1e12 of a voxel's"
+)
 
 
 class RayProjector:
     """Maps volumes of one shape to projections and back, given the arrays that place the rays."""
 
     def __init__(
-        self, geometry: Geometry, shapes: tuple[Shape, Shape], placing: Arrays, workspace: Workspace
+        self,
+        geometry: ScanGeometry,
+        volume: Shape,
+        projections: Shape,
+        placement: Mapping[str, ArrayType],
+        device: wp.Device,
     ) -> None:
-        (nz, ny, nx), (views, rows, columns) = self._shapes = shapes
-        self._device, self._cuda = workspace.device, workspace.device.is_cuda
+        (nz, ny, nx), (views, rows, columns) = self._volume, self._projections = volume, projections
+        self._device, self._cuda, self._placement = device, device.is_cuda, placement
         self._threads = 256 if self._cuda else 1
+        self._rays = math.prod(projections)
         dz, dy, dx = sides = geometry.voxel_size
         parallel = isinstance(geometry, ParallelBeam)
         fan = isinstance(geometry, ConeBeam) and nz == rows == 1 and geometry.center_row == 0
-        self._planar = (parallel or fan) and "pose" not in placing
+        #: Whether every ray stays in one slice.
+        self._planar = (parallel or fan) and "pose" not in placement
         self._table = HEADER.then(16 * ray_table.VIEW_ROWS * views)
         self._extent: dict[str, Any] = {"table": self._table, "nx": nx, "ny": ny, "nz": nz}
         self._extent |= {"views": views, "rows": rows, "columns": columns}
         self._unit = max(sides)
         self._sides = {"dx": dx / self._unit, "dy": dy / self._unit, "dz": dz / self._unit}
         row_pitch, column_pitch = getattr(geometry, "pixel_size", (1.0, 1.0))
-        self._placing = self._extent | {name: name for name in placing}
-        self._placing |= {f"{k}_bytes": byte_size(a) // max(a.size, 1) for k, a in placing.items()}
-        self._placing |= {"dx": dx, "dy": dy, "dz": dz, "column_pitch": column_pitch}
-        self._placing |= {
+        pose_for_each_view = "pose" in placement and len(placement["pose"].shape) == 2
+        self._placement_fields = self._extent | {"dx": dx, "dy": dy, "dz": dz}
+        self._placement_fields |= {
+            "column_pitch": column_pitch,
             "row_pitch": dz if parallel else row_pitch,
-            "pose_stride": 6 * ("pose" in placing and placing["pose"].ndim == 2),
+            "pose_stride": 6 if pose_for_each_view else 0,
             "planar": int(self._planar),
             "tilted_views": HEADER,
         }
+        for name, array in placement.items():
+            element_bytes = wp.types.type_size_in_bytes(array.dtype)
+            self._placement_fields |= {name: name, f"{name}_bytes": element_bytes}
 
     def _fill_table(self, **fields: int) -> Step:
-        return Step(ray_table.table_kernel(), self._threads, self._placing | fields, 0)
-
-    def scan(self) -> Scan:
-        """The check that every view has rays."""
-        rule = FINITE._replace(rule=f"{SOUND}, at lengths within 1e12 of a voxel's")
-        checked = [Operand("view {} of the geometry", Role.ELEMENT, wp.float64, rule)]
-        return Scan(self._extent["views"], checked, lambda k: [self._fill_table(operand=k + 1)])
-
-    def _swap(self, source: str, shape: Shape, height: int, **fields: Any) -> tuple[Scratch, Step]:
-        count, rows, columns = shape
-        target = self._table.then(4 * count * columns * height)
-        fields |= {"source": source, "target": target, "rows": rows, "columns": columns}
-        items = count * columns * -(-height // 8)
-        return target, Step(
-            ray_adjoint.rows_innermost_kernel(), items, fields | {"height": height}, 8 * items
+        return KernelStep(
+            ray_table.table_kernel(), self._threads, self._placement_fields | fields, 0
         )
 
-    def _marching(
-        self, volume: str, projections: str, shared: int
+    def view_check(self) -> DomainCheck:
+        """Return the check that every view's rays fan out over its pixels."""
+        views = Operand("view {} of the geometry", Role.ELEMENT, wp.float64, _VALID_VIEW)
+        return DomainCheck(
+            self._projections[0], [views], lambda first: [self._fill_table(operand=first + 1)]
+        )
+
+    def _transposed(
+        self, source: str, shape: Shape, height: int, **fields: Any
+    ) -> tuple[Scratch, Step]:
+        """Return a copy in scratch with its last two axes swapped, and the step that makes it."""
+        count, rows, columns = shape
+        target = self._table.then(4 * count * columns * height)
+        fields |= {"source": source, "target": target}
+        fields |= {"rows": rows, "columns": columns, "height": height}
+        items = count * columns * ceil_div(height, 8)
+        return target, KernelStep(ray_adjoint.rows_innermost_kernel(), items, fields, 8 * items)
+
+    def _before_march(
+        self, volume: str, projections: str, threads_per_ray: int
     ) -> tuple[list[Step], dict[str, Any], Scratch]:
-        """The steps that come before a march, its fields, and the last scratch that they use."""
-        (nz, ny, nx), (_, rows, _) = shapes = self._shapes
-        voxels, rays = map(math.prod, shapes)
+        """Return the steps before a march along the rays, its fields, and the scratch used."""
+        (nz, ny, nx), rows = self._volume, self._projections[1]
         steps, used = [self._fill_table()], self._table
         fields = self._extent | self._sides | {"unit": self._unit, "projections": projections}
-        parts = shared if self._cuda and rays <= _FEW_RAYS else 1
+        parts = threads_per_ray if self._cuda and self._rays <= _FEW_RAYS else 1
+        copy_pays = self._rays * max(self._volume) >= 4 * nz * ny * nx
         # With z innermost, a detector's rows read adjacent voxels from every side.
-        if self._cuda and min(nz, rows) >= 8 and rays * max(shapes[0]) >= 4 * voxels:
-            used, swap = self._swap(volume, (1, nz, ny * nx), nz)
-            steps.append(swap)
+        if self._cuda and min(nz, rows) >= 8 and copy_pays:
+            used, transpose = self._transposed(volume, (1, nz, ny * nx), nz)
+            steps.append(transpose)
             fields |= {"volume": used, "x_stride": nz, "y_stride": nx * nz, "z_stride": 1}
-            tall = power_of_two(rows, 16)
+            tall = min(next_power_of_two(rows), 16)
         else:
             fields |= {"volume": volume, "x_stride": 1, "y_stride": nx, "z_stride": ny * nx}
             tall = 1
         fields |= {"parts": parts, "tall": tall, "wide": self._threads // parts // tall}
         return steps, fields, used
 
-    def _tiles(self, fields: dict[str, Any]) -> int:
-        return int(-(-fields["rows"] // fields["tall"]) * -(-fields["columns"] // fields["wide"]))
+    def _tiles_per_view(self, fields: dict[str, Any]) -> int:
+        _, rows, columns = self._projections
+        return ceil_div(rows, fields["tall"]) * ceil_div(columns, fields["wide"])
 
-    def _project(self, source: str, target: str, flag: Flag, add: bool) -> list[Step]:
-        steps, fields, used = self._marching(source, target, shared=8)
-        rays, parts = math.prod(self._shapes[1]), fields["parts"]
-        items = fields["views"] * self._tiles(fields) * self._threads
-        fields |= {"flag": flag.value}
+    def project(self, source: str, target: str, flag: Flag, accumulate: bool) -> list[Step]:
+        """Return the steps that project the array named ``source`` into ``target``."""
+        steps, fields, used = self._before_march(source, target, threads_per_ray=8)
+        rays, parts = self._rays, fields["parts"]
+        items = fields["views"] * self._tiles_per_view(fields) * self._threads
+        fields["flag"] = flag.value
+        kernel = ray_march.project_kernel(self._planar, accumulate)
+        steps.append(KernelStep(kernel, items, fields, rays * max(self._volume)))
         if parts > 1:
-            fields["partials"] = used.then(8 * parts * rays)
-        kernel = ray_march.project_kernel(self._planar, add)
-        steps.append(Step(kernel, items, fields, rays * max(self._shapes[0])))
-        if parts > 1:
-            out = Operand(target, Role.ELEMENT, wp.float32, accumulate=add, flag=flag)
-            steps.append(sum_partials_step(fields["partials"], out, rays, parts, False, rays))
+            fields["partials"] = partials = used.then(8 * parts * rays)
+            options: dict[str, Any] = {"term_stride": rays, "accumulate": accumulate, "flag": flag}
+            steps.append(sum_partials_step(partials, target, wp.float32, rays, parts, **options))
         return steps
 
-    def _backproject(self, source: str, target: str, flag: Flag, add: bool) -> list[Step]:
-        (nz, ny, nx), shape = self._shapes
-        height = shape[1] + 2 * ray_adjoint.BORDER * (not self._planar)
-        scaled, swap = self._swap(source, shape, height, table=self._table, **self._sides)
+    def backproject(self, source: str, target: str, flag: Flag, accumulate: bool) -> list[Step]:
+        """Return the steps that backproject the array named ``source`` into ``target``."""
+        (nz, ny, nx), (views, rows, _) = self._volume, self._projections
+        height = rows if self._planar else rows + 2 * ray_adjoint.BORDER
+        scaled, transpose = self._transposed(
+            source, self._projections, height, table=self._table, **self._sides
+        )
         fields = self._extent | {"tilted_views": HEADER, "scaled": scaled, "height": height}
         fields |= {"volume": target, "unit": self._unit, "flag": flag.value}
-        stack = 1 if self._planar else 16 if nz > (128 if self._cuda else 8) else 4
-        steps = [self._fill_table(), swap]
-        for kernel, per_thread in (
-            (ray_adjoint.upright_kernel(stack, self._planar, add), stack),
-            (ray_adjoint.tilted_kernel(add), 1),
+        is_tall = nz > (128 if self._cuda else 8)
+        upright_slices = 16 if is_tall else 4
+        if self._planar:
+            upright_slices = 1
+        steps = [self._fill_table(), transpose]
+        # Only the device knows whether a view is tilted. One of these two returns at once.
+        for kernel, slices_per_thread in (
+            (ray_adjoint.upright_kernel(upright_slices, self._planar, accumulate), upright_slices),
+            (ray_adjoint.tilted_kernel(accumulate), 1),
         ):
-            lanes = power_of_two(-(-nz // per_thread), min(self._threads, 32))
+            lanes = min(next_power_of_two(ceil_div(nz, slices_per_thread)), self._threads, 32)
             tall = min(2, self._threads)
             wide = self._threads // lanes // tall
-            tiles = -(-nz // (lanes * per_thread)) * -(-ny // tall) * -(-nx // wide)
-            tiling = {"lanes": lanes, "tall": tall, "wide": wide}
-            steps.append(
-                Step(kernel, tiles * self._threads, fields | tiling, nz * ny * nx * shape[0])
+            tiles = (
+                ceil_div(nz, lanes * slices_per_thread) * ceil_div(ny, tall) * ceil_div(nx, wide)
             )
+            tiled = fields | {"lanes": lanes, "tall": tall, "wide": wide}
+            steps.append(KernelStep(kernel, tiles * self._threads, tiled, nz * ny * nx * views))
         return steps
 
-    def steps(self, forward: bool, source: str, target: str, flag: Flag, add: bool) -> list[Step]:
-        """Project (or backproject) the array named ``source`` into ``target``."""
-        return (self._project if forward else self._backproject)(source, target, flag, add)
-
-    def gradients(
-        self, volume: str, projections: str, wanted: Collection[str], add: bool
+    def placement_gradients(
+        self, volume: str, projections: str, wanted: Collection[str], accumulate: bool
     ) -> list[Step]:
-        """The derivative of Σ projections · project(volume) in these of the placing arrays."""
-        steps, fields, used = self._marching(volume, projections, shared=4)
-        views, rays = fields["views"], math.prod(self._shapes[1])
+        """Return the steps that differentiate Σ projections·project(volume) in the placement."""
+        outputs = {gradient_name(k): gradient_name(k) for k in wanted if k in self._placement}
+        if not outputs:
+            return []
+        steps, fields, used = self._before_march(volume, projections, threads_per_ray=4)
+        views, work = fields["views"], self._rays * max(self._volume)
         blocks = 4 * one_wave(self._device) // 256 if self._cuda else 64
-        groups = min(self._tiles(fields), -(-blocks // max(views, 1)))
-        warps, size = (
-            groups * (8 if self._cuda else 1),
-            views * geometry_gradients.GRADIENTS_PER_VIEW,
-        )
+        groups = min(self._tiles_per_view(fields), ceil_div(blocks, max(views, 1)))
+        warps = 8 * groups if self._cuda else groups
+        size = views * geometry_gradients.GRADIENTS_PER_VIEW
         partials = used.then(8 * size * warps)
-        slopes = partials.then(8 * size)
+        per_view = partials.then(8 * size)
         fields |= {"partials": partials, "groups": groups}
-        outputs = {gradient_name(name): gradient_name(name) for name in wanted}
-        last = self._placing | outputs | {"ray_gradients": slopes, "accumulate": int(add)}
+        chain_rule = self._placement_fields | outputs
+        chain_rule |= {"ray_gradients": per_view, "accumulate": int(accumulate)}
         march = geometry_gradients.ray_gradients_kernel(self._planar)
         return [
             *steps,
-            Step(march, views * groups * self._threads, fields, rays * max(self._shapes[0])),
-            sum_partials_step(
-                partials, Operand("", Role.ELEMENT, wp.float64), size, warps, self._cuda, out=slopes
-            ),
-            Step(geometry_gradients.parameters_kernel(), self._threads, last, 0),
+            KernelStep(march, views * groups * self._threads, fields, work),
+            sum_partials_step(partials, per_view, wp.float64, size, warps, by_block=self._cuda),
+            KernelStep(geometry_gradients.parameters_kernel(), self._threads, chain_rule, 0),
         ]

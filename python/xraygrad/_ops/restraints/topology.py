@@ -10,8 +10,8 @@ import warp as wp
 from xraygrad._core.arguments import (
     MAX_SIZE,
     Array,
+    ArrayType,
     Shape,
-    Tabled,
     require_array,
     require_count,
     scalars_of,
@@ -27,8 +27,9 @@ Integers = npt.NDArray[np.int64]
 class Sections(NamedTuple):
     """A topology's sizes, and where each section of its table starts.
 
-    The table holds each member's atom; the members again, sorted by atom; where each atom's start
-    in the table; the crowded atoms; and each row's first member.
+    A member is one atom's place in one row. The table holds, in order: each member's atom; the
+    members sorted by atom, and where each atom's members start, which together are a CSR matrix
+    from atoms to members; the atoms that are in very many rows; and each row's first member.
     """
 
     rows: int
@@ -49,14 +50,14 @@ def _require_rows(shape: Shape) -> None:
 
 
 def _flattened(indices: Any) -> tuple[Integers, Integers, int | None]:
-    """Every row's atoms end to end, each row's length, and the length if it is always the same."""
+    """Return all rows' atoms end to end, each row's length, and that length if it never varies."""
     if isinstance(indices, wp.array):
         if indices.device.is_cuda and indices.device.is_capturing:
             raise ContractError(
                 "building a Topology waits for the device, which a CUDA graph cannot: "
                 "build it before the capture"
             )
-        scalars = scalars_of(require_array("indices", indices))[1]
+        scalars = scalars_of(require_array("indices", indices)).dtype
         if scalars not in (wp.int32, wp.int64):
             require_array("indices", indices, (wp.int32, wp.int64))
         indices = indices.numpy()
@@ -75,8 +76,8 @@ def _flattened(indices: Any) -> tuple[Integers, Integers, int | None]:
     return atoms.ravel().astype(np.int64), lengths, arity
 
 
-class Topology(Tabled, Registered):
-    """The atoms of each restraint, checked once and inverted for the per-atom sums.
+class Topology(Registered):
+    """The atoms of each restraint, checked once, and the restraints that hold each atom.
 
     It is immutable, and keeps a copy of the indices. See :doc:`/restraints`.
 
@@ -89,8 +90,9 @@ class Topology(Tabled, Registered):
         device: By default that of a Warp array, or else Warp's current device.
     """
 
-    __slots__ = ("_look", "_table")
+    __slots__ = ("_look", "_table")  # Pickles hold these names.
     _look: Sections
+    _table: Array
 
     def __init__(
         self,
@@ -139,7 +141,7 @@ class Topology(Tabled, Registered):
         return resolve_device(self._table.device)
 
     def to(self, device: wp.DeviceLike) -> "Topology":
-        """This topology on a device."""
+        """Return this topology on a device."""
         if resolve_device(device) == self.device:
             return self
         moved = Topology.__new__(Topology)
@@ -153,16 +155,16 @@ class Topology(Tabled, Registered):
         return f"<Topology of {len(self)} restraints on {self.n_atoms} atoms, on {self.device}>"
 
 
-def outline(shape: Shape, n_atoms: int) -> Topology:
-    """A stand-in for the topology of indices of this shape, good only for checking a call."""
-    _require_rows(shape)
-    stand_in = Topology.__new__(Topology)
-    stand_in._look = Sections(shape[0], shape[1], shape[0] * shape[1], n_atoms, 0, 0, 0)
-    return stand_in
+def sections_for(indices: ArrayType, n_atoms: int) -> Sections:
+    """Return sections for indices whose contents are unknown, good only for checking a call."""
+    if indices.dtype not in (wp.int32, wp.int64):
+        raise ContractError("indices must be an int32 or int64 array, or a Topology")
+    _require_rows(indices.shape)
+    return Sections(indices.shape[0], indices.shape[1], indices.size, n_atoms, 0, 0, 0)
 
 
 def _uploaded(table: npt.NDArray[np.int32], device: wp.DeviceLike) -> Array:
-    """The table on a device, ready for any of its streams."""
+    """Return the table on a device, ready for any of its streams."""
     found = resolve_device(device)
     array: Array = wp.array(table, dtype=wp.int32, device=found)
     if found.is_cuda:

@@ -1,26 +1,24 @@
-"""Beer-Lambert transmission, its inverse, and the likelihood of measured counts."""
+"""Beer-Lambert transmission of one energy, and its inverse."""
 
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from dataclasses import replace
 from typing import NamedTuple
 
 import warp as wp
 
-from xraygrad._core.arguments import Array, given, require_choice, require_some
-from xraygrad._core.call import operator
-from xraygrad._core.elementwise.elements import Elements
-from xraygrad._core.elementwise.loss import Loss
-from xraygrad._core.recipe import CONDITIONED, Recipe, Step, no_result, seed_name
+from xraygrad._core.arguments import Array
+from xraygrad._core.call import call
+from xraygrad._core.definition import operator, vjp_of
+from xraygrad._core.elementwise.operator import ElementInput
+from xraygrad._core.inputs import SWITCH
+from xraygrad._core.operator import Arguments, Gradients, seed_name
+from xraygrad._core.steps import Step
 from xraygrad._core.workspace import Workspace
-from xraygrad._ops.transmission.spec import BEAM_ROLES, add_beam, check_size, under_spec
-from xraygrad._util.errors import ContractError, TransmissionError
-from xraygrad_kernels.elementwise.program import Operand, Role
-from xraygrad_kernels.runtime.domains import BELOW_ONE, FINITE, NON_NEGATIVE
+from xraygrad._ops.transmission.workspace import BEAM, TransmissionOperator
+from xraygrad._util.errors import ContractError
+from xraygrad_kernels.runtime.domains import BELOW_ONE, FINITE, NON_NEGATIVE, Domain
 from xraygrad_kernels.transmission import beer_lambert as kernels
-from xraygrad_kernels.transmission.likelihood import DIFFERENTIABLE
-from xraygrad_kernels.transmission.likelihood import transmission_nll as nll_formula
 
-_WITHIN_ULPS = CONDITIONED._replace(error_bound="4 ULP (counts 8; subnormal results 1)")
+_WITHIN_ULPS = "4 ULP (counts 8; subnormal results 1)"
 
 
 class Transmission(NamedTuple):
@@ -36,31 +34,42 @@ class Transmission(NamedTuple):
     removed: Array | None
 
 
-def _beam_through(
-    L: Array,
-    n0: float | Array | None,
-    allow_negative: bool,
-    selected: Mapping[str, object],
-    workspace: Workspace | None,
-) -> Elements:
-    require_choice("allow_negative", allow_negative, (True, False))
-    elements = Elements("L", L, FINITE if allow_negative else NON_NEGATIVE, workspace)
-    add_beam(elements, n0, workspace)
-    for name in ("out_counts", "seed_counts"):
-        if name in selected and n0 is None:
-            raise ContractError(f"{name} needs the open-beam count: pass n0")
-    return elements
+class Transmit(TransmissionOperator):
+    """There is a kernel for each set of outputs or seeds, and each form of the beam."""
+
+    inputs = {
+        "L": ElementInput(domain=NON_NEGATIVE, differentiable=True),
+        "n0": replace(BEAM, optional=True),
+        "allow_negative": SWITCH,
+    }
+    result_type = Transmission
+    error_bound = _WITHIN_ULPS
+
+    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
+        super().__init__(arguments, workspace)
+        for name in ("out_counts", "seed_counts"):
+            if name in arguments and "n0" not in arguments:
+                raise ContractError(f"{name} needs the open-beam count: pass n0")
+        wanted = [k for k in kernels.OUTPUTS if k in arguments or seed_name(k) in arguments]
+        default = "out_counts" if "n0" in arguments else "out_T"
+        self.outputs = dict.fromkeys(wanted or [default], self.like_first_input())
+        self._unused = [] if "out_counts" in self.outputs else ["n0"]
+
+    def domain(self, name: str) -> Domain | None:
+        return FINITE if name == "L" and self.arguments["allow_negative"] else super().domain(name)
+
+    def forward(self) -> list[Step]:
+        return self.formula_steps(kernels.TRANSMIT, self.output_operands(), unused=self._unused)
+
+    def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
+        seeds = self.seed_operands()
+        formula = kernels.transmit_vjp(frozenset(seed.name for seed in seeds))
+        unused = ["L", "n0"] if list(self.outputs) == ["out_log_T"] else self._unused
+        results = self.gradient_operands(gradients, accumulate)
+        return self.formula_steps(formula, results, seeds, unused)
 
 
-def _vjp_steps(
-    elements: Elements, seeds: Sequence[Operand], grads: Sequence[Operand]
-) -> list[Step]:
-    names = frozenset(seed.name for seed in seeds)
-    unused = ["n0"] * ("seed_counts" not in names) + ["L"] * (names == {"seed_log_T"})
-    return elements.steps(kernels.transmit_vjp(names), grads, seeds, unused=unused)
-
-
-@operator(TransmissionError)
+@operator(Transmit)
 def transmit(
     L: Array,
     n0: float | Array | None = None,
@@ -74,42 +83,36 @@ def transmit(
     stream: wp.Stream | None = None,
     tape: wp.Tape | None = None,
     validate: bool = True,
-) -> Recipe[Transmission]:
-    """Attenuate a beam by optical depth L. See :doc:`/transmission`.
+) -> Transmission:
+    """Attenuate a beam by the Beer-Lambert law, T = exp(-L).
 
-    It computes the outputs that are given. With none, it allocates and computes ``counts`` if
-    there is an ``n0``, and ``T`` otherwise.
+    It computes the outputs whose arrays are given, each of which has L's shape and dtype. With
+    none, it allocates and computes ``counts`` if there is an ``n0``, and ``T`` otherwise. See
+    :doc:`/transmission`.
 
     Args:
-        L: Optical depth, float32 or float64; finite and non-negative.
-        n0: The open-beam count, finite and non-negative: a number, or an array of one element,
-            of L's shape or of L's trailing shape.
-        allow_negative: Accept L below 0, as measured depths are.
+        L: Optical depth, the line integral of attenuation, which has no unit. float32 or float64,
+            of any shape; finite and non-negative.
+        n0: The open-beam count, in photons; finite and non-negative. It is a number, or an array in
+            L's dtype that has one element, L's shape, or a trailing part of that shape, as a flat
+            field does.
+        allow_negative: Whether to accept an L below 0, as measured depths can be.
+        out_T: Receives exp(-L), the fraction that is transmitted.
+        out_counts: Receives n0·exp(-L), the expected count.
+        out_log_T: Receives -L.
+        out_removed: Receives 1 - exp(-L), the fraction that is removed.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+
+    Returns:
+        The outputs ``T``, ``counts``, ``log_T`` and ``removed``, with None for those not computed.
     """
-    wanted = given(out_T=out_T, out_counts=out_counts, out_log_T=out_log_T, out_removed=out_removed)
-    wanted = wanted or {"out_T" if n0 is None else "out_counts": None}
-    elements = _beam_through(L, n0, allow_negative, wanted, workspace)
-    outputs = elements.elementwise(wanted)
-
-    def adjoint(active: tuple[str, ...]) -> list[Step]:
-        seeds = elements.elementwise(dict.fromkeys(seed_name(y.name) for y in outputs))
-        added = elements.gradients(dict.fromkeys(active), accumulate=True)
-        return _vjp_steps(elements, seeds, added)
-
-    recipe = Recipe(
-        elements.variant(wanted),
-        elements.steps(kernels.TRANSMIT, outputs, unused=[] if "out_counts" in wanted else ["n0"]),
-        elements.writes(outputs),
-        lambda arrays: Transmission(*map(arrays.get, kernels.OUTPUTS)),
-        elements.scans(),
-        elements.arrays("L", "n0"),
-        adjoint,
-        guarantee=_WITHIN_ULPS,
-    )
-    return under_spec(recipe, workspace)
+    return call(transmit, locals())
 
 
-@operator(TransmissionError, vjp_of=transmit)
+@vjp_of(transmit)
 def transmission_vjp(
     L: Array,
     n0: float | Array | None = None,
@@ -124,25 +127,53 @@ def transmission_vjp(
     workspace: Workspace | None = None,
     stream: wp.Stream | None = None,
     validate: bool = True,
-) -> Recipe[None]:
-    """The VJP of :func:`transmit`. A seed that is left out is zero. See :doc:`/transmission`."""
-    arrays = dict(zip(kernels.SEEDS, (seed_T, seed_counts, seed_log_T, seed_removed), strict=True))
-    elements = _beam_through(L, n0, allow_negative, given(**arrays), workspace)
-    seeds = elements.elementwise(require_some("seed", **arrays), FINITE)
-    require_some("gradient", out_grad_L=out_grad_L, out_grad_n0=out_grad_n0)
-    grads = elements.gradients(given(L=out_grad_L, n0=out_grad_n0))
-    recipe = Recipe(
-        elements.variant([x.name for x in (*seeds, *grads)]),
-        _vjp_steps(elements, seeds, grads),
-        elements.writes(grads),
-        no_result,
-        elements.scans(seeds),
-    )
-    return under_spec(recipe, workspace)
+) -> None:
+    """Compute the vector-Jacobian product (VJP) of :func:`transmit`.
+
+    The gradient in L is (seed_removed - seed_T - n0·seed_counts)·exp(-L) - seed_log_T. That in n0
+    is seed_counts·exp(-L), summed over the elements that share an n0. Each seed has L's shape and
+    dtype, and one that is left out is zero. It overwrites those of the gradients' arrays that are
+    given. See :doc:`/transmission`.
+
+    Args:
+        L: Optical depth, the line integral of attenuation, which has no unit. float32 or float64,
+            of any shape; finite and non-negative.
+        n0: The open-beam count, in photons; finite and non-negative. It is a number, or an array in
+            L's dtype that has one element, L's shape, or a trailing part of that shape, as a flat
+            field does.
+        allow_negative: Whether to accept an L below 0, as measured depths can be.
+        seed_T: The gradient in exp(-L), the fraction that is transmitted.
+        seed_counts: The gradient in n0·exp(-L), the expected count.
+        seed_log_T: The gradient in -L.
+        seed_removed: The gradient in 1 - exp(-L), the fraction that is removed.
+        out_grad_L: Receives the gradient in ``L``. It has that input's shape and dtype.
+        out_grad_n0: Receives the gradient in ``n0``. It has that input's shape and dtype.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+    """
+    return call(transmission_vjp, locals())
 
 
 # region book:inverse
-@operator(TransmissionError)
+class OpticalDepth(TransmissionOperator):
+    inputs = {"delta": ElementInput(domain=BELOW_ONE, differentiable=True)}
+    error_bound = _WITHIN_ULPS
+
+    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
+        super().__init__(arguments, workspace)
+        self.outputs = {"out_L": self.like_first_input()}
+
+    def forward(self) -> list[Step]:
+        return self.formula_steps(kernels.DEPTH, self.output_operands())
+
+    def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
+        results = self.gradient_operands(gradients, accumulate)
+        return self.formula_steps(kernels.DEPTH_VJP, results, self.seed_operands())
+        # endregion book:inverse
+
+
+@operator(OpticalDepth)
 def optical_depth_from_removed(
     delta: Array,
     *,
@@ -151,30 +182,27 @@ def optical_depth_from_removed(
     stream: wp.Stream | None = None,
     tape: wp.Tape | None = None,
     validate: bool = True,
-) -> Recipe[Array]:
-    """L = -log(1 - delta), for a removed fraction in [0, 1). See :doc:`/transmission`."""
-    elements = Elements("delta", delta, BELOW_ONE, workspace)
-    check_size(elements, workspace)
-    outputs = elements.elementwise({"out_L": out_L})
+) -> Array:
+    """Find the optical depth that removes a fraction of the beam, L = -log(1 - delta).
 
-    def adjoint(active: tuple[str, ...]) -> list[Step]:
-        added = elements.gradients({"delta": None}, accumulate=True)
-        return elements.steps(kernels.DEPTH_VJP, added, elements.elementwise({"seed_L": None}))
+    It is accurate for thin objects, where T would round to 1. See :doc:`/transmission`.
 
-    return Recipe(
-        elements.variant(["out_L"]),
-        elements.steps(kernels.DEPTH, outputs),
-        elements.writes(outputs),
-        itemgetter("out_L"),
-        elements.scans(),
-        ("delta",),
-        adjoint,
-        guarantee=_WITHIN_ULPS,
-    )
-    # endregion book:inverse
+    Args:
+        delta: The fraction of the beam that was removed, 1 - T, in [0, 1). float32 or float64, of
+            any shape.
+        out_L: Receives the result. It is allocated if it is left out.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+
+    Returns:
+        The optical depth, which has no unit, in delta's shape and dtype.
+    """
+    return call(optical_depth_from_removed, locals())
 
 
-@operator(TransmissionError, vjp_of=optical_depth_from_removed)
+@vjp_of(optical_depth_from_removed)
 def optical_depth_from_removed_vjp(
     delta: Array,
     seed_L: Array | None = None,
@@ -183,106 +211,19 @@ def optical_depth_from_removed_vjp(
     workspace: Workspace | None = None,
     stream: wp.Stream | None = None,
     validate: bool = True,
-) -> Recipe[None]:
-    """The VJP of :func:`optical_depth_from_removed`. See :doc:`/transmission`."""
-    elements = Elements("delta", delta, BELOW_ONE, workspace)
-    check_size(elements, workspace)
-    seeds = elements.elementwise(require_some("seed", seed_L=seed_L), FINITE)
-    require_some("gradient", out_grad_delta=out_grad_delta)
-    grads = elements.gradients({"delta": out_grad_delta})
-    return Recipe(
-        elements.variant(["seed_L", "out_grad_delta"]),
-        elements.steps(kernels.DEPTH_VJP, grads, seeds),
-        elements.writes(grads),
-        no_result,
-        elements.scans(seeds),
-    )
+) -> None:
+    """Compute the vector-Jacobian product (VJP) of :func:`optical_depth_from_removed`.
 
-
-def _likelihood(
-    L: Array,
-    counts: Array,
-    n0: float | Array,
-    exposure: Array | None,
-    background: float | Array | None,
-    mask: Array | None,
-    reduction: str,
-    workspace: Workspace | None,
-) -> Loss:
-    elements = Elements("L", L, FINITE, workspace)
-    elements.add("counts", counts, NON_NEGATIVE, dtypes=(elements.dtype, wp.uint16))
-    require_some("open-beam count", n0=n0)
-    add_beam(elements, n0, workspace)
-    if exposure is not None:
-        elements.add("exposure", exposure, NON_NEGATIVE, (Role.LEADING,))
-    if background is not None:
-        elements.add("background", background, NON_NEGATIVE, BEAM_ROLES)
-    elements.add_mask(mask)
-    return Loss(elements, nll_formula(exposure is not None, background is not None), reduction)
-
-
-@operator(TransmissionError)
-def transmission_nll(
-    L: Array,
-    counts: Array,
-    n0: float | Array,
-    *,
-    exposure: Array | None = None,
-    background: float | Array | None = None,
-    mask: Array | None = None,
-    reduction: str = "sum",
-    out: Array | None = None,
-    out_grad_L: Array | None = None,
-    out_grad_n0: Array | None = None,
-    out_grad_exposure: Array | None = None,
-    out_grad_background: Array | None = None,
-    workspace: Workspace | None = None,
-    stream: wp.Stream | None = None,
-    tape: wp.Tape | None = None,
-    validate: bool = True,
-) -> Recipe[Array]:
-    """The Poisson half-deviance λ - y + y·log(y/λ) of counts y. See :doc:`/transmission`.
-
-    The rate is λ = exposure·n0·e^-L + background. Any ``out_grad_*`` that is given receives that
-    gradient from the same pass over the inputs.
+    The gradient in delta is seed_L / (1 - delta). It overwrites the gradient's array. See
+    :doc:`/transmission`.
 
     Args:
-        L: Optical depth, float32 or float64; finite, and negative if need be.
-        counts: Non-negative measurements of L's shape, in L's dtype or uint16.
-        n0: The open-beam count, in any form that :func:`transmit` takes.
-        exposure: One non-negative factor for each view (L's first axis).
-        background: The dark count, in any form that ``n0`` may take.
-        mask: bool or uint8, in any shape that ``n0`` may have. Elements where it is false
-            contribute exactly 0, whatever they hold.
-        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements) or ``"none"``.
+        delta: The fraction of the beam that was removed, 1 - T, in [0, 1). float32 or float64, of
+            any shape.
+        seed_L: The gradient in the optical depth, in delta's shape and dtype.
+        out_grad_delta: Receives the gradient in ``delta``. It has that input's shape and dtype.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        validate: Whether to check the arrays' contents first, which waits for the device.
     """
-    loss = _likelihood(L, counts, n0, exposure, background, mask, reduction, workspace)
-    gradients = (out_grad_L, out_grad_n0, out_grad_exposure, out_grad_background)
-    return under_spec(
-        loss.forward(out, dict(zip(DIFFERENTIABLE, gradients, strict=True))), workspace
-    )
-
-
-@operator(TransmissionError, vjp_of=transmission_nll)
-def transmission_nll_vjp(
-    L: Array,
-    counts: Array,
-    n0: float | Array,
-    *,
-    exposure: Array | None = None,
-    background: float | Array | None = None,
-    mask: Array | None = None,
-    reduction: str = "sum",
-    seed: Array | None = None,
-    out_grad_L: Array | None = None,
-    out_grad_n0: Array | None = None,
-    out_grad_exposure: Array | None = None,
-    out_grad_background: Array | None = None,
-    workspace: Workspace | None = None,
-    stream: wp.Stream | None = None,
-    validate: bool = True,
-) -> Recipe[None]:
-    """The VJP of :func:`transmission_nll`. See :doc:`/transmission`."""
-    loss = _likelihood(L, counts, n0, exposure, background, mask, reduction, workspace)
-    gradients = (out_grad_L, out_grad_n0, out_grad_exposure, out_grad_background)
-    return under_spec(loss.vjp(seed, dict(zip(DIFFERENTIABLE, gradients, strict=True))), workspace)
+    return call(optical_depth_from_removed_vjp, locals())

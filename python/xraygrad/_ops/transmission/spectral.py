@@ -1,123 +1,185 @@
 """Transmission of a whole spectrum through several materials."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import warp as wp
 
-from xraygrad._core.arguments import REALS, given, require_array, require_choice
-from xraygrad._core.elementwise.grid import one_wave, sum_partials_step
-from xraygrad._core.pair import operator_pair, pair_recipe
-from xraygrad._core.recipe import Layout, Recipe, Scratch, Step, gradient_name
-from xraygrad._core.validation import finite_scan
+from xraygrad._core.arguments import Array
+from xraygrad._core.call import call
+from xraygrad._core.definition import operator, vjp_of
+from xraygrad._core.inputs import SWITCH, Input
+from xraygrad._core.launch import KernelStep
+from xraygrad._core.operator import Arguments, Gradients, Operator, Output, gradient_name
+from xraygrad._core.steps import Scratch, Step
+from xraygrad._core.sums import one_wave, sum_partials_step
+from xraygrad._core.workspace import Workspace
 from xraygrad._util.errors import ContractError, TransmissionError
-from xraygrad_kernels.elementwise.program import Operand, Role
-from xraygrad_kernels.runtime.domains import FINITE, NON_NEGATIVE
+from xraygrad_kernels.math.integers import ceil_div
+from xraygrad_kernels.runtime.domains import NON_NEGATIVE
 from xraygrad_kernels.runtime.status import Flag
 from xraygrad_kernels.transmission import spectral as kernels
 
-_DOMAINS = {"paths": FINITE, "weights": NON_NEGATIVE, "mu": NON_NEGATIVE}
 #: A thread keeps every material's path in registers.
 _MOST_MATERIALS = 16
 
 
-class _Spectrum:
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        paths = require_array("paths", values["paths"], REALS)
-        weights, mu = (require_array(k, values[k], (paths.dtype,)) for k in ("weights", "mu"))
-        require_choice("logged", values["logged"], (True, False))
-        if weights.ndim != 1:
-            raise ContractError(
-                f"weights has shape {weights.shape} and must have shape (energies,)"
-            )
-        energies, several = weights.size, mu.ndim > 1
-        if mu.shape != (paths.shape[0],) * several + (energies,):
+class TransmitSpectral(Operator):
+    """One kernel sums over energies for each pixel, and another over pixels for each energy."""
+
+    inputs = {
+        "paths": Input(differentiable=True),
+        "weights": Input("(energies,)", domain=NON_NEGATIVE, differentiable=True),
+        "mu": Input(domain=NON_NEGATIVE, differentiable=True),
+        "logged": SWITCH,
+    }
+    error = TransmissionError
+
+    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
+        super().__init__(arguments, workspace)
+        paths, mu, energies = self.arrays["paths"], self.arrays["mu"], self.lengths["energies"]
+        if mu.shape == (energies,):
+            materials, pixel_shape = 1, paths.shape
+        elif mu.shape == (paths.shape[0], energies):
+            materials, pixel_shape = paths.shape[0], paths.shape[1:] or (1,)
+        else:
             raise ContractError(
                 f"mu has shape {mu.shape}, but paths has shape {paths.shape} and there are "
                 f"{energies} weights: mu must be (materials, energies) with the materials along "
                 "the first axis of paths, or (energies,) for one material"
             )
-        materials = mu.shape[0] if several else 1
         if not 1 <= materials <= _MOST_MATERIALS:
             raise ContractError(f"mu has {materials} materials, not 1 to {_MOST_MATERIALS}")
-        self.result = Layout(paths.shape[several:] or (1,), paths.dtype)
-        self.variant = f"{paths.dtype.__name__}/{materials}" + "/logged" * values["logged"]
-        self._device = values["workspace"].device
-        self._kind = paths.dtype, materials, self._device.is_cuda, values["logged"]
-        self._fields: dict[str, Any] = {name: name for name in _DOMAINS}
-        self._fields |= {"pixels": paths.size // materials, "energies": energies}
+        self.outputs = {"out": Output(pixel_shape, self.dtype)}
+        self._materials, self._energies, self._pixels = materials, energies, paths.size // materials
+        self._kind = self.dtype, materials, self.device.is_cuda, arguments["logged"]
+        self._fields: dict[str, Any] = {name: name for name in self.arrays}
+        self._fields |= {"pixels": self._pixels, "energies": energies}
 
-    def by_pixel(self, backward: bool = False, add: bool = False, **fields: Any) -> Step:
-        cuda, pixels = self._device.is_cuda, self._fields["pixels"]
-        threads = 256 if cuda else 1
-        items = -(-pixels // (threads * kernels.PIXELS[cuda])) * threads
-        kernel = kernels.pixels_kernel(*self._kind, backward, add)
-        return Step(kernel, items, self._fields | fields, pixels * self._fields["energies"])
+    def _by_pixel(self, backward: bool, accumulate: bool, **fields: Any) -> Step:
+        threads = 256 if self.device.is_cuda else 1
+        items = ceil_div(self._pixels, threads * kernels.PIXELS[self.device.is_cuda]) * threads
+        kernel = kernels.pixels_kernel(*self._kind, backward, accumulate)
+        return KernelStep(kernel, items, self._fields | fields, self._pixels * self._energies)
 
-    def backward(self, wanted: Collection[str], add: bool) -> list[Step]:
-        real, materials, cuda, logged = self._kind
-        pixels, energies = self._fields["pixels"], self._fields["energies"]
-        levels = Scratch(0, 2 * pixels * wp.types.type_size_in_bytes(real) * logged)
-        shared, steps = {"seed": "seed", "levels": levels}, []
-        if logged or "paths" in wanted:
-            target = gradient_name("paths") if "paths" in wanted else None
-            steps.append(self.by_pixel(True, add, **shared, **given(out=target)))
-        if not {"weights", "mu"} & set(wanted):
+    def forward(self) -> list[Step]:
+        return [self._by_pixel(backward=False, accumulate=False, out="out")]
+
+    def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
+        materials, energies, pixels = self._materials, self._energies, self._pixels
+        cuda, logged = self.device.is_cuda, self.arguments["logged"]
+        # For the logarithm, the first kernel leaves two numbers a pixel for the second.
+        levels = Scratch(0, 2 * pixels * wp.types.type_size_in_bytes(self.dtype) if logged else 0)
+        fields: dict[str, Any] = {"seed": "seed", "levels": levels}
+        steps = []
+        if "paths" in gradients:
+            steps.append(self._by_pixel(True, accumulate, **fields, out=gradient_name("paths")))
+        elif logged:
+            steps.append(self._by_pixel(True, accumulate, **fields))
+        if list(gradients) == ["paths"]:
             return steps
-        teams = -(-energies // kernels.ENERGIES[cuda])
-        items = one_wave(self._device) // 2 if cuda else 64
-        chunks = max(1, min(items // max(teams, 1), -(-pixels // kernels.RUN)))
+        teams = ceil_div(energies, kernels.ENERGIES[cuda])
+        items = one_wave(self.device) // 2 if cuda else 64
+        chunks = max(1, min(items // max(teams, 1), ceil_div(pixels, kernels.RUN)))
         partials = levels.then(8 * (materials + 1) * energies * chunks)
-        fields = self._fields | shared | {"partials": partials, "chunks": chunks}
-        steps.append(
-            Step(kernels.energies_kernel(*self._kind), teams * chunks, fields, pixels * energies)
-        )
+        fields |= self._fields | {"partials": partials, "chunks": chunks}
+        kernel = kernels.energies_kernel(*self._kind)
+        steps.append(KernelStep(kernel, teams * chunks, fields, pixels * energies))
+        options: dict[str, Any] = {
+            "by_block": cuda,
+            "accumulate": accumulate,
+            "flag": Flag.GRADIENT,
+        }
         for name, first, size in (("weights", 0, energies), ("mu", energies, materials * energies)):
-            if name in wanted:
+            if name in gradients:
                 own = Scratch(partials.start + 8 * first * chunks, 8 * size * chunks)
-                out = Operand(
-                    gradient_name(name), Role.ELEMENT, real, accumulate=add, flag=Flag.GRADIENT
-                )
-                steps.append(sum_partials_step(own, out, size, chunks, cuda))
+                out = gradient_name(name)
+                steps.append(sum_partials_step(own, out, self.dtype, size, chunks, **options))
         return steps
 
-
-def _write(values: Mapping[str, Any]) -> Recipe[Any]:
-    spectrum, workspace = _Spectrum(values), values["workspace"]
-    scans = [finite_scan(k, values[k], workspace, domain) for k, domain in _DOMAINS.items()]
-    return pair_recipe(
-        values,
-        spectrum.variant,
-        tuple(_DOMAINS),
-        spectrum.result,
-        scans,
-        lambda: [spectrum.by_pixel(out="out")],
-        spectrum.backward,
-    )
+    def variant(self, selected: Sequence[str]) -> str:
+        logged = "/logged" if self.arguments["logged"] else ""
+        return f"{self.dtype.__name__}/{self._materials}{logged}/{'+'.join(selected)}"
 
 
-transmit_spectral, transmit_spectral_vjp = operator_pair(
-    "transmit_spectral",
-    _write,
-    tuple(_DOMAINS),
-    {"logged": False},
-    tuple(_DOMAINS),
-    """What is left of a spectrum: Σ over energies of weight·exp(-Σ over materials of mu·path).
+@operator(TransmitSpectral)
+def transmit_spectral(
+    paths: Array,
+    weights: Array,
+    mu: Array,
+    *,
+    logged: bool = False,
+    out: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    tape: wp.Tape | None = None,
+    validate: bool = True,
+) -> Array:
+    """Attenuate a polychromatic beam, which models beam hardening.
 
-    It is differentiable in all three arrays, which are all float32 or all float64.
-    See :doc:`/hardening`.
+    Each ray gives the sum over energies of weight·exp(-Σ mu·path), where Σ runs over the materials.
+    It is differentiable in all three arrays. See :doc:`/hardening`.
 
     Args:
-        paths: (materials, ...), the length that each ray runs in each material. The result has
-            the other axes.
-        weights: (energies,), the open beam's signal at each energy; non-negative.
-        mu: (materials, energies), attenuation per unit length; non-negative. With shape
-            (energies,) there is one material, and ``paths`` has no axis for it.
-        logged: Return minus the logarithm of the sum, an optical depth for
-            :func:`transmission_nll`. It is right even where the sum would underflow.
-    """,
-    "hardening",
-    __name__,
-    one_pass=False,
-    error=TransmissionError,
-)
+        paths: The length that each ray runs in each material, in any unit of length. float32 or
+            float64, (materials, ...), with up to 16 materials.
+        weights: The open beam's signal at each energy; non-negative. (energies,), in the dtype of
+            ``paths``.
+        mu: Attenuation per unit length; non-negative. (materials, energies), in the dtype of
+            ``paths``. With shape (energies,) there is one material, and ``paths`` has no axis for
+            it.
+        logged: Whether the result is minus the logarithm of the sum, an optical depth for
+            :func:`transmission_nll`. That is right even where the sum would underflow.
+        out: Receives the result. It is allocated if it is left out.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        tape: The tape to record on; by default the one that is recording, if any.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+
+    Returns:
+        The signal of each ray, with the dtype of ``paths`` and its axes after the materials.
+    """
+    return call(transmit_spectral, locals())
+
+
+@vjp_of(transmit_spectral)
+def transmit_spectral_vjp(
+    paths: Array,
+    weights: Array,
+    mu: Array,
+    *,
+    logged: bool = False,
+    seed: Array | None = None,
+    out_grad_paths: Array | None = None,
+    out_grad_weights: Array | None = None,
+    out_grad_mu: Array | None = None,
+    workspace: Workspace | None = None,
+    stream: wp.Stream | None = None,
+    validate: bool = True,
+) -> None:
+    """Compute the vector-Jacobian product (VJP) of :func:`transmit_spectral`.
+
+    Each ray's result is the sum over energies of weight·exp(-Σ mu·path), where Σ runs over the
+    materials. The gradients in ``weights`` and ``mu`` are summed over the rays. It overwrites those
+    of the gradients' arrays that are given. See :doc:`/hardening`.
+
+    Args:
+        paths: The length that each ray runs in each material, in any unit of length. float32 or
+            float64, (materials, ...), with up to 16 materials.
+        weights: The open beam's signal at each energy; non-negative. (energies,), in the dtype of
+            ``paths``.
+        mu: Attenuation per unit length; non-negative. (materials, energies), in the dtype of
+            ``paths``. With shape (energies,) there is one material, and ``paths`` has no axis for
+            it.
+        logged: Whether the result is minus the logarithm of the sum, an optical depth for
+            :func:`transmission_nll`. That is right even where the sum would underflow.
+        seed: The gradient in the result, whose shape and dtype it has: the signal of each ray, with
+            the dtype of ``paths`` and its axes after the materials.
+        out_grad_paths: Receives the gradient in ``paths``. It has that input's shape and dtype.
+        out_grad_weights: Receives the gradient in ``weights``. It has that input's shape and dtype.
+        out_grad_mu: Receives the gradient in ``mu``. It has that input's shape and dtype.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        stream: If it is given, it must be the workspace's stream.
+        validate: Whether to check the arrays' contents first, which waits for the device.
+    """
+    return call(transmit_spectral_vjp, locals())

@@ -7,8 +7,7 @@ import numpy as np
 import warp as wp
 
 import xraygrad as xg
-from xraygrad._core.launch import Launches, compiling
-from xraygrad._core.recipe import Step
+from xraygrad._core.launch import KernelStep, Launches, compiling
 from xraygrad.ct._preprocess.sinograms import over_views
 from xraygrad.ct._rays import Rays
 from xraygrad.ct._scan import Bools, Floats
@@ -108,6 +107,7 @@ class Filtered:
         fields = {name: name for name in arrays} | rays._asdict()
         fields |= {"views": len(fields.pop("angles")), "size": size, "bottom": bottom}
         with compiling:
-            step = Step(feldkamp_kernel(), volume.size, fields, volume.size * len(turns))
-        Launches([step], workspace)(arrays, workspace._status)
+            step = KernelStep(feldkamp_kernel(), volume.size, fields, volume.size * len(turns))
+        addresses = {name: array.ptr for name, array in arrays.items()}
+        workspace._launch(Launches([step], device), addresses, workspace._status)
         return volume

@@ -1,21 +1,18 @@
 """Workspaces that hold the transmission operators to one declared configuration."""
 
 import dataclasses
-import math
-from typing import Any, TypeVar
 
 import warp as wp
 
 from xraygrad._core.arguments import require_choice, require_count
-from xraygrad._core.elementwise.elements import BROADCAST, Elements
-from xraygrad._core.recipe import Recipe, gradient_name
+from xraygrad._core.elementwise.operator import SHARED, ElementInput, ElementwiseOperator
+from xraygrad._core.operator import Arguments, gradient_name
 from xraygrad._core.workspace import Workspace
 from xraygrad._util.errors import ContractError, TransmissionError
-from xraygrad_kernels.elementwise.program import Role
 from xraygrad_kernels.runtime.domains import NON_NEGATIVE
 
-R = TypeVar("R")
-BEAM_ROLES = (Role.SCALAR, *BROADCAST)
+#: The open beam, which is a number or an array that views may share.
+BEAM = ElementInput(domain=NON_NEGATIVE, differentiable=True, number=True, roles=SHARED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +34,7 @@ class TransmissionSpec:
 
     def __post_init__(self) -> None:
         try:
-            require_choice("beam", self.beam, ["none", *(role.value for role in BEAM_ROLES)])
+            require_choice("beam", self.beam, ["none", "scalar", *(role.value for role in SHARED)])
             require_choice("active_L", self.active_L, (True, False))
             require_choice("active_beam", self.active_beam, (True, False))
             require_choice("block_dim", self.block_dim, (128, 256))
@@ -90,6 +87,13 @@ def prepare_transmission(
     """Make a workspace that refuses calls outside ``spec``, or over ``max_pixels`` elements.
 
     See :doc:`/transmission`.
+
+    Args:
+        spec: The form of the open beam, and which inputs get gradients; by default no open beam,
+            and a gradient for L.
+        device: Where it runs; by default the stream's device, or Warp's current one.
+        max_pixels: The most elements that L may have.
+        stream: The CUDA stream for all its work; by default the device's current stream.
     """
     try:
         chosen = TransmissionSpec() if spec is None else spec
@@ -98,48 +102,45 @@ def prepare_transmission(
         raise TransmissionError(*refusal.args) from None
 
 
-def check_size(elements: Elements, workspace: Workspace | None) -> None:
-    """Refuse more elements than the workspace was prepared for."""
-    size = math.prod(elements.shape)
-    if isinstance(workspace, TransmissionWorkspace) and size > workspace.max_pixels:
-        raise ContractError(
-            f"{elements.name} has {size} elements, over the workspace's "
-            f"max_pixels={workspace.max_pixels}: prepare a larger one"
-        )
+class TransmissionOperator(ElementwiseOperator):
+    """An operator that a ``TransmissionWorkspace`` holds to its size and its spec."""
 
+    error = TransmissionError
 
-def add_beam(elements: Elements, n0: Any, workspace: Workspace | None) -> None:
-    """Add ``n0`` in the form that it has, which must be the one that the workspace declares."""
-    check_size(elements, workspace)
-    if n0 is not None:
-        elements.add("n0", n0, NON_NEGATIVE, BEAM_ROLES)
-    if not isinstance(workspace, TransmissionWorkspace):
-        return
-    declared, found = (
-        workspace.spec.beam,
-        "none" if n0 is None else elements.operands["n0"].role.value,
-    )
-    fits = declared != "none" and isinstance(n0, wp.array) and elements.fits(n0, Role(declared))
-    if declared != found and not fits:
-        raise ContractError(
-            f"n0 makes the beam {found!r}, but the workspace's spec has beam={declared!r}: "
-            "pass n0 in that form, or prepare another workspace"
-        )
+    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
+        super().__init__(arguments, workspace)
+        if not isinstance(workspace, TransmissionWorkspace):
+            return
+        if self.size > workspace.max_pixels:
+            raise ContractError(
+                f"{self.first_input} has {self.size} elements, over the workspace's "
+                f"max_pixels={workspace.max_pixels}: prepare a larger one"
+            )
+        if "n0" in self.inputs:
+            self._require_beam(workspace.spec.beam)
+            self._set_active("L", "active_L", workspace.spec.active_L)
+            self._set_active("n0", "active_beam", workspace.spec.active_beam)
 
+    def _require_beam(self, declared: str) -> None:
+        found = self.operands["n0"].role.value if "n0" in self.operands else "none"
+        # A small array may fit more forms than the one that it was found to have.
+        roles = BEAM.roles if "n0" in self.arrays else ()
+        forms = [role.value for role in roles if BEAM.fits(self.arrays["n0"], role, self.shape)]
+        if declared not in (found, *forms):
+            raise ContractError(
+                f"n0 makes the beam {found!r}, but the workspace's spec has beam={declared!r}: "
+                "pass n0 in that form, or prepare another workspace"
+            )
 
-def under_spec(recipe: Recipe[R], workspace: Workspace | None) -> Recipe[R]:
-    """The recipe with the workspace's spec, if it has one, deciding which inputs are active."""
-    if not isinstance(workspace, TransmissionWorkspace):
-        return recipe
-    differentiable, demands = list(recipe.differentiable), {}
-    for name, switch in (("L", "active_L"), ("n0", "active_beam")):
-        if getattr(workspace.spec, switch):
-            reason = f"the spec has {switch}=True, but {name} has no .grad"
-            demands[name] = f"{reason}: create it with requires_grad=True"
-        elif gradient_name(name) in recipe.writes:
+    def _set_active(self, name: str, switch: str, active: bool) -> None:
+        if active:
+            self.must_have_gradient[name] = (
+                f"the spec has {switch}=True, but {name} has no .grad: "
+                "create it with requires_grad=True"
+            )
+        elif gradient_name(name) in self.arguments:
             raise ContractError(
                 f"{gradient_name(name)} was given, but the workspace's spec has {switch}=False"
             )
-        elif name in differentiable:
-            differentiable.remove(name)
-    return dataclasses.replace(recipe, differentiable=tuple(differentiable), demands=demands)
+        elif name in self.differentiable:
+            self.differentiable.remove(name)
