@@ -4,8 +4,13 @@ No other module touches such a part. When Warp's minor version is raised in ``py
 this is the one file to check against its source.
 """
 
+import gc
+import json
+import weakref
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, wraps
+from pathlib import Path
+from struct import unpack_from
 from typing import Any
 
 import warp as wp
@@ -102,3 +107,99 @@ def record_accesses(
         array.mark_read()
     # A launch of no threads is how the tape learns of arrays that have no gradient.
     tape.record_launch(_empty_kernel(), 0, 0, read, written, written[0].device)
+
+
+def _is_cut_short(path: Path) -> bool:
+    """Return whether a file of the kernel cache ends before its format says that it should."""
+    content = path.read_bytes()
+    if path.suffix == ".meta":
+        try:
+            json.loads(content)
+        except ValueError:
+            return True
+        return False
+    if path.suffix == ".ptx":
+        _, entry, last_kernel = content.rpartition(b".entry")
+        return not (entry and 0 < last_kernel.count(b"{") == last_kernel.count(b"}"))
+    if len(content) >= 64 and content.startswith(b"\x7fELF"):
+        # An ELF file ends with its table of segments or its table of sections.
+        segments_at, sections_at, segments, sections = unpack_from("<32xQQ8xH2xH", content)
+        return len(content) < max(segments_at + 56 * segments, sections_at + 64 * sections)
+    return len(content) < 64
+
+
+def _recompile_damaged_kernels() -> None:
+    """Have Warp remove a module's damaged files before it looks whether that module is cached.
+
+    Catching a failure to load would not do: the driver is not told a cubin's length.
+    """
+    compile_module = wp.Module._compile
+
+    def checked(module: wp.Module, device: Any, output_dir: Any, *rest: Any, **named: Any) -> bool:
+        for path in Path(output_dir).glob("wp_*"):
+            if path.suffix in (".meta", ".o", ".ptx", ".cubin") and _is_cut_short(path):
+                path.unlink(missing_ok=True)
+        return compile_module(module, device, output_dir, *rest, **named)
+
+    wp.Module._compile = checked  # type: ignore[method-assign, assignment]
+
+
+def _read_without_switching_streams() -> None:
+    """Have ``array.numpy()`` name the null stream for its copy, and leave the current one alone.
+
+    Warp's own makes the null stream current and then restores the old one. Two threads that
+    overlap there, or a Ctrl-C, leave the null stream current for good. Every later capture then
+    fails with "unknown stream".
+    """
+    to_numpy = wp.array.numpy
+
+    @wraps(to_numpy)
+    def numpy(array: Any, **options: Any) -> Any:
+        if not (array.ptr and array.device.is_cuda):
+            return to_numpy(array, **options)
+        host = wp.empty_like(array, device="cpu", requires_grad=False, pinned=False)
+        null_stream = array.device.null_stream
+        null_stream.wait_stream(array.device.stream)
+        wp.copy(host, array, stream=null_stream)  # a copy to pageable memory waits until it is done
+        return to_numpy(host, **options)
+
+    wp.array.numpy = numpy
+
+
+def _share_stream_registrations() -> None:
+    """Have all ``wp.Stream`` objects of one CUDA stream share the first one's registration.
+
+    Warp does not count them, so freeing any one unregisters the stream for all. Captures on it
+    then fail, and ``ScopedStream`` no longer waits for it. Here, a later object keeps the first
+    alive, and only the first unregisters.
+    """
+    initialise = wp.Stream.__init__
+    finalise: Any = wp.Stream.__del__
+    existing = [s for s in gc.get_objects() if type(s) is wp.Stream and s.cuda_stream]
+    existing.sort(key=lambda stream: stream.owner)  # an owner comes last, and so takes the entry
+    firsts = weakref.WeakValueDictionary({stream.cuda_stream: stream for stream in existing})
+
+    @wraps(initialise)
+    def join(stream: wp.Stream, device: Any = None, *rest: Any, **named: Any) -> None:
+        first = firsts.get(named.get("cuda_stream"))
+        if first is not None and first.device == wp.get_device(device):
+            vars(stream).update(vars(first), owner=False, _first=first)
+            return
+        initialise(stream, device, *rest, **named)
+        if stream.cuda_stream:
+            firsts[stream.cuda_stream] = stream
+
+    def leave(stream: wp.Stream) -> None:
+        if stream.owner or firsts.get(stream.cuda_stream, stream) is stream:
+            finalise(stream)
+
+    wp.Stream.__init__, wp.Stream.__del__ = join, leave  # type: ignore[method-assign, assignment]
+
+
+@cache
+def mend_warp() -> None:
+    """Work around three faults of Warp, for the whole process. Call it after ``wp.init()``."""
+    _recompile_damaged_kernels()
+    if wp.is_cuda_available():
+        _read_without_switching_streams()
+        _share_stream_registrations()
