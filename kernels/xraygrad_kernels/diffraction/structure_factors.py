@@ -1,13 +1,15 @@
 """Structure factors by direct summation over every symmetry image of every atom.
 
-An image and a reflection are each a row of numbers. The first three are a fractional position in
-half turns, or Miller indices, so their dot product is the phase. The dot product of the rest is the
-displacement factor's base-2 logarithm: one number each if isotropic, and six if not. An image's row
-ends with its occupancy.
+F(h) = Σ occupancy·f(h)·T(h)·e^(2πi·h·x), where f is the form factor and T the Debye-Waller factor.
 
-Images are sorted by element into runs of ``RUN``, padded with empty ones. The forward pass gives
-each work item some reflections and walks over images; the VJP does the reverse. Sums are kept in
-the arrays' type for one run, and in FP64 from there on.
+Each image and each reflection is a row of ``size`` numbers. The first three are twice the
+fractional position, or the Miller indices, so their dot product is the phase divided by π. The dot
+product of the rest is log2 T. That takes one number if the ADPs are isotropic (``size`` is 4), and
+six if they are anisotropic (``size`` is 9). An image's row has its occupancy at the end.
+
+Images are sorted by element into ``slots``, and padded with empty ones so that each run holds one
+element. In the forward pass a work item owns a few reflections and loops over the images. In the
+VJP it owns a few images and loops over the reflections.
 """
 
 import math
@@ -19,21 +21,37 @@ import warp as wp
 from xraygrad_kernels.math.bits import economised, fma, rounder
 from xraygrad_kernels.math.numerics import ln2, pi, signed_exp2
 from xraygrad_kernels.runtime.build import DType, Kernel, Real, arguments, kernel
-from xraygrad_kernels.runtime.memory import block_loader, lanes_of, loader, storer
-from xraygrad_kernels.runtime.status import Flag, halted, raise_flags
+from xraygrad_kernels.runtime.memory import (
+    block_loader,
+    lanes_of,
+    load_int32,
+    loader,
+    store_float64,
+    storer,
+)
+from xraygrad_kernels.runtime.status import GRADIENT_FLAG, halted, raise_flags
 
+#: The number of images or reflections in a run.
 RUN = 64
-#: The reflections or images that a work item owns, on the CPU (where it is a vector) and on CUDA.
+#: The number of reflections or images that a work item owns, by whether it runs on CUDA.
 LANES = {False: RUN, True: 2}
-_GRADIENT = Flag.GRADIENT.value
-_cosine = economised(
-    [(-(math.pi**2)) ** k / math.factorial(2 * k) for k in range(16)], (0, 0.25), 6, 9
-)
-_sine = economised(
-    [math.pi * (-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(16)], (0, 0.25), 5, 9
-)
-_entry = loader(wp.int32)
-_store_wide = storer(wp.float64, wp.float64, False)
+# cos(πr) and sin(πr) / r as polynomials in r², for |r| ≤ ½.
+_COSINE_SERIES = [(-(math.pi**2)) ** k / math.factorial(2 * k) for k in range(16)]
+_SINE_SERIES = [math.pi * (-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(16)]
+_cosine = economised(_COSINE_SERIES, (0, 0.25), 6, 9)
+_sine = economised(_SINE_SERIES, (0, 0.25), 5, 9)
+# xyz: real, (atoms, 3), Cartesian, in Å.
+# adp: real, (atoms,) of B or (atoms, 6) of U, in Å².
+# occupancies: real, (atoms,). Each out_grad_* is optional, and like its input.
+# seed: real, (reflections, 2), the cotangents of the real and imaginary parts.
+# images: real, (slots, size + 1).
+# partials: float64, (chunks, padded, 2), or (chunks, slots, size + 1) in the VJP.
+# reflection_rows: real, (padded, size), where padded is the reflections rounded up to whole runs.
+# form_factors: real, (elements, padded), in electrons.
+# image_maps: float64, (operations, size, size + 1), the affine maps from an atom to its images.
+# atom_of_image: int32, (slots,), or -1 for an empty slot.
+# first_image: int32, (atoms,), the slot from which an atom's images follow.
+# element_of_run: int32, (slots / RUN,), a row of form_factors.
 _Arguments: Any = arguments(
     **dict.fromkeys(("xyz", "adp", "occupancies", "seed", "images", "partials"), wp.uint64),
     **dict.fromkeys(("out_grad_xyz", "out_grad_adp", "out_grad_occupancies"), wp.uint64),
@@ -45,18 +63,21 @@ _Arguments: Any = arguments(
 
 # region book:wave
 @wp.func(inline=True)
-def wave(half_turns: Real, octaves: Real) -> tuple[Real, Real, Real]:
-    """2^octaves at a phase of so many half turns: a signed size, and a cosine and sine to scale."""
+def phasor(half_turns: Real, log2_T: Real) -> tuple[Real, Real, Real]:
+    """Return 2^log2_T·e^(iπ·half_turns) as a signed amplitude, a cosine and a sine.
+
+    Whole half turns only change the sign, so the polynomials need to cover just ±π/2.
+    """
     whole = half_turns + rounder(half_turns)
     rest = half_turns - (whole - rounder(half_turns))
-    size = signed_exp2(octaves, whole)
-    return size, _cosine(rest * rest), rest * _sine(rest * rest)
+    amplitude = signed_exp2(log2_T, whole)
+    return amplitude, _cosine(rest * rest), rest * _sine(rest * rest)
     # endregion book:wave
 
 
 @cache
 def images_kernel(real: DType, size: int) -> Kernel:
-    """Each image's row, from its atom's numbers by its operation's affine map."""
+    """Make the kernel that computes each image's row from its atom's position and ADP."""
     load, store = loader(real), storer(real, wp.float64, False)
     Atom = wp.types.vector(size + 1, wp.float64)
     load_map = block_loader(wp.types.matrix((size, size + 1), wp.float64))
@@ -67,7 +88,7 @@ def images_kernel(real: DType, size: int) -> Kernel:
         if halted(a.status) or slot >= a.items:
             return
         at = wp.int64(slot) * wp.int64(size + 1)
-        owner = wp.int64(_entry(a.atom_of_image, wp.int64(slot)))
+        owner = wp.int64(load_int32(a.atom_of_image, wp.int64(slot)))
         row = Atom()
         if owner >= wp.int64(0):
             atom = Atom(wp.float64(1))
@@ -75,10 +96,11 @@ def images_kernel(real: DType, size: int) -> Kernel:
                 atom[k] = wp.float64(load(a.xyz, owner * wp.int64(3) + wp.int64(k)))
             for k in range(wp.static(size - 3)):
                 atom[3 + k] = wp.float64(load(a.adp, owner * wp.int64(size - 3) + wp.int64(k)))
-            image = load_map(a.image_maps, slot - _entry(a.first_image, owner)) * atom
+            image = load_map(a.image_maps, slot - load_int32(a.first_image, owner)) * atom
             for k in range(wp.static(size)):
+                # Move the image to the cell around the origin, where its phase rounds least.
                 cells = wp.where(k < 3, wp.rint(image[k] / wp.float64(2)), wp.float64(0))
-                row[k] = image[k] - wp.float64(2) * cells  # small numbers keep the phase's digits
+                row[k] = image[k] - wp.float64(2) * cells
             row[size] = wp.float64(load(a.occupancies, owner))
         for k in range(wp.static(size + 1)):
             store(a.images, at + wp.int64(k), row[k])
@@ -88,31 +110,40 @@ def images_kernel(real: DType, size: int) -> Kernel:
 
 @cache
 def pairs_kernel(real: DType, size: int, cuda: bool, backward: bool) -> Kernel:
-    """Partial sums, [chunk][owned row][component], over every ``chunks``-th run of the others."""
-    lanes, components = LANES[cuda], size + 1 if backward else 2
+    """Make the kernel that sums over the pairs of an image and a reflection, into ``partials``.
+
+    The runs of the rows that are looped over are dealt out in turn to ``chunks`` work items.
+    """
+    lanes = LANES[cuda]
     ways = min(lanes, 4)  # independent sums in flight, which hide each other's latency
-    Own, Other = (wp.types.vector(size + image, real) for image in (backward, not backward))
+    if backward:
+        own_size, other_size, components = size + 1, size, size + 1
+    else:
+        own_size, other_size, components = size, size + 1, 2
+    Own, Other = wp.types.vector(own_size, real), wp.types.vector(other_size, real)
     Sum, Weight = wp.types.vector(components, real), wp.types.vector(2, real)
     Total = wp.types.vector(components, wp.float64)
-    Owned, get_own, put_own = lanes_of(size + backward, lanes, real)
+    Owned, get_own, put_own = lanes_of(own_size, lanes, real)
     Sums, get_sum, put_sum = lanes_of(components, lanes, real)
     Totals, get_total, put_total = lanes_of(components, lanes, wp.float64)
-    load, load_own, load_other, load_seed = loader(real), *map(block_loader, (Own, Other, Weight))
+    load, load_seed = loader(real), block_loader(Weight)
+    load_own, load_other = block_loader(Own), block_loader(Other)
 
     @wp.func(inline=True)
-    def added(before: Sum, own: Own, other: Other, weight: Weight) -> Sum:
+    def add_term(before: Sum, own: Own, other: Other, weight: Weight) -> Sum:
+        """Add one pair's term. In the VJP, ``weight`` is the seed times the form factor."""
         phase = fma(own[2], other[2], fma(own[1], other[1], own[0] * other[0]))
-        octaves = own[3] * other[3]
+        log2_T = own[3] * other[3]
         for k in range(4, wp.static(size)):
-            octaves = fma(own[k], other[k], octaves)
-        scale, re, im = wave(phase, octaves)
+            log2_T = fma(own[k], other[k], log2_T)
+        scale, re, im = phasor(phase, log2_T)
         if wp.static(backward):
-            along = scale * fma(weight[0], re, weight[1] * im)
-            across = scale * fma(weight[1], re, -weight[0] * im)
+            in_phase = scale * fma(weight[0], re, weight[1] * im)
+            quadrature = scale * fma(weight[1], re, -weight[0] * im)
             after = Sum()
             for k in range(wp.static(size)):
-                after[k] = fma(wp.where(k < 3, across, along), other[k], before[k])
-            after[size] = before[size] + along
+                after[k] = fma(wp.where(k < 3, quadrature, in_phase), other[k], before[k])
+            after[size] = before[size] + in_phase
             return after
         else:
             scale *= other[size]
@@ -127,16 +158,17 @@ def pairs_kernel(real: DType, size: int, cuda: bool, backward: bool) -> Kernel:
         others = wp.where(backward, a.reflections, a.slots)
         chunk = item // (owners // lanes)
         first = item % (owners // lanes) * lanes
-        count = wp.where(cuda, lanes, wp.min(lanes, owners - first))  # a constant would be unrolled
+        # The count is a constant only on CUDA: unrolled loops would not vectorise on the CPU.
+        count = wp.where(cuda, lanes, wp.min(lanes, owners - first))
         owned = Owned()
         for lane in range(count):
-            put_own(
-                owned, lane, load_own(wp.where(backward, a.images, a.reflection_rows), first + lane)
-            )
+            own_rows = wp.where(backward, a.images, a.reflection_rows)
+            put_own(owned, lane, load_own(own_rows, first + lane))
         totals = Totals()
         for start in range(chunk * RUN, others, a.chunks * RUN):
-            kind = _entry(a.element_of_run, wp.int64(wp.where(backward, first, start) // RUN))
-            factors = wp.int64(kind) * wp.int64(a.padded)
+            first_slot = wp.where(backward, first, start)
+            element = load_int32(a.element_of_run, wp.int64(first_slot // RUN))
+            factors = wp.int64(element) * wp.int64(a.padded)
             sums = Sums()
             j = int(start)
             stop = wp.min(start + RUN, others)
@@ -150,39 +182,39 @@ def pairs_kernel(real: DType, size: int, cuda: bool, backward: bool) -> Kernel:
                     for way in range(wp.static(ways)):
                         at = lane + way * wp.static(lanes // ways)
                         own = get_own(owned, at)
-                        put_sum(sums, at, added(get_sum(sums, at), own, other, weight))
+                        put_sum(sums, at, add_term(get_sum(sums, at), own, other, weight))
                     lane += 1
                 j += 1
             for lane in range(count):
                 factor = real(1)
                 if wp.static(not backward):
                     factor = load(a.form_factors, factors + wp.int64(first + lane))
-                put_total(
-                    totals, lane, get_total(totals, lane) + Total(get_sum(sums, lane) * factor)
-                )
+                so_far = get_total(totals, lane)
+                put_total(totals, lane, so_far + Total(get_sum(sums, lane) * factor))
         for lane in range(count):
             row = wp.int64(chunk) * wp.int64(owners) + wp.int64(first + lane)
             total = get_total(totals, lane)
             for k in range(wp.static(components)):
-                _store_wide(a.partials, row * wp.int64(components) + wp.int64(k), total[k])
+                store_float64(a.partials, row * wp.int64(components) + wp.int64(k), total[k])
 
     return pairs
 
 
 @cache
 def gradients_kernel(real: DType, size: int, accumulate: bool) -> Kernel:
-    """Each atom's gradients: its images', taken back through their maps. An address may be 0."""
+    """Make the kernel that takes the images' gradients back through their maps to each atom."""
     load, store = loader(real), storer(real, wp.float64, accumulate)
-    Row, Image = (wp.types.vector(n, wp.float64) for n in (size + 1, size))
+    Row, Image = wp.types.vector(size + 1, wp.float64), wp.types.vector(size, wp.float64)
     load_row = block_loader(Row)
     load_map = block_loader(wp.types.matrix((size, size + 1), wp.float64))
 
     @wp.func
-    def keep(address: wp.uint64, atom: int, width: int, k: int, value: wp.float64) -> int:
+    def store_gradient(address: wp.uint64, atom: int, width: int, k: int, value: wp.float64) -> int:
+        """Store element (atom, k) of an optional gradient, and return the flag to raise, if any."""
         if address == wp.uint64(0):
             return 0
         finite = store(address, wp.int64(atom) * wp.int64(width) + wp.int64(k), value)
-        return wp.where(finite, 0, _GRADIENT)
+        return wp.where(finite, 0, GRADIENT_FLAG)
 
     @kernel("atom_gradients", _Arguments)
     def gradients(a: _Arguments) -> None:
@@ -190,23 +222,23 @@ def gradients_kernel(real: DType, size: int, accumulate: bool) -> Kernel:
         if halted(a.status) or atom >= a.items:
             return
         total = Row()
-        presence = wp.float64(0)
+        grad_occupancy = wp.float64(0)
         for operation in range(a.operations):
-            slot = _entry(a.first_image, wp.int64(atom)) + operation
+            slot = load_int32(a.first_image, wp.int64(atom)) + operation
             row = Row()
             for chunk in range(a.chunks):
                 row += load_row(a.partials, chunk * a.slots + slot)
             image = Image()
             for k in range(wp.static(size)):
-                image[k] = row[k] * wp.where(k < 3, pi(presence), ln2(presence))
+                image[k] = row[k] * wp.where(k < 3, pi(row[k]), ln2(row[k]))
             total += image * load_map(a.image_maps, operation)
-            presence += row[size]
+            grad_occupancy += row[size]
         total *= wp.float64(load(a.occupancies, wp.int64(atom)))
-        flags = keep(a.out_grad_occupancies, atom, 1, 0, presence)
+        flags = store_gradient(a.out_grad_occupancies, atom, 1, 0, grad_occupancy)
         for k in range(3):
-            flags |= keep(a.out_grad_xyz, atom, 3, k, total[k])
+            flags |= store_gradient(a.out_grad_xyz, atom, 3, k, total[k])
         for k in range(wp.static(size - 3)):
-            flags |= keep(a.out_grad_adp, atom, size - 3, k, total[3 + k])
+            flags |= store_gradient(a.out_grad_adp, atom, size - 3, k, total[3 + k])
         raise_flags(a.status, flags)
 
     return gradients

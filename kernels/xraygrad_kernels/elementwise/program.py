@@ -1,4 +1,4 @@
-"""What an elementwise kernel computes, as data: the key of the kernel factory."""
+"""The description of an elementwise kernel, which is the key under which the factory caches it."""
 
 from enum import Enum
 from typing import Any, NamedTuple
@@ -9,20 +9,20 @@ from xraygrad_kernels.runtime.build import DType
 from xraygrad_kernels.runtime.domains import Domain
 from xraygrad_kernels.runtime.status import Flag
 
-#: Elements that a CPU work item holds at a time: its buffers stay in the L1 cache.
+#: The number of elements that a CPU work item holds at a time, few enough for the L1 cache.
 CPU_WIDTH = 256
-#: Threads that a CUDA multiprocessor is sure to hold at once, with 64 registers each.
+#: The number of threads that a CUDA multiprocessor is sure to hold at once, with 64 registers each.
 RESIDENT_THREADS = 1024
 
 
 class Role(Enum):
-    """How an operand spreads over the elements. An output that spreads is the matching sum."""
+    """How an operand is broadcast over the elements. An output is summed over the same axes."""
 
-    ELEMENT = "per-pixel"
-    SCALAR = "scalar"
-    DEVICE_SCALAR = "device-scalar"
-    TRAILING = "per-detector"
-    LEADING = "per-view"
+    ELEMENT = "per-pixel"  # one value for each element
+    SCALAR = "scalar"  # one number from the host
+    DEVICE_SCALAR = "device-scalar"  # an array of one element
+    TRAILING = "per-detector"  # varies along the trailing axes only, like a flat field
+    LEADING = "per-view"  # varies along the leading axes only, like an exposure
 
 
 class Operand(NamedTuple):
@@ -31,9 +31,9 @@ class Operand(NamedTuple):
     name: str
     role: Role
     dtype: DType
-    #: The values that an input may hold; only a scan looks.
+    #: The values that an input may hold. Only a domain check tests them.
     domain: Domain | None = None
-    #: Where this input is 0, every output is exactly 0 and nothing is an offender.
+    #: This input is a mask: where it is 0, every output is exactly 0 and no domain is checked.
     gate: bool = False
     #: This scalar, read or summed, is divided by the number of elements that a mean counts.
     averaged: bool = False
@@ -61,8 +61,8 @@ class Formula(NamedTuple):
 class Program(NamedTuple):
     """A formula bound to operands.
 
-    With no outputs it is a scan: each input that has a domain is checked against it, or else the
-    formula's result of the same name is.
+    A program with no outputs is a domain check. It tests each input that has a domain or, if there
+    is a formula, the formula's result with that input's name.
     """
 
     formula: Formula | None
@@ -73,11 +73,11 @@ class Program(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Consecutive elements per work item: on CUDA, 16 bytes of the first input."""
+        """The number of adjacent elements in a work item. On CUDA, 16 bytes of the first input."""
         return 16 // wp.types.type_size_in_bytes(self.inputs[0].dtype) if self.cuda else CPU_WIDTH
 
     def sums(self, role: Role) -> list[Operand]:
-        """The outputs that are summed to the given role's shape."""
+        """Return the outputs that have the given role."""
         return [output for output in self.outputs if output.role is role]
 
 
@@ -86,5 +86,5 @@ def _one(mask: float) -> float:
     return 1.0
 
 
-#: Summed under a mask, the number of elements that count.
+#: The constant 1, whose sum under a mask is the number of unmasked elements.
 COUNT_UNMASKED = Formula("count_unmasked", _one, ("mask",), ("unmasked",))

@@ -1,11 +1,13 @@
-"""The loop that serves every elementwise operator, on both back ends.
+"""The shell: the loop around a formula that makes it an elementwise kernel, on both back ends.
 
-The elements are seen as rows of ``columns`` each. A work item owns ``width`` adjacent columns and
-walks down its segment of the rows. So a per-detector input is loaded once and its gradient stays
-in registers, a per-view input is one load a row, and without either this is a grid-stride loop.
-On CUDA a row's worth is one 16-byte access per array; on the CPU it is a strip that the compiler
-vectorises. Which item takes which element depends on the shape and the device, never on an address
-or the number of CPU threads, and that is what makes sums repeatable.
+The elements are seen as a matrix with ``columns`` columns. A work item owns ``width`` adjacent
+columns and loops over its *segment* of the rows. So it loads a per-detector input once and keeps
+that input's gradient in registers, and it loads a per-view input once for each row. With neither
+kind of input, this is an ordinary grid-stride loop.
+
+On CUDA an item's part of a row is one 16-byte access to each array. On the CPU it is a strip that
+the compiler vectorises. Which item takes which element depends on the shape and the device, and
+never on an address or on the number of CPU threads. That is why sums are repeatable.
 """
 
 from functools import cache
@@ -21,34 +23,36 @@ from xraygrad_kernels.runtime.reduction import block_size, grid_sum, mean_diviso
 from xraygrad_kernels.runtime.status import halted, raise_flags, report_offender
 
 
-def _publisher(program: Program, slot: int, source: ShellSource, Arguments: Any, State: Any) -> Any:
-    """Make the function that sums one total over the grid and stores it."""
+def _sum_storer(
+    program: Program, slot: int, source: ShellSource, Arguments: Any, State: Any
+) -> Any:
+    """Make the function that sums one scalar output over the grid and stores it."""
     total = program.sums(Role.DEVICE_SCALAR)[slot]
     store = storer(total.dtype, wp.float64, total.accumulate)
     flag, averaged = int(total.flag), total.averaged
 
-    @wp.func_native(source.own_share(total))
-    def own_share(s: wp.ref[State]) -> wp.float64: ...
+    @wp.func_native(source.item_sum(total))
+    def item_sum(s: wp.ref[State]) -> wp.float64: ...
 
     @wp.func_native(f"return {{a.of_{total.name}, a.partials_{total.name}}};")
-    def addresses(a: Arguments) -> wp.vec2ul: ...
+    def out_and_partials(a: Arguments) -> wp.vec2ul: ...
 
     @wp.func
-    def publish(a: Arguments, s: wp.ref[State], item: int) -> None:
-        at = addresses(a)
+    def store_sum(a: Arguments, s: wp.ref[State], item: int) -> None:
+        at = out_and_partials(a)
         later = a.summed_later != 0
-        value, holds = grid_sum(own_share(s), item, a.items, at[1], a.status, slot, later)
-        if holds:
+        value, has_sum = grid_sum(item_sum(s), item, a.items, at[1], a.status, slot, later)
+        if has_sum:
             if wp.static(averaged):
                 value /= s.divisor
             raise_flags(a.status, wp.where(store(at[0], wp.int64(0), value), 0, flag))
 
-    return publish
+    return store_sum
 
 
 @cache
 def elementwise_kernel(program: Program) -> Kernel:
-    """The kernel for a program. Scalars' values are arguments, so a new one compiles nothing."""
+    """Make the kernel for a program. Scalars are arguments, so a new value compiles nothing."""
     source = ShellSource(program)
     Arguments: Any = arguments(**source.argument_fields())
     State: Any = struct("State", source.state_fields())
@@ -56,19 +60,19 @@ def elementwise_kernel(program: Program) -> Kernel:
     Results = wp.types.vector(len(source.results), program.real)
     formula: Any = program.formula.function if program.formula else None
     identity, packed = formula is None, bool(program.formula and program.formula.packed)
-    scans, cuda, width = not program.outputs, program.cuda, program.width
-    only_reads = not program.sums(Role.ELEMENT)
-    publishers = [
-        _publisher(program, slot, source, Arguments, State)
+    checks_domains, cuda, width = not program.outputs, program.cuda, program.width
+    only_sums = not program.sums(Role.ELEMENT)
+    sum_storers = [
+        _sum_storer(program, slot, source, Arguments, State)
         for slot in range(len(program.sums(Role.DEVICE_SCALAR)))
     ]
-    totals, averages = len(publishers), any(x.averaged for x in program.inputs + program.outputs)
+    totals, averages = len(sum_storers), any(x.averaged for x in program.inputs + program.outputs)
 
     @wp.func_native(source.begin())
     def begin(a: Arguments, s: wp.ref[State], item: int) -> None: ...
 
     @wp.func_native(source.load())
-    def load(a: Arguments, s: wp.ref[State], wide: bool) -> bool: ...
+    def load(a: Arguments, s: wp.ref[State], vectorised: bool) -> bool: ...
 
     @wp.func_native(source.get())
     def get(s: wp.ref[State], lane: int) -> Inputs: ...
@@ -77,7 +81,7 @@ def elementwise_kernel(program: Program) -> Kernel:
     def put(s: wp.ref[State], lane: int, y: Results) -> None: ...
 
     @wp.func_native(source.store())
-    def store(a: Arguments, s: wp.ref[State], wide: bool) -> None: ...
+    def store(a: Arguments, s: wp.ref[State], vectorised: bool) -> None: ...
 
     @wp.func_native(source.end())
     def end(a: Arguments, s: wp.ref[State]) -> None: ...
@@ -94,8 +98,8 @@ def elementwise_kernel(program: Program) -> Kernel:
 
     # region book:shell
     @wp.func(inline=True)
-    def walk(a: Arguments, s: wp.ref[State], wide: bool) -> None:
-        while load(a, s, wide):
+    def loop_over_rows(a: Arguments, s: wp.ref[State], vectorised: bool) -> None:
+        while load(a, s, vectorised):
             if wp.static(cuda):
                 for lane in range(wp.static(width)):
                     compute(s, lane)
@@ -105,20 +109,20 @@ def elementwise_kernel(program: Program) -> Kernel:
                 while lane < lanes:
                     compute(s, lane)
                     lane += 1
-            store(a, s, wide)
+            store(a, s, vectorised)
 
     @kernel(
-        program.formula.name if program.formula else "scan",
+        program.formula.name if program.formula else "domain_check",
         Arguments,
         launch_bounds=(256, RESIDENT_THREADS // 256),
     )
     def shell(a: Arguments) -> None:
-        if wp.static(not scans):
+        if wp.static(not checks_domains):
             if halted(a.status):
                 return
         item = a.first + wp.tid()
-        if wp.static(only_reads and cuda):
-            # End where the next kernel will start, and leave that in the cache.
+        if wp.static(only_sums and cuda):
+            # Take the blocks in reverse, so the next kernel finds its first elements in the cache.
             size = block_size()
             item = ((a.items - 1) // size - item // size) * size + item % size
         s = State()
@@ -126,11 +130,11 @@ def elementwise_kernel(program: Program) -> Kernel:
             s.divisor = mean_divisor(a.divisor, a.count)
         begin(a, s, item)
         if wp.static(cuda):
-            walk(a, s, True)  # aligned, whole rows need no test for each lane
-        walk(a, s, False)
+            loop_over_rows(a, s, True)  # aligned, whole rows need no test for each lane
+        loop_over_rows(a, s, False)
         end(a, s)
         for slot in range(wp.static(totals)):
-            wp.static(publishers[slot])(a, s, item)
+            wp.static(sum_storers[slot])(a, s, item)
         raise_flags(a.status, s.flags)
         report_offender(a.status, s.offender)
         # endregion book:shell

@@ -1,7 +1,9 @@
 """The C++ that moves a program's operands between memory and a work item's state.
 
-In every snippet ``a`` is the argument block and ``s`` the state. For an operand called L,
-``a.of_L`` is its address or value, ``s.x_L`` what was loaded and ``s.y_L`` what was computed.
+In every snippet ``a`` is the argument block and ``s`` is the state. For an operand called L,
+``a.of_L`` is its address or value, ``s.x_L`` is the buffer that is loaded or stored, ``s.y_L`` is
+what the formula computed, and ``s.sum_L`` is a running FP64 sum. ``vectorised`` is true while a
+CUDA thread's rows are whole and aligned, so that it can move 16 bytes at a time.
 """
 
 from collections.abc import Iterable
@@ -14,7 +16,7 @@ from xraygrad_kernels.runtime.reduction import sum_over_warp
 
 #: The CPU adds into this many interleaved sums, which vectorises without reordering anything.
 _CPU_SUM_LANES = 16
-_ACCESS = {16: "uint4", 8: "uint2", 4: "unsigned", 2: "unsigned short"}
+_TYPE_OF_SIZE = {16: "uint4", 8: "uint2", 4: "unsigned", 2: "unsigned short"}
 
 
 def _ctype(operand: Operand) -> str:
@@ -48,15 +50,16 @@ class ShellSource:
         return [x for x in self.program.inputs if x.role is role]
 
     def argument_fields(self) -> dict[str, Any]:
+        """Return the fields of the argument block."""
         fields: dict[str, Any] = {
-            "size": wp.int64,
+            "size": wp.int64,  # the number of elements; the last row may be incomplete
             "columns": wp.int64,
             "rows": wp.int64,
             "packs": wp.uint32,  # work items across a row
             "segments": wp.uint32,  # work items down a column
             "divisor": wp.float64,
             "count": wp.uint64,  # 0, or the address of a float64 that multiplies the divisor
-            "first_operand": wp.uint32,
+            "first_operand": wp.uint32,  # the first checked input's number in an offender word
             "summed_later": wp.int32,  # whether another kernel adds up the totals' partial sums
         }
         for operand in self.program.inputs + self.program.outputs:
@@ -66,11 +69,17 @@ class ShellSource:
         return fields | {f"partials_{y.name}": wp.uint64 for y in sums}
 
     def state_fields(self) -> dict[str, Any]:
+        """Return the fields of a work item's state.
+
+        The item owns ``owned`` columns from ``column`` on, and goes from ``row`` to ``stop``. In
+        the current row it has ``count`` elements from the flat ``index`` on, and computes ``lanes``
+        of them, which on the CPU is rounded up. The next row's elements are ``stride`` further on.
+        """
         vector, real = wp.types.vector, self.program.real
         fields: dict[str, Any] = {"column": wp.int64, "offender": wp.uint64}
         # Indices are capped at the size, so that a step beyond it still fits in 32 bits.
         fields |= dict.fromkeys(
-            ("segment", "row", "stop", "index", "stride", "wide_stop"), wp.uint32
+            ("segment", "row", "stop", "index", "stride", "vector_stop"), wp.uint32
         )
         fields |= dict.fromkeys(("owned", "count", "lanes", "flags"), wp.int32)
         fields["divisor"] = wp.float64
@@ -84,11 +93,13 @@ class ShellSource:
         return fields
 
     def _each_lane(self, statement: str) -> str:
+        """Repeat a statement for every lane ``l``."""
         if self.program.cuda:
             return f"#pragma unroll\nfor (int l = 0; l < {self.width}; ++l) {{ {statement} }}"
         return f"for (int l = 0, lanes = s.lanes; l < lanes; ++l) {{ {statement} }}"
 
     def _add_lanes(self, sums: str, output: Operand) -> str:
+        """Add an output's lanes into the array named ``sums``."""
         if self.program.cuda:
             return self._each_lane(f"{sums}[0] += s.y_{output.name}[l];")
         return (
@@ -100,25 +111,25 @@ class ShellSource:
         return min(16, self.width * wp.types.type_size_in_bytes(operand.dtype))
 
     def _transfer(self, operands: list[Operand], store: bool) -> str:
-        """Move ``s.count`` elements of each operand, or on a ``wide`` row 16 bytes at a time."""
-        wide, narrow = [], []
+        """Load or store ``s.count`` elements of each operand, 16 bytes at a time if vectorised."""
+        vector, scalar = [], []
         for operand in operands:
             memory, buffer = f"({_pointer(operand)} + s.index)", f"s.x_{operand.name}.c"
             target, origin = (memory, buffer) if store else (buffer, memory)
             if not self.program.cuda:
-                narrow.append(f"memcpy({target}, {origin}, s.count * sizeof(*{buffer}));")
+                scalar.append(f"memcpy({target}, {origin}, s.count * sizeof(*{buffer}));")
                 continue
-            narrow.append(self._each_lane(f"if (l < s.count) {target}[l] = {origin}[l];"))
+            scalar.append(self._each_lane(f"if (l < s.count) {target}[l] = {origin}[l];"))
             size = self._access_bytes(operand)
-            kind = _ACCESS[size]
+            kind = _TYPE_OF_SIZE[size]
             for k in range(self.width * wp.types.type_size_in_bytes(operand.dtype) // size):
                 place, part = f"(({kind}*){memory} + {k})", f"(char*){buffer} + {k * size}"
-                wide.append(
+                vector.append(
                     f"{{ {kind} v; memcpy(&v, {part}, {size}); *{place} = v; }}"
                     if store
                     else f"{{ const {kind} v = *{place}; memcpy({part}, &v, {size}); }}"
                 )
-        return f"if (wide) {{\n{_lines(wide)}}} else {{\n{_lines(narrow)}}}"
+        return f"if (vectorised) {{\n{_lines(vector)}}} else {{\n{_lines(scalar)}}}"
 
     def _place(self) -> list[str]:
         """Find this item's columns and rows."""
@@ -135,15 +146,14 @@ class ShellSource:
             lines.append("s.row = a.rows * s.segment / a.segments;")
             lines.append("s.stop = a.rows * (s.segment + 1) / a.segments; s.stride = columns;")
         else:  # segments interleave, so that neighbours read neighbouring memory
-            stray = (
-                f" | a.of_{x.name} % {self._access_bytes(x)}" for x in self.loaded + self.written
-            )
+            arrays = self.loaded + self.written
+            misaligned = "".join(f" | a.of_{x.name} % {self._access_bytes(x)}" for x in arrays)
             lines += [
                 "s.row = s.segment; s.stop = s.segment < a.segments ? a.rows : 0;",
                 "s.stride = wp::min(columns * a.segments, a.size);",
-                f"bool wide = (columns % {width}{''.join(stray)}) == 0 && s.owned && s.stop;",
-                "wide = __all_sync(~0u, wide);" if program.sums(Role.LEADING) else "",
-                f"s.wide_stop = wide ? a.size / {width} * {width} : 0;",
+                f"bool vectorised = (columns % {width}{misaligned}) == 0 && s.owned && s.stop;",
+                "vectorised = __all_sync(~0u, vectorised);" if program.sums(Role.LEADING) else "",
+                f"s.vector_stop = vectorised ? a.size / {width} * {width} : 0;",
             ]
         return [*lines, "s.index = wp::min(s.row * columns + s.column, a.size);"]
 
@@ -165,27 +175,23 @@ class ShellSource:
     def load(self) -> str:
         """Load the next row's elements, or return false after the last."""
         lanes = self.sum_lanes
-        return _lines(
-            [
-                "if (wide ? s.index >= s.wide_stop : s.row >= s.stop) return false;",
-                "s.index = wide ? s.index : wp::min(s.index, unsigned(a.size));",
-                f"s.count = wide ? {self.width} : wp::min(wp::int32(a.size - s.index), s.owned);",
-                f"s.lanes = (s.count + {lanes - 1}) / {lanes} * {lanes};",
-                self._transfer(self.loaded, store=False),
-                self._prefetch(),
-                *(
-                    f"s.x_{x.name} = {self.real}({_pointer(x)}[s.row]);"
-                    for x in self._inputs(Role.LEADING)
-                ),
-                "return true;",
-            ]
-        )
+        lines = [
+            "if (vectorised ? s.index >= s.vector_stop : s.row >= s.stop) return false;",
+            "s.index = vectorised ? s.index : wp::min(s.index, unsigned(a.size));",
+            f"s.count = vectorised ? {self.width} : wp::min(wp::int32(a.size - s.index), s.owned);",
+            f"s.lanes = (s.count + {lanes - 1}) / {lanes} * {lanes};",
+            self._transfer(self.loaded, store=False),
+            self._prefetch(),
+        ]
+        for x in self._inputs(Role.LEADING):
+            lines.append(f"s.x_{x.name} = {self.real}({_pointer(x)}[s.row]);")
+        return _lines([*lines, "return true;"])
 
     def _prefetch(self) -> str:
-        """Start the next row on its way, so that memory stays busy while this one is computed.
+        """Prefetch the next row, so that memory stays busy while this one is computed.
 
-        On CUDA a tape's backward pass goes without: it would fetch even an input that its formula
-        ignores.
+        On CUDA a kernel that accumulates, as a tape's backward pass does, prefetches nothing. It
+        would otherwise fetch inputs that its formula ignores.
         """
         if not self.program.cuda:
             lines = (
@@ -196,30 +202,26 @@ class ShellSource:
             return f"if (s.row + 1 < s.stop) {{\n{_lines(lines)}}}"
         if any(y.accumulate for y in self.written):
             return ""
-        fetches = (
+        fetches = _lines(
             f'asm volatile("prefetch.global.L2 [%0];" :: "l"({_pointer(x)} + next));'
             for x in self.loaded
         )
-        return (
-            f"if (unsigned next = s.index + s.stride; next < s.wide_stop) {{\n{_lines(fetches)}}}"
-        )
+        return f"if (unsigned next = s.index + s.stride; next < s.vector_stop) {{\n{fetches}}}"
 
     def _value(self, x: Operand) -> str:
         return f"s.x_{x.name}" + (".c[lane]" if x.role in (Role.ELEMENT, Role.TRAILING) else "")
 
     def get(self) -> str:
-        """One lane's arguments for the formula."""
+        """Gather one lane's arguments for the formula into a vector."""
         given = {x.name: f"{self.real}({self._value(x)})" for x in self.program.inputs}
-        return _lines(
-            [
-                f"wp::vec_t<{len(self.parameters)}, {self.real}> x;",
-                *(f"x[{k}] = {given.get(name, 0)};" for k, name in enumerate(self.parameters)),
-                "return x;",
-            ]
-        )
+        lines = [f"x[{k}] = {given.get(name, 0)};" for k, name in enumerate(self.parameters)]
+        return _lines([f"wp::vec_t<{len(self.parameters)}, {self.real}> x;", *lines, "return x;"])
 
     def put(self) -> str:
-        """Keep one lane's results, or zeros if it is masked or past the end."""
+        """Keep one lane's results, or zeros if it is masked or past the end.
+
+        For an input that is being checked, the result is 1 if it lies outside its domain.
+        """
         gates = "".join(f" & ({self._value(x)} != 0)" for x in self.program.inputs if x.gate)
         lines = [f"const bool live = (lane < s.count){gates};"]
         for y in self.program.outputs:
@@ -234,10 +236,10 @@ class ShellSource:
         """Store or add up the row's results, and move to the next row."""
         lines = []
         for y in self.written:
-            kept, old = f"s.x_{y.name}.c[l]", f" + {self.real}(s.x_{y.name}.c[l])"
-            lines.append(
-                self._each_lane(f"{kept} = {_ctype(y)}(s.y_{y.name}[l]{old * y.accumulate});")
-            )
+            kept, result = f"s.x_{y.name}.c[l]", f"s.y_{y.name}[l]"
+            if y.accumulate:
+                result += f" + {self.real}({kept})"
+            lines.append(self._each_lane(f"{kept} = {_ctype(y)}({result});"))
             if y.flag:
                 test = f"bad |= (l < s.count) & !(wp::abs({self.real}({kept})) < INFINITY);"
                 lines += ["{ int bad = 0;", self._each_lane(test)]
@@ -253,39 +255,30 @@ class ShellSource:
         return _lines(lines)
 
     def _sum_row(self, y: Operand) -> str:
-        """Leave one partial sum a row for each warp (CUDA) or work item (CPU)."""
-        team = 32 if self.program.cuda else 1
-        gather = (
-            sum_over_warp("sum[0]")
-            if self.program.cuda
-            else f"for (int l = 1; l < {self.sum_lanes}; ++l) sum[0] += sum[l];"
-        )
-        return _lines(
-            [
-                f"{{ double sum[{self.sum_lanes}] = {{}};",
-                self._add_lanes("sum", y),
-                gather,
-                "const wp::int64 start = wp::int64(s.row) * a.packs;",
-                f"const wp::int64 pack = start + s.column / {self.width};",
-                f"double* partials = (double*)a.partials_{y.name};",
-                f"if (pack % {team} == 0) partials[pack / {team}] = sum[0]; }}",
-            ]
-        )
+        """Store a partial sum of this row for each warp (on CUDA) or work item (on the CPU)."""
+        if self.program.cuda:
+            threads, reduce = 32, sum_over_warp("sum[0]")
+        else:
+            threads, reduce = 1, f"for (int l = 1; l < {self.sum_lanes}; ++l) sum[0] += sum[l];"
+        return f"""{{
+            double sum[{self.sum_lanes}] = {{}};
+            {self._add_lanes("sum", y)}
+            {reduce}
+            const wp::int64 start = wp::int64(s.row) * a.packs;
+            const wp::int64 pack = start + s.column / {self.width};
+            double* partials = (double*)a.partials_{y.name};
+            if (pack % {threads} == 0) partials[pack / {threads}] = sum[0];
+        }}"""
 
-    def _note_offender(self, k: int, x: Operand) -> str:
-        key = f"~(wp::uint64(a.first_operand + {k}) << 32 | wp::uint64(s.index + l))"
-        return _lines(
-            [
-                "{ int any = 0;",
-                self._each_lane(f"any |= s.y_{x.name}[l];"),
-                "if (any) {",
-                self._each_lane(f"if (s.y_{x.name}[l]) s.offender = wp::max(s.offender, {key});"),
-                "} }",
-            ]
-        )
+    def _note_offender(self, number: int, x: Operand) -> str:
+        """Remember the first element of a checked input that lies outside its domain."""
+        key = f"~(wp::uint64(a.first_operand + {number}) << 32 | wp::uint64(s.index + l))"
+        search = self._each_lane(f"any |= s.y_{x.name}[l];")
+        note = self._each_lane(f"if (s.y_{x.name}[l]) s.offender = wp::max(s.offender, {key});")
+        return _lines(["{ int any = 0;", search, "if (any) {", note, "} }"])
 
     def end(self) -> str:
-        """Leave this segment's partial sum of each owned column."""
+        """Store this segment's partial sum for each column that the item owns."""
         lines = ["s.lanes = s.owned;"]
         for y in self.program.sums(Role.TRAILING):
             place = f"((double*)a.partials_{y.name})[s.segment * a.columns + s.column + l]"
@@ -293,7 +286,7 @@ class ShellSource:
             lines.append(self._each_lane(keep))
         return _lines(lines)
 
-    def own_share(self, total: Operand) -> str:
-        """This item's part of a total."""
+    def item_sum(self, total: Operand) -> str:
+        """Return this item's contribution to a scalar output."""
         terms = " + ".join(f"s.sum_{total.name}[{lane}]" for lane in range(self.sum_lanes))
         return f"return {terms};"

@@ -1,4 +1,4 @@
-"""Turning the functions that define a loss into formulas for the shell."""
+"""Builds elementwise formulas from the value and derivative functions that define a loss."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,12 +17,12 @@ class Signature(NamedTuple):
     real: DType
 
 
-def _applied(function: Any, signature: Signature) -> Any:
+def _with_packed_arguments(function: Any, signature: Signature) -> Any:
     """Make ``apply(x)``, which calls the function on the numbers that a vector starts with."""
     count, switches = len(signature.numbers), len(signature.switches)
     Numbers = wp.types.vector(count, signature.real)
     Switches = wp.types.vector(max(switches, 1), wp.bool)
-    setting = sum(on << k for k, on in enumerate(signature.switches))
+    switch_bits = sum(on << k for k, on in enumerate(signature.switches))
 
     @wp.func(inline=True)
     def apply(x: Any) -> Any:
@@ -34,7 +34,7 @@ def _applied(function: Any, signature: Signature) -> Any:
         else:
             on = Switches()
             for k in range(wp.static(switches)):
-                on[k] = (setting >> k) % 2 == 1
+                on[k] = (switch_bits >> k) % 2 == 1
             return function(*numbers, *on)
 
     return apply
@@ -42,8 +42,11 @@ def _applied(function: Any, signature: Signature) -> Any:
 
 @cache
 def condition_formula(function: Any, signature: Signature, blamed: str) -> Formula:
-    """A function of a loss's arguments, for a scan to check in the name of one of them."""
-    apply = _applied(function, signature)
+    """Make the formula for a domain check on a function of a loss's arguments.
+
+    A result outside the domain is reported as a fault of the input named ``blamed``.
+    """
+    apply = _with_packed_arguments(function, signature)
     return Formula("condition", apply, signature.numbers, (blamed,), packed=True)
 
 
@@ -55,24 +58,26 @@ def loss_formula(
     results: tuple[str, ...],
     weighted: bool,
 ) -> Formula:
-    """The weighted value, then seed·weight times each derivative.
+    """Make the formula for weight·value, followed by seed·weight times each derivative.
 
-    Both functions are inlined, so the compiler computes what they have in common once.
+    ``functions`` are the value and its derivatives. Both are inlined, so the compiler computes what
+    they have in common only once.
     """
-    count, slopes = len(signature.numbers), len(results) - 1
-    value, derivative = (_applied(function, signature) for function in functions)
-    Packed, Slopes, Results = (
-        wp.types.vector(length, signature.real) for length in (count + 2, slopes, slopes + 1)
-    )
+    count, gradients = len(signature.numbers), len(results) - 1
+    value, derivative = (_with_packed_arguments(function, signature) for function in functions)
+    Packed = wp.types.vector(count + 2, signature.real)  # the numbers, the weight and the seed
+    Derivatives = wp.types.vector(gradients, signature.real)
+    Results = wp.types.vector(gradients + 1, signature.real)
 
     @wp.func
-    def one_derivative_per_differentiable_input(d: Slopes) -> Slopes:
+    def one_derivative_per_differentiable_input(d: Derivatives) -> Derivatives:
+        """Check the vector's length. If it is wrong, Warp's error quotes this function's name."""
         return d
 
     @wp.func(inline=True)
     def loss(x: Packed) -> Results:
-        if wp.static(slopes == 1):
-            d = Slopes(derivative(x))
+        if wp.static(gradients == 1):
+            d = Derivatives(derivative(x))
         else:
             d = one_derivative_per_differentiable_input(derivative(x))
         y = Results()
@@ -81,7 +86,7 @@ def loss_formula(
         if wp.static(weighted):
             y[0] = x[count] * y[0]
             scale *= x[count]
-        for k in range(wp.static(slopes)):
+        for k in range(wp.static(gradients)):
             y[k + 1] = scale * d[k]
         return y
 

@@ -1,9 +1,12 @@
 """The exact lower median of the finite values in an array, by radix selection.
 
-Floats map to integer keys of the same order. Each pass counts the next 11 bits of the keys that
-match the bits found so far, and its last block picks the bin that holds the median. Counts are
-integers, so their order does not matter. The state is [prefix, rank, histogram]. A small array is
-left to one block, which makes every pass in one launch.
+Floats map to integer keys that sort in the same order. Each pass makes a histogram of the next 11
+bits of those keys that match the *prefix* found so far, and the last block to finish picks the bin
+that holds the median. The counts are integers, so the order of the atomics does not matter. A small
+array is left to one block, which makes every pass in one launch.
+
+References:
+    T. Alabi et al., ACM J. Exp. Algorithmics 17 (2012) 4.2.
 """
 
 from functools import cache
@@ -19,19 +22,20 @@ _BINS = 2**DIGIT_BITS
 STATE_BYTES = 16 + 4 * _BINS
 
 _Arguments: Any = arguments(
-    values=wp.uint64,
+    values=wp.uint64,  # any float type, (size,)
     size=wp.int64,
-    state=wp.uint64,
-    known=wp.int32,  # bits of the median's key that earlier passes found
-    out=wp.uint64,
-    scale=wp.float64,
+    state=wp.uint64,  # uint64 prefix, uint64 rank among the keys with that prefix, uint32 histogram
+    known=wp.int32,  # the number of bits in the prefix
+    out=wp.uint64,  # float32 or float64, (1,), in the values' unit
+    scale=wp.float64,  # multiplies the median
 )
 
 #: The threads of a CUDA block that shares a pass with others, and of one that works alone.
 PASS_THREADS, SINGLE_BLOCK_THREADS = 256, 1024
 
 
-def _common(dtype: DType, out_type: DType, threads: int) -> str:
+def _declarations(dtype: DType, out_type: DType, threads: int) -> str:
+    """Return the C++ declarations that the snippets below share."""
     real, key = ("double", "wp::uint64") if dtype is wp.float64 else ("float", "wp::uint32")
     return (
         f"""
@@ -48,10 +52,12 @@ def _common(dtype: DType, out_type: DType, threads: int) -> str:
     )
 
 
+# Find the position and width of this pass's digit.
 _DIGIT = """
     const int width = wp::min(DIGIT, BITS - known), shift = BITS - known - width;
     const Key prefix = state[0];
 """
+# Count this block's digits into its own histogram.
 _COUNT = (
     """
     for (int k = 0; k < BINS / lanes; ++k) counts[k * lanes + lane] = 0;
@@ -89,6 +95,7 @@ _COUNT = (
     )
     + "sync();"
 )
+# Add the block's histogram to the one in the state, and return the number of blocks.
 _MERGE = (
     """
     unsigned* histogram = (unsigned*)(state + 2);
@@ -100,7 +107,8 @@ _MERGE = (
     )
     + "return a.items / lanes;"
 )
-_TAKE = """
+# Copy the state's histogram into the block's, and clear it for the next pass.
+_READ_MERGED = """
     unsigned* histogram = (unsigned*)(state + 2);
     #pragma unroll 8
     for (int bin = lane; bin < BINS; bin += lanes)
@@ -108,21 +116,22 @@ _TAKE = """
     for (int bin = lane; bin < BINS; bin += lanes) histogram[bin] = 0;
     sync();
 """
+# Find the bin that holds the median by a prefix sum, and append its number to the prefix.
 _PICK = (
     """
-    const int share = BINS / lanes;
+    const int bins_per_lane = BINS / lanes;
     const unsigned known_rank = state[1];
-    const unsigned* own = counts + lane * share;
+    const unsigned* own = counts + lane * bins_per_lane;
     unsigned mine = 0, before = 0, total = 0;
-    for (int k = 0; k < share; ++k) mine += own[k];
+    for (int k = 0; k < bins_per_lane; ++k) mine += own[k];
     """
     + per_backend(
         """
         __shared__ unsigned warps[lanes / 32];
         unsigned through = mine;
-        for (int step = 1; step < 32; step *= 2) {
-            const unsigned earlier = __shfl_up_sync(~0u, through, step);
-            through += lane % 32 >= step ? earlier : 0;
+        for (int gap = 1; gap < 32; gap *= 2) {
+            const unsigned earlier = __shfl_up_sync(~0u, through, gap);
+            through += lane % 32 >= gap ? earlier : 0;
         }
         if (lane % 32 == 31) warps[lane / 32] = through;
         sync();
@@ -140,7 +149,7 @@ _PICK = (
     if (rank >= before && rank - before < mine) {
         int k = 0;
         while (rank - before >= own[k]) before += own[k++];
-        Key key = prefix << width | Key(lane * share + k);
+        Key key = prefix << width | Key(lane * bins_per_lane + k);
         state[0] = key;
         state[1] = rank - before;
         key = key & SIGN ? key ^ SIGN : ~key;
@@ -157,7 +166,7 @@ def _clear_word(a: _Arguments, word: int) -> None: ...
 
 @cache
 def clear_kernel() -> Kernel:
-    """Zero the state, one 4-byte word per item."""
+    """Make the kernel that zeroes the state, one 4-byte word for each work item."""
 
     @kernel("median_clear", _Arguments)
     def clear(a: _Arguments) -> None:
@@ -170,14 +179,14 @@ def clear_kernel() -> Kernel:
 
 @cache
 def pass_kernel(dtype: DType, out_type: DType) -> Kernel:
-    """One pass. The last writes scale × the median to ``out``, or 0 if nothing is finite."""
-    common = _common(dtype, out_type, PASS_THREADS)
-    common += f"const int known = a.known; const unsigned stride = a.items; {_DIGIT}"
+    """Make the kernel for one pass. The last stores scale·median, or 0 if no value is finite."""
+    declarations = _declarations(dtype, out_type, PASS_THREADS)
+    declarations += f"const int known = a.known; const unsigned stride = a.items; {_DIGIT}"
 
-    @wp.func_native(common + _COUNT + _MERGE)
+    @wp.func_native(declarations + _COUNT + _MERGE)
     def count_digits(a: _Arguments, item: int, like: dtype) -> int: ...
 
-    @wp.func_native(common + _TAKE + _PICK)
+    @wp.func_native(declarations + _READ_MERGED + _PICK)
     def pick_bin(a: _Arguments, like: dtype) -> None: ...
 
     @kernel("median_pass", _Arguments)
@@ -193,10 +202,10 @@ def pass_kernel(dtype: DType, out_type: DType) -> Kernel:
 
 @cache
 def single_block_kernel(dtype: DType, out_type: DType) -> Kernel:
-    """Every pass, by one block. It needs no cleared state."""
+    """Make the kernel in which one block makes every pass. The state need not be cleared."""
 
     @wp.func_native(f"""
-        {_common(dtype, out_type, SINGLE_BLOCK_THREADS)}
+        {_declarations(dtype, out_type, SINGLE_BLOCK_THREADS)}
         if (lane == 0) state[0] = state[1] = 0;
         const unsigned stride = lanes;
         #pragma unroll

@@ -1,8 +1,7 @@
-"""Losses on probabilities, scores and rates, in the form of ``regression_losses``."""
+"""Losses on probabilities, logits and Poisson rates, in the form that ``regression`` describes."""
 
 import warp as wp
 
-from xraygrad_kernels.losses.regression import half_log_2pi
 from xraygrad_kernels.math.bits import at_least, constant, infinity, quotient
 from xraygrad_kernels.math.elementary import (
     divide,
@@ -13,9 +12,9 @@ from xraygrad_kernels.math.elementary import (
     sigmoids,
     softplus_excess,
 )
-from xraygrad_kernels.math.numerics import EXP_LIMIT, atanh_tail, expm1, unit_roundoff
+from xraygrad_kernels.math.gaussian import half_log_2pi
+from xraygrad_kernels.math.numerics import EXP_LIMIT, atanh_tail, attenuate, expm1, unit_roundoff
 from xraygrad_kernels.runtime.build import Real
-from xraygrad_kernels.transmission.beer_lambert import attenuate
 
 _nearly_subnormal = constant(1e-30, 1e-300)
 
@@ -27,57 +26,54 @@ def _times(weight: Real, x: Real) -> Real:
 
 
 @wp.func
-def _lesser_side(input: Real, target: Real, eps: Real) -> tuple[Real, Real, Real, Real]:
-    """The lesser of p and q, the targets of it and of the greater, and +1 if it is p.
+def _less_likely_class(input: Real, target: Real, eps: Real) -> tuple[Real, Real, Real, Real]:
+    """Return the lesser of p and 1 - p, its target, the other class's, and d(lesser)/dp.
 
-    The lesser is exact, and clamping it clamps the greater too, with no 1 - eps to round.
+    The lesser probability is exact. Clamping it at eps also clamps the greater, with no need to
+    compute 1 - eps, which would round.
     """
     one = type(input)(1)
     low = input < type(input)(0.5)
     lesser = at_least(wp.where(low, input, one - input), eps)
-    other = one - target
-    return (
-        lesser,
-        wp.where(low, target, other),
-        wp.where(low, other, target),
-        wp.where(low, one, -one),
-    )
+    lesser_target = wp.where(low, target, one - target)
+    greater_target = wp.where(low, one - target, target)
+    return lesser, lesser_target, greater_target, wp.where(low, one, -one)
 
 
 @wp.func
 def bce(input: Real, target: Real, eps: Real) -> Real:
-    lesser, share, rest, _sign = _lesser_side(input, target, eps)
-    return -share * log_far(lesser) - rest * log1p_small(-lesser)
+    lesser, t_lesser, t_greater, _sign = _less_likely_class(input, target, eps)
+    return -t_lesser * log_far(lesser) - t_greater * log1p_small(-lesser)
 
 
 @wp.func
 def bce_derivatives(input: Real, target: Real, eps: Real) -> Real:
-    lesser, share, _rest, sign = _lesser_side(input, target, eps)
-    slope = divide(lesser - share, lesser * (type(input)(1) - lesser))
-    return wp.vector(sign * slope, sign * (log1p_small(-lesser) - log_far(lesser)))
+    lesser, lesser_target, _greater_target, sign = _less_likely_class(input, target, eps)
+    d_input = divide(lesser - lesser_target, lesser * (type(input)(1) - lesser))
+    return wp.vector(sign * d_input, sign * (log1p_small(-lesser) - log_far(lesser)))
 
 
 @wp.func
 def bce_with_logits(input: Real, target: Real, pos_weight: Real) -> Real:
     positive = pos_weight * target
     negative = type(input)(1) - target
-    wrong = wp.where(input > type(input)(0), negative, positive)
-    return (positive + negative) * softplus_excess(input) + _times(wrong, wp.abs(input))
+    wrong_weight = wp.where(input > type(input)(0), negative, positive)
+    return (positive + negative) * softplus_excess(input) + _times(wrong_weight, wp.abs(input))
 
 
 @wp.func
 def bce_with_logits_derivatives(input: Real, target: Real, pos_weight: Real) -> Real:
     one = type(input)(1)
     p, q = sigmoids(input)
-    slope = (one - target) * p - pos_weight * target * q
+    d_input = (one - target) * p - pos_weight * target * q
     linear = _times(wp.where(input > type(input)(0), one, pos_weight), -input)
-    return wp.vector(slope, (pos_weight - one) * softplus_excess(input) + linear)
+    return wp.vector(d_input, (pos_weight - one) * softplus_excess(input) + linear)
 
 
 @wp.func
 def soft_margin(input: Real, target: Real) -> Real:
-    miss = -target * input
-    return at_least(miss, type(miss)(0)) + softplus_excess(miss)
+    negative_margin = -target * input
+    return at_least(negative_margin, type(negative_margin)(0)) + softplus_excess(negative_margin)
 
 
 @wp.func
@@ -109,18 +105,22 @@ def kl_div_derivatives(input: Real, target: Real, log_target: bool) -> Real:
     if log_target:
         gap = at_least(target, type(input)(-EXP_LIMIT)) - input
         return wp.vector(-exp(target), _times_exp(gap + one, target))
-    slope = wp.where(target <= zero, zero, log(target) + one - input)
-    return wp.vector(-at_least(target, zero), slope)
+    d_target = wp.where(target <= zero, zero, log(target) + one - input)
+    return wp.vector(-at_least(target, zero), d_target)
 
 
 @wp.func
 def _deviance(input: Real, target: Real, eps: Real, log_input: bool) -> tuple[Real, Real]:
-    """For a target above 1: the loss plus t·log t - t, without cancelling, and log(rate / t)."""
+    """Return the Poisson loss plus t·log t - t, and log(rate / t), for a target t above 1.
+
+    The added terms come from Stirling's formula. They nearly cancel the loss at a good fit, so the
+    sum is computed in a form that does not subtract them.
+    """
     zero = type(input)(0)
     half = type(input)(0.5)
     if log_input:
         r = input - log(target)
-        # A gap within the logarithm's own rounding is no evidence of a misfit.
+        # A difference that is within the logarithm's rounding error counts as a perfect fit.
         noise = type(r)(8) * unit_roundoff(r) * wp.abs(input)
         near = wp.where(wp.abs(r) <= noise, zero, target * (expm1(r) - r))
         return near, r
@@ -150,12 +150,12 @@ def poisson_nll_derivatives(
     input: Real, target: Real, eps: Real, log_input: bool, full: bool
 ) -> Real:
     one = type(input)(1)
-    slope = exp(input) - target
-    target_slope = -input
+    d_input = exp(input) - target
+    d_target = -input
     if not log_input:
-        slope = wp.where(target == type(input)(0), one, divide(input - target + eps, input + eps))
-        target_slope = -log(input + eps)
+        d_input = wp.where(target == type(input)(0), one, divide(input - target + eps, input + eps))
+        d_target = -log(input + eps)
     if full and target > one:
         _value, log_ratio = _deviance(input, target, eps, log_input)
-        target_slope = quotient(type(input)(0.5), target) - log_ratio
-    return wp.vector(slope, target_slope)
+        d_target = quotient(type(input)(0.5), target) - log_ratio
+    return wp.vector(d_input, d_target)

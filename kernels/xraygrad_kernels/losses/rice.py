@@ -1,10 +1,17 @@
-"""The likelihood of a measured amplitude whose phase is unknown, in the form of a loss."""
+"""The maximum-likelihood target for a measured amplitude whose phase is unknown.
+
+An acentric amplitude follows the Rice distribution, and a centric one the Woolfson distribution (a
+folded Gaussian). The functions have the form that ``regression`` describes.
+
+References:
+    G. N. Murshudov, A. A. Vagin and E. J. Dodson, Acta Cryst. D53 (1997) 240.
+"""
 
 import warp as wp
 
-from xraygrad_kernels.losses.regression import half_log_2pi
 from xraygrad_kernels.math.bessel import bessel_ratio, scaled_i0
 from xraygrad_kernels.math.elementary import log, sigmoids, softplus_excess
+from xraygrad_kernels.math.gaussian import half_log_2pi
 from xraygrad_kernels.math.numerics import expm1
 from xraygrad_kernels.runtime.build import Real
 
@@ -25,16 +32,20 @@ def rice_xray_nll(f_obs: Real, f_calc: Real, variance: Real, centric: Real) -> R
 
 @wp.func
 def rice_xray_nll_derivatives(f_obs: Real, f_calc: Real, variance: Real, centric: Real) -> Real:
+    """Return the derivatives with respect to f_calc and the variance."""
     one = type(f_obs)(1)
     two = type(f_obs)(2)
     x = two * f_obs * (f_calc / variance)
-    merit, doubt = bessel_ratio(x)  # the expected cosine of the phase's error, and one minus that
-    share = one
+    # The figure of merit m is the expected cosine of the phase error.
+    m, one_minus_m = bessel_ratio(x)
+    weight = one
     if centric != type(f_obs)(0):
-        right, wrong = sigmoids(x)
-        merit = -expm1(-x) * right
-        doubt = two * wrong
-        share = one / two
+        right_sign, wrong_sign = sigmoids(x)
+        m = -expm1(-x) * right_sign  # tanh(x / 2)
+        one_minus_m = two * wrong_sign
+        weight = one / two
     d = f_calc - f_obs
-    pull = wp.where(x < one, f_calc - merit * f_obs, d + doubt * f_obs)
-    return wp.vector(two * pull, one - d * (d / variance) - x * doubt) * (share / variance)
+    # Both forms are f_calc - m·f_obs. The second keeps its digits when m is near 1.
+    residual = wp.where(x < one, f_calc - m * f_obs, d + one_minus_m * f_obs)
+    d_variance = one - d * (d / variance) - x * one_minus_m
+    return wp.vector(two * residual, d_variance) * (weight / variance)

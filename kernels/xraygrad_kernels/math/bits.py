@@ -1,4 +1,11 @@
-"""Floating-point primitives that Warp's language lacks. All of them vectorise on the CPU."""
+"""Floating-point primitives that Warp's language lacks. All of them vectorise on the CPU.
+
+A parameter called ``like`` only selects float32 or float64; its value is not used.
+
+Several functions round without a conversion instruction. Adding ``rounder`` (1.5·2^23 in float32)
+to a small number pushes its fraction out of the mantissa. The sum, a *shifted integer*, has the
+nearest integer in its low bits, and subtracting ``rounder`` again gives that integer as a float.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,17 +40,17 @@ def fma(a: Real, b: Real, c: Real) -> Real:
     "return a / b;",
 )
 def quotient(a: Real, b: Real) -> Real:
-    """a / b to 2 ULP, where b and 1/b are normal numbers; a fifth of a division's cost on CUDA."""
+    """Return a / b to 2 ULP, if b and 1/b are normal. On CUDA it costs a fifth of a division."""
 
 
 @_generic.func_native("return x < low ? low : x;")
 def at_least(x: Real, low: Real) -> Real:
-    """max(x, low) that keeps a NaN in x, which ``wp.max`` swallows."""
+    """Return max(x, low), or NaN if x is NaN, which ``wp.max`` would drop."""
 
 
 @_generic.func_native("return x > high ? high : x;")
 def at_most(x: Real, high: Real) -> Real:
-    """min(x, high) that keeps a NaN in x."""
+    """Return min(x, high), or NaN if x is NaN."""
 
 
 @_bitwise.func_native("return pow2(k);")
@@ -56,7 +63,7 @@ const int e = wp::int32(U(bits(x)) << 1 >> (WIDTH + 1)) - BIAS;
 return e < BIAS - 1 ? e : BIAS - 1;
 """)
 def exponent(x: Real) -> int:
-    """floor(log2 |x|), held to the range in which ``pow2(-exponent)`` is valid."""
+    """Return floor(log2 |x|), clamped to the range in which ``pow2(-exponent)`` is valid."""
 
 
 @_bitwise.func_native(
@@ -77,12 +84,12 @@ def ldexp(m: Real, k: int) -> Real:
 
 @_bitwise.func_native("return T(1.5) * pow2(WIDTH);")
 def rounder(like: Real) -> Real:
-    """The number whose addition rounds to an integer and leaves it in the low bits."""
+    """Return the constant whose addition turns a number into a shifted integer."""
 
 
 @wp.func_native(per_backend("return __fadd_rd(x, 12582912.f);", "return floorf(x) + 12582912.f;"))
 def floored(x: float) -> float:
-    """floor(x) plus ``rounder``, for |x| below 2^22."""
+    """Return floor(x) as a shifted integer, for |x| below 2^22."""
 
 
 @wp.func_native(
@@ -94,7 +101,7 @@ def hat(x: float) -> float:
 
 @_bitwise.func_native("return wp::int32(U(bits(x)) - U(bits(T(1.5) * pow2(WIDTH))));")
 def rounded_integer(x: Real) -> int:
-    """The integer that adding ``rounder`` left in x."""
+    """Convert a shifted integer to an int."""
 
 
 @_bitwise.func_native("""
@@ -102,11 +109,11 @@ const U sign = U(bits(odd)) << (8 * sizeof(T) - 1);
 return real(I((U(bits(k)) + BIAS) << WIDTH | sign));
 """)
 def signed_pow2(k: Real, odd: Real) -> Real:
-    """±2^k, negative if ``odd`` is; both are integers as adding ``rounder`` leaves them."""
+    """Return (-1)^odd·2^k, where both arguments are shifted integers."""
 
 
 def constant(single: float, double: float | None = None) -> Any:
-    """Make ``f(like)``, a constant in the type of its argument and to that type's precision."""
+    """Make ``f(like)``, which returns a constant. ``double`` is for float64, if it differs."""
 
     @_generic.func_native(
         f"return T({single!r});", f"return T({single if double is None else double!r});"
@@ -117,12 +124,12 @@ def constant(single: float, double: float | None = None) -> Any:
 
 
 def polynomial(single: Sequence[float], double: Sequence[float]) -> Any:
-    """Make ``f(x)``, Horner's rule over each type's coefficients, constant term first."""
+    """Make ``f(x)`` by Horner's rule, from float32's and float64's coefficients, lowest first."""
 
     def horner(coefficients: Sequence[float], fused: str) -> str:
         *lower, top = coefficients
-        steps = "".join(f"p = {fused}(p, x, T({c!r}));\n" for c in reversed(lower))
-        return f"T p = T({top!r});\n{steps}return p;"
+        statements = "".join(f"p = {fused}(p, x, T({c!r}));\n" for c in reversed(lower))
+        return f"T p = T({top!r});\n{statements}return p;"
 
     @_generic.func_native(horner(single, "fmaf"), horner(double, "fma"))
     def evaluate(x: Real) -> Real: ...
@@ -131,12 +138,18 @@ def polynomial(single: Sequence[float], double: Sequence[float]) -> Any:
 
 
 def economised(series: list[float], span: tuple[float, float], single: int, double: int) -> Any:
-    """A power series cut to so many terms for each type, with the error spread over a span."""
+    """Make ``f(x)`` from a power series by Chebyshev economisation on the interval ``span``.
+
+    ``single`` and ``double`` are the numbers of terms that float32 and float64 keep.
+    """
     exact = np.polynomial.Polynomial(series)
-    spread = exact.convert(span, np.polynomial.Chebyshev)
-    dropped = (spread - spread.truncate(n) for n in (single, double))
-    kept = ((exact - tail.convert(kind=type(exact))).coef.tolist() for tail in dropped)
-    return polynomial(*(terms[:n] for terms, n in zip(kept, (single, double), strict=True)))
+    chebyshev = exact.convert(span, np.polynomial.Chebyshev)
+
+    def shortened(terms: int) -> list[float]:
+        dropped = (chebyshev - chebyshev.truncate(terms)).convert(kind=np.polynomial.Polynomial)
+        return (exact - dropped).coef.tolist()[:terms]
+
+    return polynomial(shortened(single), shortened(double))
 
 
 @_generic.func_native("return T(INFINITY);")

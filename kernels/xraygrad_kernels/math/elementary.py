@@ -1,4 +1,4 @@
-"""exp, log and division for losses: within 8 roundings over the whole range, and quick.
+"""Fast exp, log, division and logistic functions, good to 8 roundings over the whole range.
 
 In float32 on CUDA they use the special-function unit wherever its *relative* error is small.
 Elsewhere they are polynomials, which the CPU's compiler can vectorise.
@@ -17,7 +17,7 @@ from xraygrad_kernels.math.bits import (
     quotient,
     rounder,
 )
-from xraygrad_kernels.math.numerics import ln2, log_near_one, signed_exp2, split, wide_exp
+from xraygrad_kernels.math.numerics import ln2, log_near_one, signed_exp2, split, split_exp
 from xraygrad_kernels.runtime.build import Overloads, Real, on_cuda, per_backend
 
 _generic = Overloads()
@@ -26,12 +26,13 @@ _longer_atanh_series = polynomial(*([2 / n for n in range(3, end, 2)] for end in
 
 
 @_generic.func_native(per_backend("return true;", "return false;"), "return false;")
-def _in_hardware(like: Real) -> bool: ...
+def _in_hardware(like: Real) -> bool:
+    """Return whether the special-function unit serves this type on this back end."""
 
 
 @_generic.func_native(per_backend("return __log2f(x);", "return x;"), "return x;")
 def _hardware_log2(x: Real) -> Real:
-    """Good to 2^-22, which is a small relative error only away from x = 1."""
+    """Return log2 x with an absolute error of 2^-22, which is too much near x = 1."""
 
 
 @_generic.func_native(
@@ -49,7 +50,7 @@ def divide(a: Real, b: Real) -> Real:
 def exp(x: Real) -> Real:
     if on_cuda():
         return wp.exp(x)
-    p, k = wide_exp(x)
+    p, k = split_exp(x)
     return ldexp(type(x)(1) + p, k)
 
 
@@ -83,7 +84,7 @@ def _software_log(x: Real) -> Real:
 
 @wp.func
 def log_far(x: Real) -> Real:
-    """log x, for x outside (2/3, 3/2)."""
+    """Return log x for x far from 1, which means outside (2/3, 3/2)."""
     if _in_hardware(x):
         return ln2(x) * _hardware_log2(x)
     return _software_log(x)
@@ -110,17 +111,16 @@ def _minus_abs(x: Real) -> Real: ...
 
 @wp.func
 def softplus_excess(x: Real) -> Real:
-    """softplus(x) - max(x, 0), which is the same for x and -x."""
+    """Return log(1 + e^-|x|), which is softplus(x) - max(x, 0)."""
     return log1p_small(exp(_minus_abs(x)))
 
 
 @wp.func
 def sigmoids(x: Real) -> tuple[Real, Real]:
-    """1 / (1 + e^-x) and one minus that, with no overflow or cancellation in either."""
+    """Return 1 / (1 + e^-x) and one minus that, with no overflow or cancellation in either."""
     one = type(x)(1)
     small = exp(_minus_abs(x))
     greater = quotient(one, one + small)
     positive = x > type(x)(0)
-    return wp.where(positive, greater, small * greater), wp.where(
-        positive, small * greater, greater
-    )
+    sigmoid = wp.where(positive, greater, small * greater)
+    return sigmoid, wp.where(positive, small * greater, greater)

@@ -1,6 +1,6 @@
-"""Exponentials and logarithms for both float types and both back ends.
+"""Exponentials and logarithms that are the same polynomials on both back ends.
 
-A *wide* number is a pair (m, k) that stands for m·2^k. Products of wide numbers neither overflow
+A *split number* is a pair (m, k) that stands for m·2^k. Products of split numbers neither overflow
 nor underflow, so n0·e^-L is right wherever the result itself can be stored.
 """
 
@@ -30,16 +30,17 @@ from xraygrad_kernels.runtime.build import Real
 
 #: Beyond ±this, e^x is out of range whatever finite factors multiply it.
 EXP_LIMIT = wp.constant(16384)
-#: The exponent of a wide zero: below any other, and far from integer overflow.
+#: The exponent of zero as a split number. It is below any other, yet far from integer overflow.
 _ZERO_EXPONENT = wp.constant(-(2**20))
 
 unit_roundoff = constant(2.0**-24, 2.0**-53)
 pi, two_pi = constant(math.pi), constant(2 * math.pi)
 ln2 = constant(math.log(2))
+#: The true ln 2 minus the rounded one.
 _ln2_remainder = constant(-1.904654299957768e-09, 2.3190468138462996e-17)
 log2e = constant(1 / math.log(2))
-#: ``signed_pow2`` is infinite at this power, and 0 at one minus it.
-_most_octaves = constant(128.0, 1024.0)
+#: ``signed_pow2`` gives infinity for this exponent, and 0 for one minus this exponent.
+_overflow_exponent = constant(128.0, 1024.0)
 _exp2 = economised([math.log(2) ** k / math.factorial(k) for k in range(24)], (-0.5, 0.5), 6, 12)
 # Taylor series: (e^r - 1 - r) / r² for |r| ≤ ½·ln 2, and (2·atanh z - 2z) / z³ for |z| ≤ 1/5.
 _exp_series = polynomial(*([1 / math.factorial(n) for n in range(2, end)] for end in (8, 14)))
@@ -48,21 +49,25 @@ _atanh_series = polynomial(*([2 / n for n in range(3, end, 2)] for end in (11, 2
 
 @wp.func
 def split(x: Real) -> tuple[Real, int]:
-    """x as a wide number, exactly. Infinities and NaN stay in the mantissa."""
+    """Return x as a split number, exactly. An infinity or NaN stays in the mantissa."""
     k = exponent(x)
     return x * pow2(-k, x), wp.where(x == type(x)(0), _ZERO_EXPONENT, k)
 
 
 @wp.func
 def align(a: Real, ka: int, b: Real, kb: int) -> tuple[Real, Real, int]:
-    """Two wide numbers on the larger one's exponent, ready to be added or compared."""
+    """Give two split numbers the larger of their exponents, so that they can be added."""
     k = wp.max(ka, kb)
     return ldexp(a, ka - k), ldexp(b, kb - k), k
 
 
 @wp.func
-def wide_exp(power: Real) -> tuple[Real, int]:
-    """The p and k of e^power = (1 + p)·2^k, with -0.3 < p < 0.42."""
+def split_exp(power: Real) -> tuple[Real, int]:
+    """Return p and k such that e^power = (1 + p)·2^k, with -0.3 < p < 0.42.
+
+    The argument is reduced to r = power - k·ln 2 with ln 2 in two parts, as in Cody and Waite,
+    Software Manual for the Elementary Functions (1980).
+    """
     x = at_most(at_least(power, type(power)(-EXP_LIMIT)), type(power)(EXP_LIMIT))
     shifted = fma(x, log2e(x), rounder(x))
     minus_k = rounder(x) - shifted
@@ -72,20 +77,32 @@ def wide_exp(power: Real) -> tuple[Real, int]:
     return high + fma(r * r, _exp_series(r), low), rounded_integer(shifted)
 
 
+# region book:attenuate
+@wp.func
+def attenuate(L: Real, a: Real, b: Real) -> Real:
+    """Return a·b·e^-L. The powers of two are applied last, so no factor overflows on the way."""
+    p, k = split_exp(-L)  # e^-L = (1 + p)·2^k
+    ma, ka = split(a)
+    mb, kb = split(b)
+    m = ma * mb
+    return ldexp(fma(m, p, m), k + ka + kb)
+    # endregion book:attenuate
+
+
 @wp.func(inline=True)
-def signed_exp2(octaves: Real, odd: Real) -> Real:
-    """±2^octaves with no subnormals, negative if ``odd`` is, as adding ``rounder`` leaves it."""
-    most = _most_octaves(octaves)
-    bounded = at_most(at_least(octaves, type(octaves)(1) - most), most)
-    doublings = bounded + rounder(octaves)
-    return _exp2(bounded - (doublings - rounder(octaves))) * signed_pow2(doublings, odd)
+def signed_exp2(x: Real, odd: Real) -> Real:
+    """Return (-1)^odd·2^x, or 0 where that is subnormal. ``odd`` is a shifted integer."""
+    limit = _overflow_exponent(x)
+    bounded = at_most(at_least(x, type(x)(1) - limit), limit)
+    shifted = bounded + rounder(x)
+    return _exp2(bounded - (shifted - rounder(x))) * signed_pow2(shifted, odd)
 
 
 @wp.func
 def expm1(x: Real) -> Real:
     """e^x - 1."""
     one = type(x)(1)
-    p, k = wide_exp(x)
+    p, k = split_exp(x)
     scale = pow2(wp.clamp(k, -60, 60), x)
     return wp.where(k > 60, ldexp(one + p, k), fma(p, scale, scale - one))
 

@@ -1,9 +1,15 @@
-"""Joseph's parallel-beam projector and its transpose. Both gather, so neither needs atomics.
+"""Parallel-beam projection by Joseph's method, and backprojection as its exact adjoint.
 
-In each view, rays step along whichever of the grid's two axes they cross faster. At step j, the
-ray of detector column b lies at position offset + b·per_column + j·per_step on the other axis,
-and takes voxel i there with weight hat(position - i) times the length of a step. A view's row
-of the *ray table* is (offset, per_column, per_step, ±length), with + for steps along y.
+Both kernels gather, so neither needs atomics. In each view the *driving axis* is whichever of x and
+y the rays cross faster, and a ray is sampled once in each line of voxels along it. In line j, the
+ray of detector column b lies at offset + b·per_column + j·per_line on the other axis. It takes
+voxel i there with the weight hat(position - i), times the spacing of the samples.
+
+A view's row of the *ray table* is (offset, per_column, per_line, ±spacing). The first three are in
+voxels. The spacing is a length, and is positive if y is the driving axis.
+
+References:
+    P. M. Joseph, IEEE Trans. Med. Imaging 1 (1982) 192.
 """
 
 from functools import cache
@@ -26,7 +32,7 @@ from xraygrad_kernels.runtime.status import halted
 
 
 class Tiling(NamedTuple):
-    """The outputs that one CUDA block computes: neighbours, so that they share cached inputs."""
+    """The tile of outputs that one CUDA block computes. Neighbours share cached inputs."""
 
     stacking: Stacking
     lines: int
@@ -38,15 +44,15 @@ class Tiling(NamedTuple):
 
 
 _Arguments: Any = arguments(
-    **PLAIN_FIELDS,  # the output
-    flag=wp.int32,
-    stacked=wp.uint64,  # the input, of this many lines and cells, in a border of this size
-    in_lines=wp.int32,
+    **PLAIN_FIELDS,  # the output: float32, (views, slices, columns) or (slices, ny, nx)
+    flag=wp.int32,  # raised if an output is not finite
+    stacked=wp.uint64,  # the input: float32, (chunks, height, width, depth)
+    in_lines=wp.int32,  # the input's size without its border
     in_cells=wp.int32,
     height=wp.int32,
     width=wp.int32,
-    table=wp.uint64,
-    reach=wp.int32,  # detector columns either side of a voxel whose rays may touch it
+    table=wp.uint64,  # float32, (bordered(views), 4)
+    reach=wp.int32,  # the number of columns on either side of a voxel whose rays may touch it
 )
 
 
@@ -56,14 +62,16 @@ def _store_view(table: wp.uint64, view: int, row: wp.vec4) -> None: ...
 
 @cache
 def table_kernel(angle_type: DType, center_type: DType) -> Kernel:
-    """Fill the ray table, in float64. Rows past the last view repeat it."""
+    """Make the kernel that computes the ray table in float64. Rows past the last view repeat it."""
     load_angle, load_center = loader(angle_type), loader(center_type)
     Arguments: Any = arguments(
-        table=wp.uint64,
-        angles=wp.uint64,
-        center=wp.uint64,
+        table=wp.uint64,  # float32, (items, 4)
+        angles=wp.uint64,  # angle_type, (views,), radians
+        center=wp.uint64,  # center_type, (1,), the detector column of the rotation axis
         views=wp.int32,
-        **dict.fromkeys(("ny", "nx", "dy", "dx", "pitch"), wp.float64),
+        **dict.fromkeys(
+            ("ny", "nx", "dy", "dx", "pitch"), wp.float64
+        ),  # the last three are lengths
     )
 
     @kernel("ray_table", Arguments)
@@ -71,21 +79,22 @@ def table_kernel(angle_type: DType, center_type: DType) -> Kernel:
         view = a.first + wp.tid()
         if view >= a.items:
             return
-        t = wp.float64(load_angle(a.angles, wp.int64(wp.min(view, a.views - 1))))
+        angle = wp.float64(load_angle(a.angles, wp.int64(wp.min(view, a.views - 1))))
         center = wp.float64(load_center(a.center, wp.int64(0)))
         # How far one voxel along each axis moves a point across the detector.
-        per_x = a.dx * wp.cos(t)
-        per_y = -a.dy * wp.sin(t)
+        per_x = a.dx * wp.cos(angle)
+        per_y = -a.dy * wp.sin(angle)
         along_y = wp.abs(per_x) >= wp.abs(per_y)
         across = wp.where(along_y, per_x, per_y)
         per_column = a.pitch / across
-        per_step = -wp.where(along_y, per_y, per_x) / across
+        per_line = -wp.where(along_y, per_y, per_x) / across
         middle = (wp.where(along_y, a.nx, a.ny) - wp.float64(1)) / wp.float64(2)
-        middle_step = (wp.where(along_y, a.ny, a.nx) - wp.float64(1)) / wp.float64(2)
-        offset = middle - center * per_column - middle_step * per_step
-        length = a.dx * a.dy / wp.abs(across) + (offset - offset)  # NaN if the centre is
-        signed = wp.where(along_y, length, -length)
-        _store_view(a.table, view, wp.vec4(wp.vec4d(offset, per_column, per_step, signed)))
+        middle_line = (wp.where(along_y, a.ny, a.nx) - wp.float64(1)) / wp.float64(2)
+        offset = middle - center * per_column - middle_line * per_line
+        # offset - offset is 0, unless the centre is not finite, when it makes the spacing NaN.
+        spacing = a.dx * a.dy / wp.abs(across) + (offset - offset)
+        signed = wp.where(along_y, spacing, -spacing)
+        _store_view(a.table, view, wp.vec4(wp.vec4d(offset, per_column, per_line, signed)))
 
     return ray_table
 
@@ -96,7 +105,7 @@ def _locator(tiling: Tiling) -> Any:
 
     @wp.func
     def locate(a: _Arguments, item: int) -> tuple[int, int, int, int]:
-        """This thread's chunk, lane, line and cell; the last two may lie past the output."""
+        """Return this thread's chunk, lane, line and cell. The last two may be out of range."""
         across = (a.cells + cells - 1) // cells
         down = (a.lines + lines - 1) // lines
         tile = item // threads
@@ -109,7 +118,7 @@ def _locator(tiling: Tiling) -> Any:
 
 @cache
 def project_kernel(tiling: Tiling, accumulate: bool) -> Kernel:
-    """One thread per ray and share of a stack."""
+    """Make the projector. A thread follows one ray through a few slices at once."""
     Stack, Total, origin, add_weighted = stack_functions(tiling.stacking)
     locate, unstack = _locator(tiling), unstacker(tiling.stacking, _Arguments, accumulate)
 
@@ -122,21 +131,21 @@ def project_kernel(tiling: Tiling, accumulate: bool) -> Kernel:
         volume = origin(a.stacked, wp.int64(chunk), wp.int64(a.height * a.width), lane)
         ray = load_view(a.table, wp.min(view, a.lines - 1))
         along_y = ray[3] > 0.0
-        steps = wp.where(along_y, a.in_lines, a.in_cells)
+        samples = wp.where(along_y, a.in_lines, a.in_cells)
         edge = float(wp.where(along_y, a.in_cells, a.in_lines))
-        step_stride = wp.where(along_y, a.width, 1)
+        sample_stride = wp.where(along_y, a.width, 1)
         stride = wp.where(along_y, 1, a.width)
         start = fma(float(column), ray[1], ray[0])
         total = Total()
         for run in range(0, wp.max(a.in_lines, a.in_cells), RUN):
             enters = fma(float(run), ray[2], start)
             leaves = fma(float(run + RUN), ray[2], start)
-            if run < steps and wp.max(enters, leaves) > -1.0 and wp.min(enters, leaves) < edge:
+            if run < samples and wp.max(enters, leaves) > -1.0 and wp.min(enters, leaves) < edge:
                 part = Stack()
                 for k in range(RUN):
                     position = wp.clamp(fma(float(run) + float(k), ray[2], start), -1.0, edge)
                     i = wp.floor(position)
-                    cell = a.width + 1 + (run + k) * step_stride + int(i) * stride
+                    cell = a.width + 1 + (run + k) * sample_stride + int(i) * stride
                     part = add_weighted(part, hat(position - i), volume, cell)
                     part = add_weighted(part, hat(position - (i + 1.0)), volume, cell + stride)
                 total += Total(part)
@@ -148,8 +157,8 @@ def project_kernel(tiling: Tiling, accumulate: bool) -> Kernel:
 
 
 @wp.func(inline=True)
-def _meet(a: _Arguments, ray: wp.vec4, y: float, x: float) -> tuple[float, float, float]:
-    """A voxel's step j and position i in a view, and the column just left of its ray."""
+def _voxel_in_view(a: _Arguments, ray: wp.vec4, y: float, x: float) -> tuple[float, float, float]:
+    """Return a voxel's line j and position i in a view, and the column at or left of its centre."""
     j = wp.where(ray[3] > 0.0, y, x)
     i = wp.where(ray[3] > 0.0, x, y)
     hit = quotient(i - fma(j, ray[2], ray[0]), ray[1])
@@ -158,21 +167,25 @@ def _meet(a: _Arguments, ray: wp.vec4, y: float, x: float) -> tuple[float, float
 
 @wp.func(inline=True)
 def _weight(ray: wp.vec4, j: float, i: float, column: float) -> float:
-    return hat(fma(j, ray[2], fma(column, ray[1], ray[0])) - i)  # rounded as project has it
+    """Return a voxel's weight in a ray, rounded exactly as the projector rounds it."""
+    return hat(fma(j, ray[2], fma(column, ray[1], ray[0])) - i)
 
 
 @cache
 def backproject_kernel(tiling: Tiling, accumulate: bool, narrow: bool) -> Kernel:
-    """One thread per voxel and share of a stack. ``narrow`` promises a reach of 1."""
+    """Make the adjoint. A thread takes one (y, x) in a few slices at once.
+
+    ``narrow`` promises that ``reach`` is 1, so that a voxel meets two rays in each view.
+    """
     Stack, Total, origin, add_weighted = stack_functions(tiling.stacking)
     locate, unstack = _locator(tiling), unstacker(tiling.stacking, _Arguments, accumulate)
 
     @wp.func(inline=True)
     def add_view(
-        a: _Arguments, part: Stack, views: wp.uint64, view: int, y: float, x: float
+        a: _Arguments, part: Stack, sinogram: wp.uint64, view: int, y: float, x: float
     ) -> Stack:
         ray = load_view(a.table, view)
-        j, i, left = _meet(a, ray, y, x)
+        j, i, left = _voxel_in_view(a, ray, y, x)
         reach = wp.where(narrow, 1, a.reach)
         line = (view + 1) * a.width + 1
         result = Stack(part)
@@ -182,28 +195,28 @@ def backproject_kernel(tiling: Tiling, accumulate: bool, narrow: bool) -> Kernel
             column = int(left) + tap
             if wp.static(not narrow):
                 column = wp.clamp(column, -1, a.in_cells)
-            result = add_weighted(result, weight, views, line + column)
+            result = add_weighted(result, weight, sinogram, line + column)
             tap += 1
         return result
 
     @wp.func(inline=True)
-    def narrow_run(a: _Arguments, views: wp.uint64, run: int, y: float, x: float) -> Stack:
-        """``add_view`` over a run, with all the weights first, so that a CPU vectorises them."""
+    def narrow_run(a: _Arguments, sinogram: wp.uint64, run: int, y: float, x: float) -> Stack:
+        """Sum a run of views, computing all the weights first so that a CPU vectorises them."""
         cells = wp.vector(dtype=wp.int32, length=RUN)
         lower = wp.vector(dtype=wp.float32, length=RUN)
         upper = wp.vector(dtype=wp.float32, length=RUN)
         k = int(0)
         while k < RUN:
             ray = load_view(a.table, run + k)
-            j, i, left = _meet(a, ray, y, x)
+            j, i, left = _voxel_in_view(a, ray, y, x)
             cells[k] = (run + k + 1) * a.width + 1 + int(left)
             lower[k] = _weight(ray, j, i, left)
             upper[k] = _weight(ray, j, i, left + 1.0)
             k += 1
         part = Stack()
         for n in range(RUN):
-            part = add_weighted(part, lower[n], views, cells[n])
-            part = add_weighted(part, upper[n], views, cells[n] + 1)
+            part = add_weighted(part, lower[n], sinogram, cells[n])
+            part = add_weighted(part, upper[n], sinogram, cells[n] + 1)
         return part
 
     @kernel("backproject", _Arguments, launch_bounds=tiling.threads)
@@ -211,18 +224,18 @@ def backproject_kernel(tiling: Tiling, accumulate: bool, narrow: bool) -> Kernel
         if halted(a.status):
             return
         chunk, lane, y, x = locate(a, a.first + wp.tid())
-        views = origin(a.stacked, wp.int64(chunk), wp.int64(a.height * a.width), lane)
+        sinogram = origin(a.stacked, wp.int64(chunk), wp.int64(a.height * a.width), lane)
         total = Total()
         for run in range(0, a.in_lines, RUN):
             part = Stack()
-            if wp.static(tiling.threads > 1):
+            if wp.static(tiling.threads > 1):  # on CUDA
                 for k in range(RUN):
-                    part = add_view(a, part, views, run + k, float(y), float(x))
+                    part = add_view(a, part, sinogram, run + k, float(y), float(x))
             elif wp.static(narrow):
-                part = narrow_run(a, views, run, float(y), float(x))
+                part = narrow_run(a, sinogram, run, float(y), float(x))
             else:
                 for view in range(run, wp.min(run + RUN, a.in_lines)):
-                    part = add_view(a, part, views, view, float(y), float(x))
+                    part = add_view(a, part, sinogram, view, float(y), float(x))
             total += Total(part)
         if y < a.lines and x < a.cells:
             unstack(a, total, chunk, lane, y, x)

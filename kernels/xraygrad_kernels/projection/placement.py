@@ -1,106 +1,120 @@
-"""Where a geometry and a pose put each view, in float64.
+"""The position of each view's source and detector, from a geometry and a pose, in float64.
 
-A view is four vectors: its source, the detector's middle, and the steps to the next column and
-row. A parallel beam's source is infinitely far, and is held as the direction in which it lies.
+A view is four vectors: the source, the middle of the detector, and the offsets from one column to
+the next and from one row to the next. A parallel beam's source is infinitely far away, so it is
+stored as the direction in which it lies. The *laboratory frame* is the geometry's own, before the
+pose moves the volume.
 """
 
 from typing import Any
 
 import warp as wp
 
+from xraygrad_kernels.math.grid import centred
 from xraygrad_kernels.runtime.build import arguments
 
-#: The arrays that may place the rays. Those that a geometry lacks have address 0.
+#: The arrays that place the rays. Those that a geometry lacks have address 0.
 PARAMETERS = (
-    *("vectors", "angles", "center", "center_row"),
-    *("source_to_axis", "source_to_detector", "pose"),
+    "vectors",  # (views, 4, 3), lengths; a geometry has either these or the next five
+    "angles",  # (views,), radians
+    "center",  # (1,), the detector column of the rotation axis
+    "center_row",  # (1,), the detector row that is level with the source
+    "source_to_axis",  # (1,), a length
+    "source_to_detector",  # (1,), a length
+    "pose",  # (6,) or (views, 6): a rotation vector in radians, and a shift
 )
-#: The fields that say how large the grid and the detector are.
+#: The sizes of the volume and of the projections.
 EXTENT = dict.fromkeys(("nx", "ny", "nz", "views", "rows", "columns"), wp.int32)
 
 Vectors = wp.types.matrix((4, 3), wp.float64)
+# Each parameter is float32 or float64, as its *_bytes field says, and its gradient is like it.
+# dx, dy, dz and the pitches are lengths, in the geometry's unit.
+# table: float32, (views, VIEW_ROWS, 4), which ray_table describes.
+# tilted_views: float64, (1,), the number of views that are not upright.
+# ray_gradients: float64, (views, 2, 3, 3), the gradients of the table's directions and moments.
 Placing: Any = arguments(
     **EXTENT,
     **dict.fromkeys((*PARAMETERS, *(f"out_grad_{name}" for name in PARAMETERS)), wp.uint64),
     **{f"{name}_bytes": wp.int32 for name in PARAMETERS},
     **dict.fromkeys(("dx", "dy", "dz", "row_pitch", "column_pitch"), wp.float64),
     **dict.fromkeys(("table", "tilted_views", "ray_gradients"), wp.uint64),
-    pose_stride=wp.int32,  # 0 if one pose serves every view
-    planar=wp.int32,
-    operand=wp.int32,  # one more than the number under which to report a bad view, or 0
+    pose_stride=wp.int32,  # 6, or 0 if one pose serves every view
+    planar=wp.int32,  # whether every ray stays within one slice
+    operand=wp.int32,  # 0, or 1 + the operand number under which a degenerate view is reported
     accumulate=wp.int32,
 )
 
 
 @wp.func_native("return bytes == 8 ? ((double*)address)[k] : ((float*)address)[k];")
-def _read(address: wp.uint64, bytes: int, k: int) -> wp.float64: ...
-
-
-@wp.func
-def centred(index: int, size: int) -> float:
-    return float(index) - 0.5 * float(size - 1)
+def _read(address: wp.uint64, bytes: int, k: int) -> wp.float64:
+    """Load element k of a float32 or float64 array whose elements have this many bytes."""
 
 
 @wp.func
 def is_cone(a: Placing) -> wp.float64:
+    """Return 1 for a cone beam and 0 for a parallel one: the source's homogeneous coordinate."""
     return wp.float64(wp.where((a.vectors | a.source_to_axis) != wp.uint64(0), 1.0, 0.0))
 
 
 @wp.func
-def _triple(address: wp.uint64, bytes: int, k: int) -> wp.vec3d:
-    return wp.vec3d(
-        _read(address, bytes, k), _read(address, bytes, k + 1), _read(address, bytes, k + 2)
-    )
+def _read_vector(address: wp.uint64, bytes: int, k: int) -> wp.vec3d:
+    x = _read(address, bytes, k)
+    return wp.vec3d(x, _read(address, bytes, k + 1), _read(address, bytes, k + 2))
 
 
 @wp.func
-def in_the_room(a: Placing, view: int) -> Vectors:
+def lab_vectors(a: Placing, view: int) -> Vectors:
+    """Return a view's four vectors in the laboratory frame."""
     if a.vectors != wp.uint64(0):
         given = Vectors()
         for k in range(4):
-            given[k] = _triple(a.vectors, a.vectors_bytes, 12 * view + 3 * k)
+            given[k] = _read_vector(a.vectors, a.vectors_bytes, 12 * view + 3 * k)
         return given
     zero = wp.float64(0)
-    t = _read(a.angles, a.angles_bytes, view)
-    source = wp.vec3d(wp.sin(t), -wp.cos(t), zero)
-    across = wp.vec3d(wp.cos(t), wp.sin(t), zero) * a.column_pitch
+    angle = _read(a.angles, a.angles_bytes, view)
+    source = wp.vec3d(wp.sin(angle), -wp.cos(angle), zero)
+    across = wp.vec3d(wp.cos(angle), wp.sin(angle), zero) * a.column_pitch
     up = wp.vec3d(zero, zero, a.row_pitch)
     middle = across * (wp.float64(-centred(0, a.columns)) - _read(a.center, a.center_bytes, 0))
     if a.source_to_axis != wp.uint64(0):
         radius = _read(a.source_to_axis, a.source_to_axis_bytes, 0)
         middle += source * (radius - _read(a.source_to_detector, a.source_to_detector_bytes, 0))
-        middle += up * (
-            wp.float64(-centred(0, a.rows)) - _read(a.center_row, a.center_row_bytes, 0)
-        )
+        height = wp.float64(-centred(0, a.rows)) - _read(a.center_row, a.center_row_bytes, 0)
+        middle += up * height
         source *= radius
     return wp.matrix_from_rows(source, middle, across, up)
 
 
 @wp.func
 def pose_of(a: Placing, view: int) -> tuple[wp.mat33d, wp.mat33d, wp.vec3d]:
-    """The rotation, the turn in the room per unit of each rotation parameter, and the shift."""
+    """Return a view's rotation matrix by Rodrigues' formula, its Jacobian, and the shift.
+
+    The Jacobian is the left Jacobian of SO(3). It takes a change of the rotation vector to the
+    small rotation that this causes in the laboratory frame.
+    """
     identity = wp.identity(3, dtype=wp.float64)
     if a.pose == wp.uint64(0):
         return identity, identity, wp.vec3d()
-    turn = _triple(a.pose, a.pose_bytes, view * a.pose_stride)
-    angle = wp.max(wp.length(turn), wp.float64(1.0e-30))
-    once = wp.skew(turn)
-    twice = once * once
+    omega = _read_vector(a.pose, a.pose_bytes, view * a.pose_stride)
+    angle = wp.max(wp.length(omega), wp.float64(1.0e-30))
+    K = wp.skew(omega)
+    K2 = K * K
     sinc = wp.sin(angle) / angle
     half_sinc = wp.sin(angle / wp.float64(2)) / angle
     versine = wp.float64(2) * half_sinc * half_sinc
-    rotation = identity + sinc * once + versine * twice
-    rates = identity + versine * once + (wp.float64(1) - sinc) / (angle * angle) * twice
-    return rotation, rates, _triple(a.pose, a.pose_bytes, view * a.pose_stride + 3)
+    rotation = identity + sinc * K + versine * K2
+    jacobian = identity + versine * K + (wp.float64(1) - sinc) / (angle * angle) * K2
+    return rotation, jacobian, _read_vector(a.pose, a.pose_bytes, view * a.pose_stride + 3)
 
 
 @wp.func
 def shifted(a: Placing, vectors: Vectors, shift: wp.vec3d) -> Vectors:
-    """Seen from the middle of the volume. Only points move."""
+    """Move the origin to the middle of the shifted volume. This changes points, not directions."""
     points = wp.vec4d(is_cone(a), wp.float64(1), wp.float64(0), wp.float64(0))
     return vectors - wp.outer(points, shift)
 
 
 @wp.func
 def per_voxel(a: Placing) -> wp.mat33d:
+    """Return the matrix that converts lengths to voxels. The grid's y index runs against y."""
     return wp.diag(wp.cw_div(wp.vec3d(wp.float64(1)), wp.vec3d(a.dx, -a.dy, a.dz)))

@@ -1,8 +1,12 @@
-"""The transpose of ``ray_march``: each voxel gathers from the rays that pass it, with no atomics.
+"""Backprojection as the exact adjoint of ``ray_march``, which is Joseph's method for any rays.
 
-Both kernels read projections that are scaled by each ray's step and stored with rows innermost.
-One serves upright views, where a column of voxels shares its detector columns, and the other any.
-Both are launched, and the table says which of them is to work.
+Each voxel gathers from the rays that pass near it, so there are no atomics. Those rays' pixels are
+the voxel's *footprint* in a view. A first kernel multiplies the projections by each ray's sample
+spacing and transposes them, so that a detector column is contiguous.
+
+There are two gathering kernels. The faster needs every view to be upright (see ``ray_table``), so
+that voxels above each other have the same detector columns. The other takes tilted views too. Both
+are launched, and one returns at once, because only the device knows whether any view is tilted.
 """
 
 from functools import cache
@@ -11,7 +15,8 @@ from typing import Any
 import warp as wp
 
 from xraygrad_kernels.math.bits import floored, fma, hat, quotient, rounded_integer, rounder
-from xraygrad_kernels.projection.placement import EXTENT, centred
+from xraygrad_kernels.math.grid import centred
+from xraygrad_kernels.projection.placement import EXTENT
 from xraygrad_kernels.projection.ray_march import crossing, ordered
 from xraygrad_kernels.projection.ray_table import (
     CAMERA,
@@ -21,29 +26,34 @@ from xraygrad_kernels.projection.ray_table import (
     VIEW_ROWS,
     any_tilted,
     at_pixel,
-    fastest_axis,
-    step,
-    step_length,
+    axpy,
+    driving_axis,
+    sample_spacing,
     view_row,
 )
 from xraygrad_kernels.projection.stacks import RUN, load_view
 from xraygrad_kernels.runtime.build import Kernel, arguments, kernel, per_backend
-from xraygrad_kernels.runtime.memory import loader, storer
+from xraygrad_kernels.runtime.memory import load_float32, storer
 from xraygrad_kernels.runtime.reduction import block_size
 from xraygrad_kernels.runtime.status import halted, raise_flags
 
-#: Zeros at each end of a detector column, which stand in for bounds checks.
+#: The number of zeros at each end of a detector column, which make bounds checks unnecessary.
 BORDER = wp.constant(3)
-_NEVER = wp.constant(1.0e30)
-_load, _store = loader(wp.float32), storer(wp.float32, wp.float32, False)
+#: Marks an axis that cannot be the driving axis. It is so large that no minimum picks it.
+_EXCLUDED = wp.constant(1.0e30)
+_store_float32 = storer(wp.float32, wp.float32, False)
+# table: float32, (views, VIEW_ROWS, 4), which ray_table describes.
+# tilted_views: float64, (1,), the number of views that are not upright.
+# scaled: float32, (views, columns, height), the projections times the sample spacing over the unit.
+# volume: float32, (nz, ny, nx), the result, in the projections' unit times a length.
 _Arguments: Any = arguments(
     **EXTENT,
     **dict.fromkeys(("table", "tilted_views", "scaled", "volume"), wp.uint64),
-    unit=wp.float64,
-    height=wp.int32,  # of a column of ``scaled``
-    lanes=wp.int32,  # a block's threads along z, y and x
-    tall=wp.int32,
-    wide=wp.int32,
+    unit=wp.float64,  # the length of a voxel's longest side
+    height=wp.int32,  # the rows, and both borders unless the rays are planar
+    lanes=wp.int32,  # the number of a block's threads along z
+    tall=wp.int32,  # along y
+    wide=wp.int32,  # along x
     flag=wp.int32,
 )
 
@@ -52,23 +62,26 @@ _Arguments: Any = arguments(
     "const float* v = (const float*)column + row + tap;"
     + per_backend("return __ldg(v);", "return *v;")
 )
-def _reading(column: wp.uint64, row: wp.uint32, tap: int) -> float: ...
+def _load_pixel(column: wp.uint64, row: wp.uint32, tap: int) -> float:
+    """Load element row + tap of a detector column."""
 
 
 @cache
 def rows_innermost_kernel() -> Kernel:
-    """[view][row][column] to [view][column][row], in a border. Given a table, it scales by steps.
+    """Make the kernel that swaps the last two axes of an array, and pads the new last axis.
 
-    A thread moves eight rows.
+    Given a ray table, it also multiplies by each ray's sample spacing. A thread moves eight rows.
     """
+    # source: float32, (views, rows, columns). target: float32, (views, columns, height).
+    # table is optional, and dx, dy and dz are a voxel's sides, divided by the longest.
     Arguments: Any = arguments(
         **dict.fromkeys(("source", "target", "table"), wp.uint64),
         **dict.fromkeys(("rows", "columns", "height"), wp.int32),
         **dict.fromkeys(("dx", "dy", "dz"), wp.float32),
     )
 
-    @kernel("swap", Arguments)
-    def swap(a: Arguments) -> None:
+    @kernel("transpose", Arguments)
+    def transpose(a: Arguments) -> None:
         item = a.first + wp.tid()
         if item >= a.items or halted(a.status):
             return
@@ -80,21 +93,20 @@ def rows_innermost_kernel() -> Kernel:
             row = k - (a.height - a.rows) // 2
             value = float(0.0)
             if row >= 0 and row < a.rows:
-                value = _load(a.source, wp.int64((view * a.rows + row) * a.columns + column))
+                value = load_float32(a.source, wp.int64((view * a.rows + row) * a.columns + column))
                 if a.table != wp.uint64(0):
-                    d = at_pixel(
-                        a.table, view, DIRECTION, centred(column, a.columns), centred(row, a.rows)
-                    )
-                    value *= step_length(d, wp.vec3(a.dx, a.dy, a.dz))
+                    c = centred(column, a.columns)
+                    d = at_pixel(a.table, view, DIRECTION, c, centred(row, a.rows))
+                    value *= sample_spacing(d, wp.vec3(a.dx, a.dy, a.dz))
             at = wp.int64(view * a.columns + column) * wp.int64(a.height) + wp.int64(k)
-            _store(a.target, at, value)
+            _store_float32(a.target, at, value)
 
-    return swap
+    return transpose
 
 
 @wp.func
 def _first_voxel(a: _Arguments, item: int, per_thread: int) -> wp.vec3i:
-    """A thread's (x, y, z); its other voxels lie ``lanes`` slices apart."""
+    """Return the (x, y, z) of a thread's first voxel. Its others lie ``lanes`` slices apart."""
     across = (a.nx + a.wide - 1) // a.wide
     down = (a.ny + a.tall - 1) // a.tall
     tile = item // block_size()
@@ -105,143 +117,163 @@ def _first_voxel(a: _Arguments, item: int, per_thread: int) -> wp.vec3i:
 
 
 @wp.func
-def _column(a: _Arguments, view: int, column: int) -> wp.uint64:
+def _column_address(a: _Arguments, view: int, column: int) -> wp.uint64:
     return a.scaled + wp.uint64(view * a.columns + column) * wp.uint64(4 * a.height)
 
 
 @wp.func
 def _camera(a: _Arguments, view: int, k: int, q: wp.vec3) -> tuple[float, wp.vec3]:
-    """One of column·w, row·w and w at a point, and its gradient."""
+    """Apply row k of a view's projection matrix to the point q. Also return the gradient in q."""
     c = load_view(a.table, view * VIEW_ROWS + CAMERA + k)
     return fma(c[0], q[0], fma(c[1], q[1], fma(c[2], q[2], c[3]))), wp.vec3(c[0], c[1], c[2])
 
 
 @wp.func
-def _may_step(to_voxel: wp.vec3) -> wp.vec3:
-    """0 for each axis along which a ray near a voxel may step, and ``_NEVER`` for the rest."""
+def _excluded_axes(to_voxel: wp.vec3) -> wp.vec3:
+    """Return 0 for each axis that may drive a ray near a voxel, and ``_EXCLUDED`` for the rest.
+
+    ``to_voxel`` runs from the source to the voxel.
+    """
     size = wp.abs(to_voxel)
     least = fma(wp.max(size), 0.99999, -2.0)
     return wp.vec3(
-        wp.where(size[0] >= least, 0.0, _NEVER),
-        wp.where(size[1] >= least, 0.0, _NEVER),
-        wp.where(size[2] >= least, 0.0, _NEVER),
+        wp.where(size[0] >= least, 0.0, _EXCLUDED),
+        wp.where(size[1] >= least, 0.0, _EXCLUDED),
+        wp.where(size[2] >= least, 0.0, _EXCLUDED),
     )
 
 
 @wp.func
-def _shadow(
-    u: float, slope: wp.vec3, w: float, tilt: wp.vec3, may_step: wp.vec3, pixels: int
+def _footprint(
+    u: float, grad_u: wp.vec3, w: float, grad_w: wp.vec3, excluded: wp.vec3, size: int
 ) -> wp.vec2i:
-    """The first and last column (or row) whose rays may come within a voxel of a point."""
-    middle = -centred(0, pixels)
-    depth = wp.dot(wp.abs(tilt), wp.vec3(1.0))
-    if w > 2.0 * depth:
+    """Return the first and last column (or row) whose rays may pass within a voxel of a point.
+
+    The point projects to u / w on a detector axis that has ``size`` pixels.
+    """
+    middle = -centred(0, size)
+    w_change = wp.dot(wp.abs(grad_w), wp.vec3(1.0))
+    if w > 2.0 * w_change:
         hit = quotient(u, w)
-        sway = wp.abs(step(-hit, tilt, slope))
-        reach = quotient(sway[0] + sway[1] + sway[2] - wp.min(sway + may_step), w - depth)
-        first = wp.clamp(wp.ceil(hit + middle - reach), 0.0, float(pixels))
-        last = wp.clamp(wp.floor(hit + middle + reach), -1.0, float(pixels - 1))
+        # A voxel's width along each axis moves the hit by shift / w. A ray is sampled in the
+        # voxel's own plane, so its driving axis does not count.
+        shift = wp.abs(axpy(-hit, grad_w, grad_u))
+        reach = quotient(shift[0] + shift[1] + shift[2] - wp.min(shift + excluded), w - w_change)
+        first = wp.clamp(wp.ceil(hit + middle - reach), 0.0, float(size))
+        last = wp.clamp(wp.floor(hit + middle + reach), -1.0, float(size - 1))
         return wp.vec2i(int(first), int(last))
-    # Level with the source, a point casts its shadow everywhere or nowhere.
-    if w > -depth and wp.abs(u) - wp.dot(wp.abs(slope), wp.vec3(1.0)) <= (middle + 1.0) * (
-        w + depth
-    ):
-        return wp.vec2i(0, pixels - 1)
+    # A voxel in the plane of the source may be seen by any pixel, or else by none.
+    if w > -w_change:
+        least_u = wp.abs(u) - wp.dot(wp.abs(grad_u), wp.vec3(1.0))
+        if least_u <= (middle + 1.0) * (w + w_change):
+            return wp.vec2i(0, size - 1)
     return wp.vec2i(0, -1)
 
 
 @cache
-def _keeper(accumulate: bool) -> Any:
+def _voxel_storer(accumulate: bool) -> Any:
     store = storer(wp.float32, wp.float64, accumulate)
 
     @wp.func
-    def keep(a: _Arguments, x: int, y: int, z: int, total: wp.float64) -> None:
+    def store_voxel(a: _Arguments, x: int, y: int, z: int, total: wp.float64) -> None:
         if z < a.nz:
             finite = store(a.volume, wp.int64((z * a.ny + y) * a.nx + x), total * a.unit)
             raise_flags(a.status, wp.where(finite, 0, a.flag))
 
-    return keep
+    return store_voxel
 
 
 @cache
 def tilted_kernel(accumulate: bool) -> Kernel:
-    """One thread per voxel."""
-    keep = _keeper(accumulate)
+    """Make the backprojector for any views, which takes one thread for each voxel."""
+    store_voxel = _voxel_storer(accumulate)
 
     @wp.func(inline=True)
     def along_one_axis(
-        a: _Arguments, view: int, d: wp.mat33, miss: wp.mat33, axis: int, shadow: wp.vec4i
+        a: _Arguments, view: int, d: wp.mat33, moment: wp.mat33, axis: int, footprint: wp.vec4i
     ) -> float:
-        """Where all the rays step alike. Rows come in threes, as those beyond weigh nothing."""
-        terms = wp.mat33()  # a ray's speed, and its two misses times that
+        """Sum over a footprint whose rays all have the same driving axis.
+
+        Rows are taken three at a time with no test, since any beyond the footprint have weight 0.
+        """
+        # Each row has d along the axis, then the ray's two offsets from the voxel times that.
+        terms = wp.mat33()
         for k in range(3):
-            off = ordered(miss[k], axis)
-            terms[k] = wp.vec3(ordered(d[k], axis)[0], off[1], off[2])
+            m = ordered(moment[k], axis)
+            terms[k] = wp.vec3(ordered(d[k], axis)[0], m[1], m[2])
         total = float(0.0)
-        row = int(shadow[2])
-        while row <= shadow[3]:
-            level = step(centred(row, a.rows), terms[2], terms[0])
-            readings = _column(a, view, shadow[0])
-            c = centred(shadow[0], a.columns)
-            while c <= centred(shadow[1], a.columns):
-                first = step(c, terms[1], level)
+        row = int(footprint[2])
+        while row <= footprint[3]:
+            in_row = axpy(centred(row, a.rows), terms[2], terms[0])
+            pixels = _column_address(a, view, footprint[0])
+            c = centred(footprint[0], a.columns)
+            while c <= centred(footprint[1], a.columns):
+                first = axpy(c, terms[1], in_row)
                 for tap in range(BORDER):
-                    ray = step(float(tap), terms[2], first)
-                    rate = quotient(1.0, ray[0])
-                    weight = hat(ray[1] * rate) * hat(ray[2] * rate)
-                    total = fma(weight, _reading(readings, wp.uint32(row), BORDER + tap), total)
-                readings += wp.uint64(4 * a.height)
+                    ray = axpy(float(tap), terms[2], first)
+                    inverse = quotient(1.0, ray[0])
+                    weight = hat(ray[1] * inverse) * hat(ray[2] * inverse)
+                    total = fma(weight, _load_pixel(pixels, wp.uint32(row), BORDER + tap), total)
+                pixels += wp.uint64(4 * a.height)
                 c += 1.0
             row += BORDER
         return total
 
     @wp.func
     def along_any_axis(
-        a: _Arguments, view: int, d: wp.mat33, miss: wp.mat33, to_voxel: wp.vec3, shadow: wp.vec4i
+        a: _Arguments,
+        view: int,
+        d: wp.mat33,
+        moment: wp.mat33,
+        to_voxel: wp.vec3,
+        footprint: wp.vec4i,
     ) -> wp.float64:
-        """Each ray chooses its axis as the projector has it do."""
+        """Sum over a footprint in which each ray has its own driving axis, as in the projector."""
         total = wp.float64(0)
-        for column in range(shadow[0], shadow[1] + 1):
-            level_d = step(centred(column, a.columns), d[1], d[0])
-            level_miss = step(centred(column, a.columns), miss[1], miss[0])
-            readings = _column(a, view, column)
+        for column in range(footprint[0], footprint[1] + 1):
+            column_d = axpy(centred(column, a.columns), d[1], d[0])
+            column_moment = axpy(centred(column, a.columns), moment[1], moment[0])
+            pixels = _column_address(a, view, column)
             part = float(0.0)
-            r = centred(shadow[2], a.rows)
-            while r <= centred(shadow[3], a.rows):
-                direction = step(r, d[2], level_d)
-                axis = fastest_axis(direction)
-                speed = ordered(direction, axis)[0]
-                off = ordered(step(r, miss[2], level_miss), axis) * quotient(1.0, speed)
-                if speed * ordered(to_voxel, axis)[0] > 0.0:
+            r = centred(footprint[2], a.rows)
+            while r <= centred(footprint[3], a.rows):
+                direction = axpy(r, d[2], column_d)
+                axis = driving_axis(direction)
+                driving = ordered(direction, axis)[0]
+                offset = ordered(axpy(r, moment[2], column_moment), axis) * quotient(1.0, driving)
+                # Nothing behind the source counts.
+                if driving * ordered(to_voxel, axis)[0] > 0.0:
                     row = wp.uint32(r - centred(0, a.rows))
-                    reading = _reading(readings, row, (a.height - a.rows) // 2)
-                    part = fma(hat(off[1]) * hat(off[2]), reading, part)
+                    value = _load_pixel(pixels, row, (a.height - a.rows) // 2)
+                    part = fma(hat(offset[1]) * hat(offset[2]), value, part)
                 r += 1.0
             total += wp.float64(part)
         return total
 
     @wp.func(inline=True)
     def from_view(a: _Arguments, view: int, q: wp.vec3) -> wp.float64:
-        u, per_u = _camera(a, view, 0, q)
-        v, per_v = _camera(a, view, 1, q)
-        w, tilt = _camera(a, view, 2, q)
+        """Return one view's contribution to the voxel at q."""
+        u, grad_u = _camera(a, view, 0, q)
+        v, grad_v = _camera(a, view, 1, q)
+        w, grad_w = _camera(a, view, 2, q)
         to_voxel = q - view_row(a.table, view, SOURCE)
-        may_step = _may_step(to_voxel)
-        columns = _shadow(u, per_u, w, tilt, may_step, a.columns)
-        rows = _shadow(v, per_v, w, tilt, may_step, a.rows)
-        shadow = wp.vec4i(columns[0], columns[1], rows[0], rows[1])
+        excluded = _excluded_axes(to_voxel)
+        columns = _footprint(u, grad_u, w, grad_w, excluded, a.columns)
+        rows = _footprint(v, grad_v, w, grad_w, excluded, a.rows)
+        footprint = wp.vec4i(columns[0], columns[1], rows[0], rows[1])
         d = wp.mat33()
-        miss = wp.mat33()  # a ray's moment about the voxel
+        moment = wp.mat33()  # about the voxel, with rows as in the table
         for k in range(3):
             d[k] = view_row(a.table, view, DIRECTION + k)
-            miss[k] = wp.cross(d[k], q) + view_row(a.table, view, MOMENT + k)
-        alike = may_step[0] + may_step[1] + may_step[2] > 1.5 * _NEVER and a.height > a.rows
-        if alike and w > wp.dot(wp.abs(tilt), wp.vec3(2.0)):
-            return wp.float64(along_one_axis(a, view, d, miss, fastest_axis(to_voxel), shadow))
-        return along_any_axis(a, view, d, miss, to_voxel, shadow) + wp.float64(w - w)  # or NaN
+            moment[k] = wp.cross(d[k], q) + view_row(a.table, view, MOMENT + k)
+        one_axis = excluded[0] + excluded[1] + excluded[2] > 1.5 * _EXCLUDED and a.height > a.rows
+        if one_axis and w > wp.dot(wp.abs(grad_w), wp.vec3(2.0)):
+            return wp.float64(along_one_axis(a, view, d, moment, driving_axis(to_voxel), footprint))
+        # w - w is 0, or NaN for a degenerate view.
+        return along_any_axis(a, view, d, moment, to_voxel, footprint) + wp.float64(w - w)
 
-    @kernel("gather", _Arguments, launch_bounds=256)
-    def gather(a: _Arguments) -> None:
+    @kernel("backproject_tilted", _Arguments, launch_bounds=256)
+    def backproject_tilted(a: _Arguments) -> None:
         if halted(a.status) or not any_tilted(a.tilted_views):
             return
         at = _first_voxel(a, a.first + wp.tid(), 1)
@@ -251,87 +283,92 @@ def tilted_kernel(accumulate: bool) -> Kernel:
         total = wp.float64(0)
         for view in range(a.views):
             total += from_view(a, view, q)
-        keep(a, at[0], at[1], at[2], total)
+        store_voxel(a, at[0], at[1], at[2], total)
 
-    return gather
+    return backproject_tilted
 
 
 @cache
 def upright_kernel(per_thread: int, planar: bool, accumulate: bool) -> Kernel:
-    """One thread for several voxels above each other. A planar ray's row is its slice."""
-    keep = _keeper(accumulate)
+    """Make the backprojector for upright views, in which a thread takes voxels above each other.
+
+    ``planar`` is for a fan beam, which has one slice and one detector row.
+    """
+    store_voxel = _voxel_storer(accumulate)
     Stack, Total = (wp.types.vector(per_thread, real) for real in (wp.float32, wp.float64))
 
-    def resampler(taps: int) -> Any:
+    def row_adder(taps: int) -> Any:
         @wp.func(inline=True)
-        def resampled(
-            before: Stack, weight: float, readings: wp.uint64, end: int, rows: wp.vec3, skip: int
+        def add_rows(
+            before: Stack, weight: float, pixels: wp.uint64, end: int, rows: wp.vec3, skip: int
         ) -> Stack:
-            """Add a few rows to each voxel, after skipping some of those that reach it.
+            """Add ``taps`` rows of a column to each voxel, after skipping its first ``skip`` rows.
 
-            ``rows`` has a number whose floor is the first voxel's first row, its change from one
-            voxel to the next, and the slices between rows.
+            The floor of ``rows[0]`` is the first voxel's first row, and ``rows[1]`` is the change
+            in that from one voxel to the next. ``rows[2]`` is the spacing of the rows, in slices.
             """
             after = Stack()
             for k in range(wp.static(per_thread)):
                 edge = fma(float(k), rows[1], rows[0])
                 whole = floored(edge)
-                past = edge - (whole - rounder(whole))
+                fraction = edge - (whole - rounder(whole))
                 row = wp.min(wp.uint32(rounded_integer(whole) + skip), wp.uint32(end))
                 total = float(0.0)
                 for tap in range(wp.static(taps)):
-                    share = hat(fma(-past, rows[2], fma(float(skip + tap + 1), rows[2], -1.0)))
-                    total = fma(share, _reading(readings, row, tap), total)
+                    w = hat(fma(-fraction, rows[2], fma(float(skip + tap + 1), rows[2], -1.0)))
+                    total = fma(w, _load_pixel(pixels, row, tap), total)
                 after[k] = fma(weight, total, before[k])
             return after
 
-        return resampled
+        return add_rows
 
-    two_rows, three_rows = resampler(2), resampler(BORDER)
+    add_2_rows, add_3_rows = row_adder(2), row_adder(BORDER)
 
     @wp.func(inline=True)
     def add_view(a: _Arguments, before: Stack, view: int, q: wp.vec3) -> Stack:
-        u, per_u = _camera(a, view, 0, q)
-        w, tilt = _camera(a, view, 2, q)
+        """Add one view's contribution to the thread's voxels, the first of which is at q."""
+        u, grad_u = _camera(a, view, 0, q)
+        w, grad_w = _camera(a, view, 2, q)
         to_voxel = q - view_row(a.table, view, SOURCE)
-        may_step = _may_step(wp.vec3(to_voxel[0], to_voxel[1], 0.0))
-        columns = _shadow(u, per_u, w, tilt, wp.vec3(may_step[0], may_step[1], _NEVER), a.columns)
+        excluded = _excluded_axes(wp.vec3(to_voxel[0], to_voxel[1], 0.0))
+        excluded[2] = _EXCLUDED
+        columns = _footprint(u, grad_u, w, grad_w, excluded, a.columns)
         sums = Stack(before)
         for column in range(columns[0], columns[1] + 1):
             c = centred(column, a.columns)
-            d = step(c, view_row(a.table, view, DIRECTION + 1), view_row(a.table, view, DIRECTION))
-            n = step(c, view_row(a.table, view, MOMENT + 1), view_row(a.table, view, MOMENT))
-            axis = fastest_axis(wp.vec3(d[0], d[1], 0.0)) & 1
+            d = axpy(c, view_row(a.table, view, DIRECTION + 1), view_row(a.table, view, DIRECTION))
+            n = axpy(c, view_row(a.table, view, MOMENT + 1), view_row(a.table, view, MOMENT))
+            axis = driving_axis(wp.vec3(d[0], d[1], 0.0)) & 1  # tells the compiler that it is not z
             along = ordered(d, axis)
             plane = ordered(q, axis)
             start = crossing(n, axis)
-            rate = quotient(1.0, along[0])
-            weight = hat(fma(fma(plane[0], along[1], start[0]), rate, -plane[1]))
-            readings = _column(a, view, column)
+            inverse = quotient(1.0, along[0])
+            weight = hat(fma(fma(plane[0], along[1], start[0]), inverse, -plane[1]))
+            pixels = _column_address(a, view, column)
             if wp.static(planar):
-                sums[0] = fma(weight, _reading(readings, wp.uint32(0), 0), sums[0])
+                sums[0] = fma(weight, _load_pixel(pixels, wp.uint32(0), 0), sums[0])
             elif weight > 0.0:
                 # Row r meets this plane at a height of z + r·rise above the first voxel.
-                z = fma(fma(plane[0], along[2], start[1]), rate, -q[2])
+                z = fma(fma(plane[0], along[2], start[1]), inverse, -q[2])
                 lift = crossing(view_row(a.table, view, MOMENT + 2), axis)[1]
-                rise = fma(plane[0], view_row(a.table, view, DIRECTION + 2)[2], lift) * rate
+                rise = fma(plane[0], view_row(a.table, view, DIRECTION + 2)[2], lift) * inverse
                 per_slice = quotient(1.0, rise)
                 reach = wp.abs(per_slice)
                 edge = fma(-z, per_slice, float(BORDER + 1) - centred(0, a.rows) - reach)
                 rows = wp.vec3(edge, per_slice * float(a.lanes), wp.abs(rise))
                 if reach <= 1.0:
-                    sums = two_rows(sums, weight, readings, a.rows + BORDER, rows, 0)
-                elif reach <= 1.5:  # the loop below would take half as long again
-                    sums = three_rows(sums, weight, readings, a.rows + BORDER, rows, 0)
+                    sums = add_2_rows(sums, weight, pixels, a.rows + BORDER, rows, 0)
+                elif reach <= 1.5:  # the general loop below would be 50% slower here
+                    sums = add_3_rows(sums, weight, pixels, a.rows + BORDER, rows, 0)
                 else:
                     skip = int(0)
                     while float(skip) < 2.0 * reach:
-                        sums = three_rows(sums, weight, readings, a.rows + BORDER, rows, skip)
+                        sums = add_3_rows(sums, weight, pixels, a.rows + BORDER, rows, skip)
                         skip += BORDER
         return sums
 
-    @kernel("gather_upright", _Arguments, launch_bounds=(256, 2))
-    def gather_upright(a: _Arguments) -> None:
+    @kernel("backproject_upright", _Arguments, launch_bounds=(256, 2))
+    def backproject_upright(a: _Arguments) -> None:
         if halted(a.status) or any_tilted(a.tilted_views):
             return
         at = _first_voxel(a, a.first + wp.tid(), per_thread)
@@ -345,6 +382,6 @@ def upright_kernel(per_thread: int, planar: bool, accumulate: bool) -> Kernel:
                 part = add_view(a, part, view, q)
             total += Total(part)
         for k in range(wp.static(per_thread)):
-            keep(a, at[0], at[1], at[2] + k * a.lanes, total[k])
+            store_voxel(a, at[0], at[1], at[2] + k * a.lanes, total[k])
 
-    return gather_upright
+    return backproject_upright

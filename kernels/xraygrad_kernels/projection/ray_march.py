@@ -1,8 +1,12 @@
-"""Joseph's projector for rays in any direction.
+"""Forward projection by Joseph's method, for rays in any direction.
 
-A ray steps from plane to plane along the axis that it crosses fastest, and interpolates between
-four voxels in each. Vectors are *ordered* with that axis first, and otherwise z last. *Planar* rays
-stay in the slice of their row's number, and so need two voxels.
+A ray's *driving axis* is the axis of the grid that it crosses fastest. The ray is sampled once in
+each plane of voxels along that axis, by bilinear interpolation. A *planar* ray stays in the slice
+with its detector row's number, so that linear interpolation is enough. An *ordered* vector has its
+component along the driving axis first, and the other two in the order x, y, z.
+
+References:
+    P. M. Joseph, IEEE Trans. Med. Imaging 1 (1982) 192.
 """
 
 from functools import cache
@@ -11,84 +15,99 @@ from typing import Any, NamedTuple
 import warp as wp
 
 from xraygrad_kernels.math.bits import floored, fma, rounded_integer, rounder
-from xraygrad_kernels.projection.placement import EXTENT, centred
+from xraygrad_kernels.math.grid import centred
+from xraygrad_kernels.projection.placement import EXTENT
 from xraygrad_kernels.projection.ray_table import (
     DIRECTION,
     MOMENT,
     SOURCE,
     at_pixel,
-    fastest_axis,
-    step_length,
+    driving_axis,
+    sample_spacing,
     view_row,
 )
 from xraygrad_kernels.runtime.build import Kernel, arguments, kernel, on_cuda, per_backend
-from xraygrad_kernels.runtime.memory import storer
+from xraygrad_kernels.runtime.memory import store_float64, storer
 from xraygrad_kernels.runtime.reduction import block_size
 from xraygrad_kernels.runtime.status import halted, raise_flags
 
-#: Steps that are summed in float32 before they join a float64 total.
+#: The number of samples that are summed in float32 before they join a float64 total.
 RUN = wp.constant(8)
-_store_wide = storer(wp.float64, wp.float64, False)
+#: Sums along a ray: of the samples, of their two derivatives within the plane, and of those two
+#: times the plane's distance from the middle one. The projector itself uses only the first.
 Sums = wp.types.vector(5, wp.float32)
+# table: float32, (views, VIEW_ROWS, 4), which ray_table describes.
+# volume: float32, attenuation per unit length, laid out by the three strides.
+# projections: float32, (views, rows, columns). The line integrals, or their seed in a VJP.
+# partials: float64, (parts, views, rows, columns), or as geometry_gradients describes.
 Marching: Any = arguments(
     **EXTENT,
     **dict.fromkeys(("table", "volume", "projections", "partials"), wp.uint64),
-    **dict.fromkeys(("x_stride", "y_stride", "z_stride"), wp.int32),
-    **dict.fromkeys(("dx", "dy", "dz"), wp.float32),  # in units of
-    unit=wp.float64,
-    parts=wp.int32,  # threads that share a ray, by taking its steps in turn
-    tall=wp.int32,  # a block's tile of pixels
-    wide=wp.int32,
-    groups=wp.int32,  # blocks that share a view's tiles
+    **dict.fromkeys(("x_stride", "y_stride", "z_stride"), wp.int32),  # in elements
+    **dict.fromkeys(("dx", "dy", "dz"), wp.float32),  # a voxel's sides, divided by the unit
+    unit=wp.float64,  # the length of a voxel's longest side
+    parts=wp.int32,  # the number of threads that share a ray, taking its planes in turn
+    tall=wp.int32,  # the rows in a block's tile of pixels
+    wide=wp.int32,  # the columns in it
+    groups=wp.int32,  # the number of blocks that share a view's tiles, in the geometry's VJP
     flag=wp.int32,
 )
 
 
 @wp.struct
 class Ray:
-    start: wp.vec2  # where it crosses the grid's middle plane
-    slope: wp.vec2
-    middle: float
-    first: int  # the steps that may meet a voxel
-    count: int
-    size: wp.vec3i
-    stride: wp.vec3i
-    origin: int
+    """A ray as Joseph's method follows it through the planes of its driving axis."""
+
+    start: wp.vec2  # the voxel indices at which it crosses the middle plane
+    slope: wp.vec2  # the change in those from one plane to the next
+    middle: float  # the index of the middle plane
+    first: int  # the first plane in which it may touch a voxel
+    count: int  # the number of such planes
+    size: wp.vec3i  # the volume's size, ordered
+    stride: wp.vec3i  # the volume's strides, ordered
+    origin: int  # the offset of a planar ray's slice
 
 
 @wp.func
 def ordered(v: Any, axis: int) -> Any:
+    """Move a vector's component along ``axis`` to the front."""
     first = wp.where(axis == 0, v[0], wp.where(axis == 1, v[1], v[2]))
     return wp.vector(first, wp.where(axis == 0, v[1], v[0]), wp.where(axis == 2, v[1], v[2]))
 
 
 @wp.func
 def crossing(n: wp.vec3, axis: int) -> wp.vec2:
-    """Where a ray crosses the middle plane of an axis, times its speed along that axis."""
+    """Return where a ray of moment n crosses an axis's middle plane, times d along that axis."""
     moment = ordered(n, axis) * wp.where(axis == 1, -1.0, 1.0)
     return wp.vec2(-moment[2], moment[1])
 
 
 @wp.func
-def thread_place(a: Marching, view: int, down: int, along: int, thread: int) -> wp.vec3i:
-    """A thread's row, column and part. Neighbouring threads get neighbouring voxels."""
+def thread_pixel(a: Marching, view: int, tile_row: int, tile_column: int, thread: int) -> wp.vec3i:
+    """Return a thread's detector row and column, and its part of that pixel's ray.
+
+    The threads are arranged so that neighbours read neighbouring voxels.
+    """
     rays = a.tall * a.wide
-    by_step = a.x_stride == 1 and fastest_axis(view_row(a.table, view, DIRECTION)) == 0
-    ray = wp.where(by_step, thread // a.parts, thread % rays)
-    part = wp.where(by_step, thread % a.parts, thread // rays)
-    return wp.vec3i(down * a.tall + ray % a.tall, along * a.wide + ray // a.tall, part)
+    along_ray = a.x_stride == 1 and driving_axis(view_row(a.table, view, DIRECTION)) == 0
+    ray = wp.where(along_ray, thread // a.parts, thread % rays)
+    part = wp.where(along_ray, thread % a.parts, thread // rays)
+    return wp.vec3i(tile_row * a.tall + ray % a.tall, tile_column * a.wide + ray // a.tall, part)
 
 
 class Marcher(NamedTuple):
-    aim: Any
+    """The device functions that follow a ray, which the projector and its derivative share."""
+
+    make_ray: Any
     locate: Any
     interpolate: Any
     is_inside: Any
-    add_up: Any
+    sum_run: Any
 
 
 @cache
 def marcher(planar: bool) -> Marcher:
+    """Make the functions that follow planar rays, or rays in any direction."""
     fetch = per_backend("return __ldg(v + k);", "return v[k];")
     above = "0.f, 0.f" if planar else "get(i0 & k1, at + s[2]), get(i1 & k1, at + s[1] + s[2])"
 
@@ -113,10 +132,15 @@ def marcher(planar: bool) -> Marcher:
         i: int,
         k: int,
     ) -> wp.vec4:
-        """Four neighbours in plane j. Unless all are known to be inside, those outside are 0."""
+        """Load the four voxels from (i, k) to (i + 1, k + 1) in plane j.
+
+        Voxels outside the grid are 0, as are all four if the plane is not ``live``. ``inside``
+        promises that neither happens, which removes the tests.
+        """
 
     @wp.func
-    def aim(a: Marching, view: int, row: int, d: wp.vec3, n: wp.vec3, axis: int) -> Ray:
+    def make_ray(a: Marching, view: int, row: int, d: wp.vec3, n: wp.vec3, axis: int) -> Ray:
+        """Make a ``Ray`` from Plücker coordinates, clipped to the volume and to the source."""
         ray = Ray()
         ray.size = ordered(wp.vec3i(a.nx, a.ny, a.nz), axis)
         ray.stride = ordered(wp.vec3i(a.x_stride, a.y_stride, a.z_stride), axis)
@@ -152,23 +176,21 @@ def marcher(planar: bool) -> Marcher:
     def interpolate(
         volume: wp.uint64, ray: Ray, j: int, cell: wp.vec2i, f: wp.vec2, inside: bool
     ) -> wp.vec3:
-        """The value at a fraction f into a cell of plane j, and its slope along each side."""
+        """Interpolate at a fraction f into a cell of plane j. Also return both derivatives in f."""
         live = wp.uint32(j - ray.first) < wp.uint32(ray.count)
         v = corners(volume, ray.origin, ray.size, ray.stride, inside, live, j, cell[0], cell[1])
-        near_slope = v[1] - v[0]
-        near = fma(f[0], near_slope, v[0])
+        d_near = v[1] - v[0]
+        near = fma(f[0], d_near, v[0])
         if wp.static(planar):
-            return wp.vec3(near, near_slope, 0.0)
+            return wp.vec3(near, d_near, 0.0)
         else:
-            far_slope = v[3] - v[2]
-            rise = fma(f[0], far_slope, v[2]) - near
-            return wp.vec3(
-                fma(f[1], rise, near), fma(f[1], far_slope - near_slope, near_slope), rise
-            )
+            d_far = v[3] - v[2]
+            rise = fma(f[0], d_far, v[2]) - near
+            return wp.vec3(fma(f[1], rise, near), fma(f[1], d_far - d_near, d_near), rise)
 
     @wp.func(inline=True)
     def locate(ray: Ray, t: float) -> tuple[wp.vec2i, wp.vec2]:
-        """The cell that the ray meets t planes from the middle one, and the fraction into it."""
+        """Return the cell that the ray meets t planes from the middle, and the fraction into it."""
         cell = wp.vec2i()
         f = wp.vec2(0.5)
         for k in range(wp.static(1 if planar else 2)):
@@ -181,22 +203,18 @@ def marcher(planar: bool) -> Marcher:
 
     @wp.func(inline=True)
     def is_inside(ray: Ray, first: int, last: int) -> bool:
-        """Whether these steps, and so all between, have all their neighbours in the grid."""
+        """Return whether every sample from plane ``first`` to ``last`` has all its voxels."""
         one, _f = locate(ray, float(first) - ray.middle)
         other, _g = locate(ray, float(last) - ray.middle)
         inside = first >= ray.first and last < ray.first + ray.count
         for k in range(wp.static(1 if planar else 2)):
-            inside = (
-                inside
-                and wp.min(one[k], other[k]) >= 0
-                and wp.max(one[k], other[k]) < ray.size[k + 1] - 1
-            )
+            inside = inside and wp.min(one[k], other[k]) >= 0
+            inside = inside and wp.max(one[k], other[k]) < ray.size[k + 1] - 1
         return inside
 
     @wp.func(inline=True)
-    def add_up(a: Marching, ray: Ray, run: int, inside: bool) -> tuple[Sums, float]:
-        """Over a run: the sums of the value, of its two slopes, and of each slope times the
-        plane's position; and the least fraction into a cell."""
+    def sum_run(a: Marching, ray: Ray, run: int, inside: bool) -> tuple[Sums, float]:
+        """Return the ``Sums`` of the run that starts at this plane, and its least fraction f."""
         s = Sums()
         least = float(1.0)
         for k in range(RUN):
@@ -207,43 +225,47 @@ def marcher(planar: bool) -> Marcher:
             least = wp.min(least, wp.min(f))
         return s, least
 
-    return Marcher(aim, locate, interpolate, is_inside, add_up)
+    return Marcher(make_ray, locate, interpolate, is_inside, sum_run)
 
 
 @cache
 def project_kernel(planar: bool, accumulate: bool) -> Kernel:
-    """A block for each tile of each view. Rays in several parts go to ``partials``, part first."""
-    aim, _, _, is_inside, add_up = marcher(planar)
+    """Make the projector, which takes one block for each tile of each view.
+
+    If rays are split into parts, it stores partial sums, and otherwise the projections.
+    """
+    make_ray, _, _, is_inside, sum_run = marcher(planar)
     store = storer(wp.float32, wp.float64, accumulate)
 
-    @kernel("march", Marching, launch_bounds=(256, 4))
+    @kernel("project_rays", Marching, launch_bounds=(256, 4))
     def march(a: Marching) -> None:
         item = a.first + wp.tid()
         tile = item // block_size()
-        across = (a.columns + a.wide - 1) // a.wide
+        tiles_across = (a.columns + a.wide - 1) // a.wide
         # On CUDA a band of rows goes through every view while its slices are in the cache.
-        view = wp.where(on_cuda(), tile // across % a.views, tile // across // a.rows)
-        down = wp.where(on_cuda(), tile // across // a.views, tile // across % a.rows)
-        place = thread_place(a, view, down, tile % across, item % block_size())
-        if halted(a.status) or place[0] >= a.rows or place[1] >= a.columns:
+        band = tile // tiles_across
+        view = wp.where(on_cuda(), band % a.views, band // a.rows)
+        tile_row = wp.where(on_cuda(), band // a.views, band % a.rows)
+        pixel = thread_pixel(a, view, tile_row, tile % tiles_across, item % block_size())
+        if halted(a.status) or pixel[0] >= a.rows or pixel[1] >= a.columns:
             return
-        row = centred(place[0], a.rows)
-        column = centred(place[1], a.columns)
+        row = centred(pixel[0], a.rows)
+        column = centred(pixel[1], a.columns)
         d = at_pixel(a.table, view, DIRECTION, column, row)
         n = at_pixel(a.table, view, MOMENT, column, row)
-        ray = aim(a, view, place[0], d, n, fastest_axis(d))
+        ray = make_ray(a, view, pixel[0], d, n, driving_axis(d))
         total = wp.float64(0)
-        for run in range(place[2], ray.first + ray.count, RUN * a.parts):
+        for run in range(pixel[2], ray.first + ray.count, RUN * a.parts):
             if run + RUN * a.parts > ray.first:
                 if is_inside(ray, run, run + (RUN - 1) * a.parts):
-                    sums, _least = add_up(a, ray, run, True)
+                    sums, _least = sum_run(a, ray, run, True)
                 else:
-                    sums, _least = add_up(a, ray, run, False)
+                    sums, _least = sum_run(a, ray, run, False)
                 total += wp.float64(sums[0])
-        total *= wp.float64(step_length(d, wp.vec3(a.dx, a.dy, a.dz))) * a.unit
-        at = wp.int64((view * a.rows + place[0]) * a.columns + place[1])
+        total *= wp.float64(sample_spacing(d, wp.vec3(a.dx, a.dy, a.dz))) * a.unit
+        at = wp.int64((view * a.rows + pixel[0]) * a.columns + pixel[1])
         if a.parts > 1:
-            _store_wide(a.partials, at + wp.int64(place[2] * a.views * a.rows * a.columns), total)
+            store_float64(a.partials, at + wp.int64(pixel[2] * a.views * a.rows * a.columns), total)
         else:
             raise_flags(a.status, wp.where(store(a.projections, at, total), 0, a.flag))
 

@@ -1,8 +1,12 @@
-"""Slices-innermost copies of 3-D arrays, which the parallel-beam projectors read.
+"""Copies of volumes and sinograms with the slice axis innermost, for the parallel-beam kernels.
 
-Every slice has the same geometry, so one interpolation weight serves a whole *stack* of slices.
-A stacked array is [chunk][line][cell][slice within the chunk], and has a border of zeros that
-stands in for bounds checks. On CUDA, eight neighbouring threads read one 128-byte cache line.
+Every slice has the same geometry, so one interpolation weight serves a whole *stack* of slices. The
+kernels treat both kinds of array as slices of *lines* of *cells*: a volume's lines and cells are y
+and x, and a sinogram's are views and detector columns.
+
+A stacked array is float32, (chunks, height, width, depth). A chunk holds ``depth`` slices. The
+height and width include a border of zeros, which makes bounds checks unnecessary. On CUDA, eight
+neighbouring threads read one 128-byte cache line.
 """
 
 from functools import cache
@@ -10,34 +14,34 @@ from typing import Any, NamedTuple
 
 import warp as wp
 
+from xraygrad_kernels.math.integers import round_up
 from xraygrad_kernels.runtime.build import Kernel, arguments, kernel, per_backend
-from xraygrad_kernels.runtime.memory import loader, storer
+from xraygrad_kernels.runtime.memory import load_float32, storer
 from xraygrad_kernels.runtime.status import halted, raise_flags
 
-#: Steps that a projector sums in float32 before it adds them to its float64 total.
+#: The number of samples or views that are summed in float32 before they join a float64 total.
 RUN = wp.constant(16)
-
-_load = loader(wp.float32)
 
 
 def bordered(size: int) -> int:
-    """An axis's length once stacked: whole runs, one zero before and two after."""
-    return -(-size // RUN) * RUN + 3
+    """Return an axis's length once stacked: whole runs, with one zero before and two after."""
+    return round_up(size, RUN) + 3
 
 
 class Stacking(NamedTuple):
     """How the slices of a chunk are shared among threads."""
 
-    per_thread: int  # adjacent slices, in one load
-    lanes: int  # threads
+    per_thread: int  # the number of adjacent slices that a thread reads in one load
+    lanes: int  # the number of threads that share a chunk
 
     @property
     def depth(self) -> int:
+        """The number of slices in a chunk."""
         return self.per_thread * self.lanes
 
 
 class StackFunctions(NamedTuple):
-    """One thread's share of a stack, and what is done with it."""
+    """The vector types for a thread's slices, in float32 and float64, and functions on them."""
 
     Stack: Any
     Total: Any
@@ -52,34 +56,37 @@ class StackFunctions(NamedTuple):
     )
 )
 def load_view(table: wp.uint64, view: int) -> wp.vec4:
-    """One view's row of the ray table. A CPU vectorises loops over it only as four scalars."""
+    """Load one row of a float32 table with four columns.
+
+    The CPU reads four scalars, since its compiler cannot vectorise a loop that reads a vector.
+    """
 
 
 @cache
 def stack_functions(stacking: Stacking) -> StackFunctions:
     """The types and functions for one way of stacking."""
-    share, depth = stacking.per_thread, stacking.depth
-    Stack, Total = (wp.types.vector(share, real) for real in (wp.float32, wp.float64))
-    wide = "float" if share == 1 else f"float{share}"
+    per_thread, depth = stacking.per_thread, stacking.depth
+    Stack, Total = (wp.types.vector(per_thread, real) for real in (wp.float32, wp.float64))
+    vector = "float" if per_thread == 1 else f"float{per_thread}"
 
-    @wp.func_native(f"return address + 4 * (chunk * cells * {depth} + lane * {share});")
+    @wp.func_native(f"return address + 4 * (chunk * cells * {depth} + lane * {per_thread});")
     def origin(address: wp.uint64, chunk: wp.int64, cells: wp.int64, lane: int) -> wp.uint64:
-        """Where this thread's share of a chunk's first cell lies."""
+        """Return the address of this thread's slices in a chunk's first cell."""
 
     @wp.func_native(f"""
         const float* part = (const float*)origin + wp::uint64(unsigned(cell)) * {depth};
-        {per_backend(f"const auto v = __ldg((const {wide}*)part); part = (const float*)&v;", "")}
+        {per_backend(f"const auto v = __ldg((const {vector}*)part); part = (const float*)&v;", "")}
         #pragma unroll
-        for (int k = 0; k < {share}; ++k) sum.c[k] = fmaf(weight, part[k], sum.c[k]);
+        for (int k = 0; k < {per_thread}; ++k) sum.c[k] = fmaf(weight, part[k], sum.c[k]);
         return sum;
     """)
     def add_weighted(sum: Stack, weight: float, origin: wp.uint64, cell: int) -> Stack:
-        """sum + weight · (this thread's share of a cell)."""
+        """Return sum + weight·(this thread's slices of a cell)."""
 
     return StackFunctions(Stack, Total, origin, add_weighted)
 
 
-#: The fields that say where element (slice, line, cell) of an ordinary array lies.
+#: The fields that say where element (slice, line, cell) of an unstacked float32 array lies.
 PLAIN_FIELDS = {
     "plain": wp.uint64,
     "slices": wp.int32,
@@ -92,7 +99,7 @@ PLAIN_FIELDS = {
 
 @cache
 def unstacker(stacking: Stacking, Arguments: Any, accumulate: bool) -> Any:
-    """Make the function that writes one thread's totals into an ordinary array."""
+    """Make the function that writes one thread's totals into an unstacked array."""
     Total = stack_functions(stacking).Total
     store = storer(wp.float32, wp.float64, accumulate)
     per_thread, lanes = stacking
@@ -112,7 +119,10 @@ def unstacker(stacking: Stacking, Arguments: Any, accumulate: bool) -> Any:
 
 @cache
 def stack_kernel(stacking: Stacking) -> Kernel:
-    """Fill a stacked array and its border. Given a ray table, scale line v by view v's step."""
+    """Make the kernel that fills a stacked array and its border.
+
+    Given a ray table, it also multiplies each view by its sample spacing, as the adjoint needs.
+    """
     Stack, _, origin, _ = stack_functions(stacking)
     per_thread, lanes = stacking
     Arguments: Any = arguments(
@@ -146,7 +156,7 @@ def stack_kernel(stacking: Stacking) -> Kernel:
             for k in range(wp.static(per_thread)):
                 z = (chunk * lanes + lane) * per_thread + k
                 if z < a.slices:
-                    values[k] = scale * _load(a.plain, start + wp.int64(z) * a.slice_stride)
+                    values[k] = scale * load_float32(a.plain, start + wp.int64(z) * a.slice_stride)
         store(origin(a.stacked, wp.int64(chunk), wp.int64(area), lane), place, values)
 
     return stack

@@ -1,51 +1,60 @@
-"""The engine for functions of a few atoms: one kernel for the rows, and one for the atoms.
+"""The two kernels that every restraint shares: one over the restraints, and one over the atoms.
 
-A restraint is a ``wp.func`` of a matrix with one atom a row, and of its parameters. It returns its
-value and its gradient, a matrix of that shape. One on any number of atoms takes a ``Group``, the
-seed and its parameters instead, stores its own forces, and returns the value.
+A *row* of a topology lists the atoms of one restraint, and a *member* is one atom's place in one
+row. The first kernel evaluates each row, and leaves each member's gradient in ``forces``. (These
+are gradients, so physical forces have the opposite sign.) The second kernel adds up each atom's
+members in a fixed order, so there are no atomics.
 
-A *member* is one atom's place in one row. The first kernel leaves each member's force in scratch,
-and the second adds up each atom's members in a fixed order, so there are no atomics.
+A restraint on a fixed number of atoms is a ``wp.func`` of a matrix that has one atom's position in
+each row, and of its parameters. It returns its value, and its gradient as a matrix of that shape. A
+restraint on any number of atoms takes a ``Group``, the seed and its parameters. It stores its own
+gradients and returns the value.
+
+The int32 array ``indices`` holds the topology in compressed sparse row (CSR) form, both ways. It
+starts with each member's atom, and then has the members sorted by atom. The argument blocks give
+the offsets of its other sections: ``atom_starts`` points into the sorted members, ``crowds`` lists
+the atoms that have very many members, and ``row_starts`` points to each row's first member.
 """
 
+import math
 from functools import cache
 from typing import Any, NamedTuple
 
 import warp as wp
 
 from xraygrad_kernels.runtime.build import DType, Kernel, arguments, kernel, per_backend
-from xraygrad_kernels.runtime.memory import block_loader, ctype, loader, storer
-from xraygrad_kernels.runtime.reduction import block_size, block_sum, grid_sum, share
-from xraygrad_kernels.runtime.status import Flag, halted, raise_flags
+from xraygrad_kernels.runtime.memory import block_loader, ctype, load_int32, loader, storer
+from xraygrad_kernels.runtime.reduction import block_size, block_sum, grid_sum, item_range
+from xraygrad_kernels.runtime.status import GRADIENT_FLAG, VALUE_FLAG, halted, raise_flags
 
-#: On CUDA, an atom with more members than this gets a block of threads to itself.
+#: On CUDA, an atom with more members than this is *crowded*, and gets a whole block of threads.
 CROWDED_MEMBERS = 128
-_VALUE, _GRADIENT = Flag.VALUE.value, Flag.GRADIENT.value
-_entry = loader(wp.int32)
 
 
 @wp.struct
 class Group:
     """One row's members, and the addresses of the arrays that they index."""
 
-    xyz: wp.uint64
-    atoms: wp.uint64
-    forces: wp.uint64  # 0 if no gradient is wanted
+    xyz: wp.uint64  # real, (atoms, 3), in Å
+    atoms: wp.uint64  # int32, (members,)
+    forces: wp.uint64  # real, (members, 3), or 0 if no gradient is wanted
     start: int
     stop: int
 
 
 class Binding(NamedTuple):
-    """A restraint bound to operands: the key of the kernel factory."""
+    """A restraint bound to its operands, which is the key under which its kernel is cached."""
 
     name: str
     function: Any
-    #: The atoms in a row, or 0 for any number.
+    #: The number of atoms in a row, or 0 if rows may have any length.
     arity: int
     real: DType
-    #: Each parameter's name, and the dtype of its array; None for one number.
+    #: Each parameter's name and the dtype of its array, or None if it is a single number.
     parameters: tuple[tuple[str, DType | None], ...]
+    #: Whether the rows' values are summed, or else stored one by one.
     summed: bool
+    #: The dtypes of the output and of the seed, or None for one that is absent.
     value: DType | None
     seed: DType | None
     gradient: bool
@@ -61,28 +70,28 @@ def position_loader(real: DType) -> Any:
 
     @wp.func
     def position(group: Group, member: int) -> Vector:
-        return load(group.xyz, _entry(group.atoms, wp.int64(member)))
+        return load(group.xyz, load_int32(group.atoms, wp.int64(member)))
 
     return position
 
 
 @cache
-def force_storer(real: DType) -> Any:
-    """Make ``push(group, member, force)``."""
+def gradient_storer(real: DType) -> Any:
+    """Make ``store_gradient(group, member, gradient)``."""
     Vector = wp.types.vector(3, real)
 
-    @wp.func_native(f"if (group.forces) (({ctype(Vector)}*)group.forces)[member] = force;")
-    def push(group: Group, member: int, force: Vector) -> None: ...
+    @wp.func_native(f"if (group.forces) (({ctype(Vector)}*)group.forces)[member] = gradient;")
+    def store_gradient(group: Group, member: int, gradient: Vector) -> None: ...
 
-    return push
+    return store_gradient
 
 
 def _row_access(arity: int, real: DType) -> tuple[Any, Any]:
-    """Make functions that load a row's atoms and store its forces, in the widest accesses."""
+    """Make functions that load a row's atoms and store its gradients, in the widest accesses."""
     Matrix = wp.types.matrix((arity, 3), real)
 
     def aligned(name: str, kind: str, count: int, size: int) -> str:
-        alignment = min(16, count * size & -(count * size))
+        alignment = math.gcd(16, count * size)
         return f"struct alignas({alignment}) {name} {{ {kind} c[{count}]; }};"
 
     scalar, size = f"wp::{real.__name__}", wp.types.type_size_in_bytes(real)
@@ -109,7 +118,7 @@ def _row_access(arity: int, real: DType) -> tuple[Any, Any]:
 
 
 def _evaluator(binding: Binding, Arguments: Any) -> Any:
-    """Make ``evaluate(a, row, seed)``, which returns a row's value and stores its forces."""
+    """Make ``evaluate(a, row, seed)``, which returns a row's value and stores its gradients."""
     function, arity, real = binding.function, binding.arity, binding.real
     count, wanted, moved = len(binding.parameters), binding.gradient, binding.moved
     Parameters = wp.types.vector(max(count, 1), real)
@@ -128,8 +137,10 @@ def _evaluator(binding: Binding, Arguments: Any) -> Any:
         @wp.func
         def evaluate_group(a: Arguments, row: int, seed: real) -> real:
             at = wp.int64(a.row_starts + row)
-            start = _entry(a.indices, at)
-            group = Group(a.xyz, a.indices, a.forces, start, _entry(a.indices, at + wp.int64(1)))
+            start = load_int32(a.indices, at)
+            group = Group(
+                a.xyz, a.indices, a.forces, start, load_int32(a.indices, at + wp.int64(1))
+            )
             return function(group, seed, *parameters(a, row))
 
         return evaluate_group
@@ -159,9 +170,15 @@ def _evaluator(binding: Binding, Arguments: Any) -> Any:
 
 @cache
 def rows_kernel(binding: Binding) -> Kernel:
-    """Each row's value, stored or summed, and its members' forces times the seed."""
+    """Make the kernel that stores or sums the rows' values, and stores seed·gradient by member."""
     real, summed = binding.real, binding.summed
     has_value, has_seed = binding.value is not None, binding.seed is not None
+    # xyz: real, (atoms, 3), in Å.
+    # transforms: real, (rows, 3, 4), Cartesian symmetry operations with translations in Å.
+    # out, seed: (1,) if the rows are summed, and otherwise (rows,).
+    # forces: real, (members, 3), per Å.
+    # partials: float64, (blocks,).
+    # Each parameter is a number, or an array of shape (rows,). A mean divides by the divisor.
     addresses = ("xyz", "indices", "transforms", "out", "seed", "forces", "partials")
     Arguments: Any = arguments(
         **dict.fromkeys(addresses, wp.uint64),
@@ -179,7 +196,7 @@ def rows_kernel(binding: Binding) -> Kernel:
         if halted(a.status):
             return
         item = a.first + wp.tid()
-        row, stop, step = share(item, a.items, a.rows)
+        row, stop, stride = item_range(item, a.items, a.rows)
         shared_seed = wp.float64(1)
         if wp.static(has_seed and summed):
             shared_seed = wp.float64(load_seed(a.seed, wp.int64(0)))
@@ -192,22 +209,27 @@ def rows_kernel(binding: Binding) -> Kernel:
             if wp.static(has_value and not summed):
                 store_value(a.out, row, value)
             total += wp.float64(value)
-            row += step
+            row += stride
         if wp.static(has_value and summed):
-            total, holds = grid_sum(total, item, a.items, a.partials, a.status, 0)
-            if holds:
+            total, has_sum = grid_sum(total, item, a.items, a.partials, a.status, 0)
+            if has_sum:
                 finite = store_value(a.out, wp.int64(0), total / a.divisor)
-                raise_flags(a.status, wp.where(finite, 0, _VALUE))
+                raise_flags(a.status, wp.where(finite, 0, VALUE_FLAG))
 
     return rows
 
 
 @cache
 def atoms_kernel(real: DType, accumulate: bool, crowded: bool) -> Kernel:
-    """Each atom's gradient: by a thread, or for the ``crowded`` ones by a block."""
-    load_force = block_loader(wp.types.vector(3, real))
+    """Make the kernel that sums each atom's gradient over its members.
+
+    The ``crowded`` kernel takes a block for each crowded atom, and the other a thread for each of
+    the rest.
+    """
+    load_gradient = block_loader(wp.types.vector(3, real))
     store = storer(real, wp.float64, accumulate)
     Arguments: Any = arguments(
+        # forces: real, (members, 3). out_grad_xyz: real, (atoms, 3). Both are per Å.
         **dict.fromkeys(("indices", "forces", "out_grad_xyz"), wp.uint64),
         **dict.fromkeys(("atom_starts", "crowds"), wp.int32),
     )
@@ -221,26 +243,25 @@ def atoms_kernel(real: DType, accumulate: bool, crowded: bool) -> Kernel:
         item = a.first + wp.tid()
         if halted(a.status) or item >= a.items:
             return
-        team = wp.where(crowded, block_size(), 1)
+        threads = wp.where(crowded, block_size(), 1)
         atom = item
         if wp.static(crowded):
-            atom = _entry(a.indices, wp.int64(a.crowds + item // team))
-        start = _entry(a.indices, wp.int64(a.atom_starts + atom))
-        stop = _entry(a.indices, wp.int64(a.atom_starts + atom + 1))
+            atom = load_int32(a.indices, wp.int64(a.crowds + item // threads))
+        start = load_int32(a.indices, wp.int64(a.atom_starts + atom))
+        stop = load_int32(a.indices, wp.int64(a.atom_starts + atom + 1))
         if is_crowded(stop - start) != crowded:
             return
         total = wp.vec3d()
-        for k in range(start + item % team, stop, team):
-            total += wp.vec3d(load_force(a.forces, _entry(a.indices, wp.int64(k))))
+        for k in range(start + item % threads, stop, threads):
+            total += wp.vec3d(load_gradient(a.forces, load_int32(a.indices, wp.int64(k))))
         for axis in range(3):
             component = total[axis]
             if wp.static(crowded):
                 component = block_sum(component)
-            if item % team == 0:
-                finite = store(
-                    a.out_grad_xyz, wp.int64(atom) * wp.int64(3) + wp.int64(axis), component
-                )
-                raise_flags(a.status, wp.where(finite, 0, _GRADIENT))
+            if item % threads == 0:
+                at = wp.int64(atom) * wp.int64(3) + wp.int64(axis)
+                finite = store(a.out_grad_xyz, at, component)
+                raise_flags(a.status, wp.where(finite, 0, GRADIENT_FLAG))
         # endregion book:gather
 
     return gather

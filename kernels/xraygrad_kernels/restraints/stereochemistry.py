@@ -1,21 +1,26 @@
-"""Gaussian restraints on distances, angles, volumes and planes; see ``restraints``."""
+"""Restraints on bond lengths, bond angles, chiral volumes, planes and non-bonded contacts.
+
+Each has the form that ``restraint`` describes, and its value is a negative log-likelihood. Lengths
+are in Å.
+"""
 
 from functools import cache
 from typing import Any
 
 import warp as wp
 
-from xraygrad_kernels.losses.regression import gaussian_xray_nll, gaussian_xray_nll_derivatives
 from xraygrad_kernels.math.bits import at_least
-from xraygrad_kernels.restraints.restraint import Group, force_storer, position_loader
+from xraygrad_kernels.math.gaussian import normal_nll, normal_nll_derivative
+from xraygrad_kernels.restraints.restraint import Group, gradient_storer, position_loader
 from xraygrad_kernels.restraints.vectors import direction, normal, radians_per_degree
 from xraygrad_kernels.runtime.build import DType, Real
 
 
 @wp.func
 def _gaussian(measure: Real, gradient: Real, reference: Real, sigma: Real) -> tuple[Real, Real]:
-    slope = gaussian_xray_nll_derivatives(reference, measure, sigma, sigma)
-    return gaussian_xray_nll(reference, measure, sigma, sigma), gradient * slope
+    """Return a Gaussian restraint on a measure and its gradient, given the measure's gradient."""
+    derivative = normal_nll_derivative(reference, measure, sigma)
+    return normal_nll(reference, measure, sigma), gradient * derivative
 
 
 # region book:bond
@@ -28,6 +33,7 @@ def bond_nll(x: Real, reference: Real, sigma: Real) -> tuple[Real, Real]:
 
 @wp.func
 def angle_nll(x: Real, reference_deg: Real, sigma_deg: Real) -> tuple[Real, Real]:
+    """Restrain the angle at the middle atom. The gradient is 0 if the atoms are collinear."""
     first, first_length = direction(x[0] - x[1])
     last, last_length = direction(x[2] - x[1])
     axis, sine = normal(x[0], x[1], x[2])
@@ -43,6 +49,7 @@ def angle_nll(x: Real, reference_deg: Real, sigma_deg: Real) -> tuple[Real, Real
 
 @wp.func
 def chiral_nll(x: Real, reference: Real, sigma: Real, either_hand: Real) -> tuple[Real, Real]:
+    """Restrain the chiral volume, the triple product of the three bonds from the first atom."""
     a = x[1] - x[0]
     b = x[2] - x[0]
     c = x[3] - x[0]
@@ -56,6 +63,7 @@ def chiral_nll(x: Real, reference: Real, sigma: Real, either_hand: Real) -> tupl
 
 @wp.func
 def repulsion_nll(x: Real, distance: Real, sigma: Real) -> tuple[Real, Real]:
+    """Penalise two atoms quadratically for being closer than ``distance``."""
     along, length = direction(x[1] - x[0])
     z = at_least(distance - length, type(length)(0)) / sigma
     return type(z)(0.5) * z * z, wp.matrix_from_rows(along, -along) * (z / sigma)
@@ -63,39 +71,47 @@ def repulsion_nll(x: Real, distance: Real, sigma: Real) -> tuple[Real, Real]:
 
 @wp.func
 def _principal_axes(scatter: wp.mat33d) -> tuple[wp.mat33d, wp.vec3d]:
-    """The eigenvectors, as rows, and the eigenvalues of a symmetric matrix: Jacobi's method."""
+    """Return the eigenvectors, as rows, and the eigenvalues of a symmetric matrix.
+
+    This is six sweeps of the cyclic Jacobi method, each of three rotations.
+    """
     one = wp.float64(1)
     axes = wp.identity(3, dtype=wp.float64)
     m = scatter
-    step = int(0)
-    while step < 18:
-        p = step % 3
-        q = (step + 1) % 3
+    iteration = int(0)
+    while iteration < 18:
+        p = iteration % 3
+        q = (iteration + 1) % 3
         if wp.abs(m[p, q]) > wp.float64(1.0e-20) * (wp.abs(m[p, p]) + wp.abs(m[q, q])):
             ratio = (m[q, q] - m[p, p]) / (m[p, q] + m[p, q])
             tangent = wp.sign(ratio) / (wp.abs(ratio) + wp.sqrt(ratio * ratio + one))
             cosine = one / wp.sqrt(tangent * tangent + one)
-            turn = wp.identity(3, dtype=wp.float64)
-            turn[p, p] = cosine
-            turn[q, q] = cosine
-            turn[p, q] = -tangent * cosine
-            turn[q, p] = tangent * cosine
-            m = turn * m * wp.transpose(turn)
+            rotation = wp.identity(3, dtype=wp.float64)
+            rotation[p, p] = cosine
+            rotation[q, q] = cosine
+            rotation[p, q] = -tangent * cosine
+            rotation[q, p] = tangent * cosine
+            m = rotation * m * wp.transpose(rotation)
             m[p, q] = wp.float64(0)
             m[q, p] = wp.float64(0)
-            axes = turn * axes
-        step += 1
+            axes = rotation * axes
+        iteration += 1
     return axes, wp.get_diag(m)
 
 
 @cache
 def plane_nll(real: DType) -> Any:
-    """The restraint of a group to its least-squares plane, which is found in float64.
+    """Make the restraint of a group of atoms to its least-squares plane, found in float64.
 
-    That plane is a minimum, so its own motion adds nothing to the gradient.
+    The plane's normal is the eigenvector of the scatter matrix with the least eigenvalue. The plane
+    minimises the value, so its own motion adds nothing to the gradient.
+
+    References:
+        V. Schomaker, J. Waser, R. E. Marsh and G. Bergman, Acta Cryst. 12 (1959) 600.
     """
-    position, push = position_loader(real), force_storer(real)
-    Vector, rounds = wp.types.vector(3, real), 2 if real is wp.float64 else 1
+    position, store_gradient = position_loader(real), gradient_storer(real)
+    Vector = wp.types.vector(3, real)
+    rounds = 2 if real is wp.float64 else 1
 
     @wp.func
     def offset(group: Group, member: int) -> wp.vec3d:
@@ -108,22 +124,22 @@ def plane_nll(real: DType) -> Any:
             centre += offset(group, member)
         centre /= wp.float64(group.stop - group.start)
         axes = wp.identity(3, dtype=wp.float64)
-        spreads = wp.vec3d()
-        # A second round, on the first one's axes, wins back what a long thin group loses.
+        eigenvalues = wp.vec3d()
+        # A long, thin group loses digits, which a second round in the first one's axes restores.
         for _round in range(wp.static(rounds)):
             scatter = wp.mat33d()
             for member in range(group.start, group.stop):
                 r = axes * (offset(group, member) - centre)
                 scatter += wp.outer(r, r)
-            turn, spreads = _principal_axes(scatter)
-            axes = turn * axes
-        unit = axes[int(wp.argmin(spreads))]
+            rotation, eigenvalues = _principal_axes(scatter)
+            axes = rotation * axes
+        plane_normal = axes[int(wp.argmin(eigenvalues))]
         total = wp.float64(0)
         for member in range(group.start, group.stop):
-            height = wp.dot(unit, offset(group, member) - centre)
-            value, force = _gaussian(height, unit, wp.float64(0), wp.float64(sigma))
+            height = wp.dot(plane_normal, offset(group, member) - centre)
+            value, gradient = _gaussian(height, plane_normal, wp.float64(0), wp.float64(sigma))
             total += value
-            push(group, member, Vector(force * wp.float64(seed)))
+            store_gradient(group, member, Vector(gradient * wp.float64(seed)))
         return real(total)
 
     return plane

@@ -1,4 +1,7 @@
-"""The dihedral angle and its two potentials, in the form that ``restraints`` describes."""
+"""The dihedral angle and the restraints on it, in the form that ``restraint`` describes.
+
+Both restraints use the von Mises distribution, the analogue of a Gaussian on a circle.
+"""
 
 import warp as wp
 
@@ -21,27 +24,32 @@ _least_kappa = constant(1e-3)
 # region book:dihedral
 @wp.func
 def dihedral(x: Real) -> tuple[Real, Real, Real]:
-    """The angle's sine, cosine and gradient; those of a fixed 0 if three atoms are in line."""
-    near, near_bend = normal(x[0], x[1], x[2])
-    far, far_bend = normal(x[1], x[2], x[3])
-    zero = type(near_bend)(0)
-    if near_bend == zero or far_bend == zero:
+    """Return the sine, cosine and gradient of the dihedral angle of four atoms.
+
+    If three of them are collinear, the angle and its gradient are taken to be 0. The gradient has
+    the form of A. Blondel and M. Karplus, J. Comput. Chem. 17 (1996) 1132.
+    """
+    near, near_sine = normal(x[0], x[1], x[2])
+    far, far_sine = normal(x[1], x[2], x[3])
+    zero = type(near_sine)(0)
+    if near_sine == zero or far_sine == zero:
         return zero, type(zero)(1), type(x)()
     axis, length = direction(x[2] - x[1])
     first, first_length = direction(x[1] - x[0])
     last, last_length = direction(x[3] - x[2])
-    # An end atom turns the angle by one over its distance from the axis.
-    g0 = near * (type(zero)(-1) / (first_length * near_bend))
-    g3 = far * (type(zero)(1) / (last_length * far_bend))
-    lever = near * (wp.dot(first, axis) / (length * near_bend))
-    lever += far * (wp.dot(last, axis) / (length * far_bend))
-    gradient = wp.matrix_from_rows(g0, lever - g0, -lever - g3, g3)
-    return wp.dot(first, far) / near_bend, wp.dot(near, far), gradient
+    # An end atom's gradient is its plane's normal, divided by its distance from the axis.
+    g0 = near * (type(zero)(-1) / (first_length * near_sine))
+    g3 = far * (type(zero)(1) / (last_length * far_sine))
+    inner = near * (wp.dot(first, axis) / (length * near_sine))
+    inner += far * (wp.dot(last, axis) / (length * far_sine))
+    gradient = wp.matrix_from_rows(g0, inner - g0, -inner - g3, g3)
+    return wp.dot(first, far) / near_sine, wp.dot(near, far), gradient
     # endregion book:dihedral
 
 
 @wp.func
 def dihedral_angles(x: Real) -> tuple[Real, Real]:
+    """Return the dihedral angle in (-π, π], and its gradient."""
     sine, cosine, gradient = dihedral(x)
     angle = wp.atan2(sine, cosine)
     return wp.where(angle == -pi(angle), -angle, angle), gradient
@@ -49,7 +57,7 @@ def dihedral_angles(x: Real) -> tuple[Real, Real]:
 
 @wp.func
 def _von_mises(sigma_deg: Real) -> tuple[Real, Real]:
-    """κ, and the value at the bottom of a well: log 2π + log I₀(κ) - κ."""
+    """Return the concentration κ = 1/σ², and the restraint's minimum, log 2π + log I₀(κ) - κ."""
     sigma = sigma_deg * radians_per_degree(sigma_deg)
     kappa = at_least(type(sigma)(1) / (sigma * sigma), _least_kappa(sigma))
     kappa = at_most(kappa, type(sigma)(10000))
@@ -60,8 +68,9 @@ def _von_mises(sigma_deg: Real) -> tuple[Real, Real]:
 def omega_nll(
     x: Real, sigma_deg: Real, is_proline: Real, w_proline: Real, w_general: Real
 ) -> tuple[Real, Real]:
+    """Restrain a peptide's ω by a mixture of cis and trans, where w is the prior for cis."""
     sine, cosine, gradient = dihedral(x)
-    kappa, bottom = _von_mises(sigma_deg)
+    kappa, minimum = _von_mises(sigma_deg)
     one = type(kappa)(1)
     w = wp.where(is_proline != type(kappa)(0), w_proline, w_general)
     log_cis = log(w)
@@ -72,12 +81,15 @@ def omega_nll(
     likelier = kappa * versine(sine, side * cosine) - wp.where(cis, log_cis, log_trans)
     e = expm1(-wp.abs(log_odds))
     preference = -side * quotient(e, type(e)(2) + e)  # P(cis) - P(trans)
-    return bottom + (likelier - softplus_excess(log_odds)), gradient * (kappa * sine * preference)
+    return minimum + (likelier - softplus_excess(log_odds)), gradient * (kappa * sine * preference)
 
 
 @wp.func
 def _nearest_well(angle: Real, reference_deg: Real, period: Real) -> tuple[Real, Real]:
-    """The sine and cosine of the well nearest to an angle, exact at multiples of 90°."""
+    """Return the sine and cosine of the nearest of ``period`` evenly spaced target angles.
+
+    The reduction is done in degrees, so that multiples of 90° are exact.
+    """
     turn = type(angle)(360)
     quarter = type(angle)(90)
     reference = reference_deg
@@ -91,9 +103,10 @@ def _nearest_well(angle: Real, reference_deg: Real, period: Real) -> tuple[Real,
 
 @wp.func
 def torsion_nll(x: Real, reference_deg: Real, sigma_deg: Real, period: Real) -> tuple[Real, Real]:
+    """Restrain a dihedral angle to the nearest of ``period`` evenly spaced targets."""
     sine, cosine, gradient = dihedral(x)
-    kappa, bottom = _von_mises(sigma_deg)
+    kappa, minimum = _von_mises(sigma_deg)
     s, c = _nearest_well(wp.atan2(sine, cosine), reference_deg, at_least(period, type(period)(1)))
     deviation = sine * c - cosine * s
-    value = bottom + kappa * versine(deviation, cosine * c + sine * s)
+    value = minimum + kappa * versine(deviation, cosine * c + sine * s)
     return value, gradient * (kappa * deviation)

@@ -1,4 +1,4 @@
-"""Geometry of atoms that neither overflows, underflows nor divides by zero."""
+"""Vector geometry for restraints, written not to overflow, underflow or divide by zero."""
 
 import math
 
@@ -16,7 +16,7 @@ _cosine = polynomial(*([(-1) ** k / math.factorial(2 * k) for k in range(n)] for
 
 @wp.func
 def sine_and_cosine(quarters: int, r: Real) -> tuple[Real, Real]:
-    """Of whole quarter turns plus r radians, with |r| ≤ π/4."""
+    """Return the sine and cosine of quarters·π/2 + r, for |r| ≤ π/4."""
     s = fma(r * r * r, _sine(r * r), r)
     c = _cosine(r * r)
     odd = (quarters & 1) != 0
@@ -26,7 +26,7 @@ def sine_and_cosine(quarters: int, r: Real) -> tuple[Real, Real]:
 
 @wp.func
 def versine(sine: Real, cosine: Real) -> Real:
-    """1 - cosine, without cancelling."""
+    """Return 1 - cosine, in a form that does not cancel at small angles."""
     one = type(sine)(1)
     return wp.where(cosine > type(sine)(0), sine * sine / (one + cosine), one - cosine)
 
@@ -49,6 +49,7 @@ def direction(v: Real) -> tuple[Real, Real]:
 
 @wp.func
 def _absolute_cross(a: Real, b: Real) -> Real:
+    """Return the cross product with its terms added, not subtracted, which bounds its error."""
     return wp.vector(
         a[1] * b[2] + a[2] * b[1], a[2] * b[0] + a[0] * b[2], a[0] * b[1] + a[1] * b[0]
     )
@@ -56,9 +57,9 @@ def _absolute_cross(a: Real, b: Real) -> Real:
 
 @wp.func
 def normal(first: Real, middle: Real, last: Real) -> tuple[Real, Real]:
-    """The unit normal to the bend at the middle atom, and the bend's sine.
+    """Return the unit normal to the plane of three atoms, and the sine of the middle one's angle.
 
-    Both are 0 if the atoms are in line as nearly as their rounded coordinates can say.
+    Both are 0 if the atoms are collinear to within the rounding of their coordinates.
     """
     a, a_factor = rescaled(middle - first)
     b, b_factor = rescaled(last - middle)

@@ -1,4 +1,4 @@
-"""How every kernel, argument block and native helper is declared."""
+"""The declaration of kernels, argument blocks and native C++ functions."""
 
 from collections.abc import Callable, Mapping
 from types import FunctionType
@@ -15,7 +15,7 @@ Real: TypeAlias = Any
 
 
 class Kernel(NamedTuple):
-    """A kernel and the type of its only parameter."""
+    """A Warp kernel and the type of its argument block."""
 
     function: wp.Kernel
     arguments: Any
@@ -27,11 +27,12 @@ def struct(name: str, fields: Mapping[str, Any]) -> Any:
 
 
 def arguments(**fields: Any) -> Any:
-    """Make a kernel's argument block.
+    """Make the type of a kernel's argument block from its fields' names and types.
 
-    One block of addresses and numbers costs the host far less to fill than a list of Warp
-    arrays. The launcher sets the three leading fields: this launch's ``first`` work item (the
-    CPU splits one grid among threads), the grid's ``items``, and the address of the ``status``.
+    One block of addresses and numbers costs the host far less to fill than a list of Warp arrays.
+    Every block starts with three fields that the launcher sets. ``items`` is the number of work
+    items in the grid. ``first`` is the first of them in this launch, since the CPU splits a grid
+    among threads. ``status`` is the address of the status block.
     """
     return struct("Arguments", {"first": wp.int32, "items": wp.int32, "status": wp.uint64} | fields)
 
@@ -39,8 +40,8 @@ def arguments(**fields: Any) -> Any:
 def kernel(name: str, block: Any, **options: Any) -> Callable[[Callable[..., None]], Kernel]:
     """Declare a kernel in a module of its own, so that only what runs is ever compiled.
 
-    Contraction is off: with every ``fma`` written out, two kernels that share a formula
-    round it alike.
+    The compiler may not fuse multiplications with additions. Every ``fma`` is written out, so two
+    kernels that share a formula round it alike.
     """
 
     def declare(function: Callable[..., None]) -> Kernel:
@@ -59,19 +60,25 @@ def kernel(name: str, block: Any, **options: Any) -> Callable[[Callable[..., Non
 
 
 def per_backend(cuda: str, cpu: str) -> str:
-    """Join the two back ends' versions of a native snippet."""
+    """Join the CUDA and the CPU version of a C++ snippet into one that compiles for both."""
     return f"\n#if defined(__CUDA_ARCH__)\n{cuda}\n#else\n{cpu}\n#endif\n"
 
 
 class Overloads(NamedTuple):
-    """Declares native functions for both float types, each after its own preamble."""
+    """Declares native functions for float32 and float64 at once.
+
+    ``single`` and ``double`` are C++ preambles that go before each snippet for that type.
+    """
 
     single: str = ""
     double: str = ""
 
     # Warp reads a stub's return type only under a decorator spelled `something.func_native`.
     def func_native(self, single: str, double: str | None = None) -> Callable[[Any], Any]:
-        """Implement a stub in C++, where ``T`` names the type that stands for ``Real``."""
+        """Implement a stub in C++, where ``T`` names the type that stands for ``Real``.
+
+        The float32 snippet serves float64 too, unless ``double`` is given.
+        """
 
         def overload(stub: Any, dtype: DType, snippet: str) -> Any:
             typed = FunctionType(stub.__code__, stub.__globals__, stub.__name__)

@@ -1,4 +1,4 @@
-"""The values that an input may hold. NaN lies in no domain."""
+"""Domains: the sets of values that inputs may hold. NaN lies in no domain."""
 
 import math
 import re
@@ -12,23 +12,25 @@ class Domain(NamedTuple):
 
     low: float
     high: float
-    has_low: bool
+    has_low: bool  # whether the end itself is allowed
     has_high: bool
-    rule: str
+    rule: str  # completes the sentence "The value must be ..."
 
     def holds(self, value: float) -> bool:
-        """Whether a host number lies in it."""
+        """Return whether a number on the host lies in the domain."""
         above = value >= self.low if self.has_low else value > self.low
         return above and (value <= self.high if self.has_high else value < self.high)
 
     def condition(self, real: str) -> str:
-        """The same test in C++, on a variable ``v`` of that type."""
-        low, high = (f"{real}({end!r})".replace("inf", "INFINITY") for end in self[:2])
-        return f"(v >{'=' * self.has_low} {low}) & (v <{'=' * self.has_high} {high})"
+        """Return the same test as C++, for a variable ``v`` of the type named ``real``."""
+        low, high = (f"{real}({x!r})".replace("inf", "INFINITY") for x in (self.low, self.high))
+        above = ">=" if self.has_low else ">"
+        below = "<=" if self.has_high else "<"
+        return f"(v {above} {low}) & (v {below} {high})"
 
 
 def interval(text: str) -> Domain:
-    """The domain written as, say, "[0, 1)" or "(0, inf)". Raises ValueError for other text."""
+    """Parse a domain such as "[0, 1)" or "(0, inf)". Raise ValueError for any other text."""
     if not (match := _INTERVAL.fullmatch(text)) or not float(match[2]) <= float(match[3]):
         raise ValueError(text)
     ends = float(match[2]), float(match[3]), match[1] == "[", match[4] == "]"

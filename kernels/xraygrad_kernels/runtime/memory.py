@@ -1,4 +1,7 @@
-"""Loads and stores by address, with 64-bit offsets: Warp's arrays wrap at a 2^31-byte stride."""
+"""Loads and stores by address.
+
+The offsets have 64 bits, because Warp's own arrays wrap silently at a stride of 2^31 bytes.
+"""
 
 from functools import cache
 from typing import Any
@@ -11,7 +14,7 @@ from xraygrad_kernels.runtime.warp_internals import component_shape, scalar_type
 
 @cache
 def loader(dtype: DType) -> Any:
-    """Make ``load(address, index)``."""
+    """Make ``load(address, index)`` for an array of scalars."""
 
     @wp.func_native(f"return ((const wp::{dtype.__name__}*)address)[index];")
     def load(address: wp.uint64, index: wp.int64) -> dtype: ...
@@ -25,12 +28,14 @@ def storer(dtype: DType, real: DType, accumulate: bool) -> Any:
 
     The value is a ``real``, and is rounded to ``dtype`` once, after any addition.
     """
-    stored, wide = f"wp::{dtype.__name__}", f"wp::{real.__name__}"
+    stored, computed = f"wp::{dtype.__name__}", f"wp::{real.__name__}"
+
+    result = f"{computed}(place) + value" if accumulate else "value"
 
     @wp.func_native(f"""
         {stored}& place = (({stored}*)address)[index];
-        place = {stored}({f"{wide}(place) + value" if accumulate else "value"});
-        const {wide} v = {wide}(place);
+        place = {stored}({result});
+        const {computed} v = {computed}(place);
         return v > -INFINITY && v < INFINITY;
     """)
     def store(address: wp.uint64, index: wp.int64, value: real) -> bool: ...
@@ -38,9 +43,13 @@ def storer(dtype: DType, real: DType, accumulate: bool) -> Any:
     return store
 
 
+load_int32, load_float32, load_float64 = loader(wp.int32), loader(wp.float32), loader(wp.float64)
+store_float64 = storer(wp.float64, wp.float64, False)
+
+
 @cache
 def block_loader(kind: Any) -> Any:
-    """Make ``load(address, index)`` for vectors or matrices."""
+    """Make ``load(address, index)`` for an array of vectors or matrices."""
 
     @wp.func_native(f"return ((const {ctype(kind)}*)address)[index];")
     def load(address: wp.uint64, index: int) -> kind: ...
@@ -49,16 +58,16 @@ def block_loader(kind: Any) -> Any:
 
 
 def ctype(kind: Any) -> str:
-    """The C++ name of a vector or matrix type."""
+    """Return the C++ name of a vector or matrix type."""
     template = "mat_t" if len(component_shape(kind)) == 2 else "vec_t"
     shape = ", ".join(map(str, component_shape(kind)))
     return f"wp::{template}<{shape}, wp::{scalar_type(kind).__name__}>"
 
 
 def lanes_of(size: int, lanes: int, dtype: DType) -> tuple[Any, Any, Any]:
-    """A type that holds a vector in each lane, its getter and its setter.
+    """Make a type that holds one vector of ``size`` in each lane, with its getter and setter.
 
-    Warp's own indexing copies the whole matrix, which stops the vectoriser.
+    Warp's own indexing copies the whole matrix, which keeps the CPU's compiler from vectorising.
     """
     Lanes, Vector = wp.types.matrix((size, lanes), dtype), wp.types.vector(size, dtype)
     reads = "".join(f"v.c[{k}] = held.data[{k}][lane];" for k in range(size))

@@ -1,4 +1,7 @@
-"""FP64 sums in a fixed order. On the CPU a block is one work item."""
+"""Sums over warps, blocks and grids, in FP64 and in a fixed order, so that results repeat.
+
+On the CPU a warp and a block are each one work item.
+"""
 
 from functools import cache
 from typing import Any
@@ -6,14 +9,11 @@ from typing import Any
 import warp as wp
 
 from xraygrad_kernels.runtime.build import DType, Kernel, arguments, kernel, on_cuda, per_backend
-from xraygrad_kernels.runtime.memory import loader, storer
+from xraygrad_kernels.runtime.memory import load_float64, store_float64, storer
 from xraygrad_kernels.runtime.status import arrives_last, halted, raise_flags
 
-#: Partial sums set aside for each total, whatever the size of the data.
+#: The number of partial sums that the workspace holds for each total, whatever the data's size.
 MAX_PARTIALS = 16896
-
-_load = loader(wp.float64)
-_store = storer(wp.float64, wp.float64, False)
 
 
 @wp.func_native(per_backend("return blockDim.x;", "return 1;"))
@@ -22,8 +22,11 @@ def block_size() -> int:
 
 
 @wp.func
-def share(item: int, items: int, size: int) -> tuple[wp.int64, wp.int64, wp.int64]:
-    """The start, stop and step of an item's terms: interleaved on CUDA, one stretch on the CPU."""
+def item_range(item: int, items: int, size: int) -> tuple[wp.int64, wp.int64, wp.int64]:
+    """Return the start, stop and stride of the indices below ``size`` that one work item takes.
+
+    CUDA threads interleave, so that their loads coalesce. A CPU item takes one contiguous range.
+    """
     k = wp.int64(item)
     if on_cuda():
         return k, wp.int64(size), wp.int64(items)
@@ -37,13 +40,13 @@ def warp_size() -> int:
 
 
 def sum_over_warp(variable: str) -> str:
-    """CUDA code that leaves a variable's sum over the warp in the warp's first thread."""
+    """Return CUDA code that leaves a variable's sum over the warp in the warp's first thread."""
     return f"for (int k = 16; k; k /= 2) {variable} += __shfl_down_sync(~0u, {variable}, k);"
 
 
 @wp.func_native(per_backend(sum_over_warp("value"), "") + "return value;")
 def warp_sum(value: wp.float64) -> wp.float64:
-    """The sum over the warp, in its first thread. Every thread must call it."""
+    """Sum over the warp. Every thread must call it, and the first thread gets the result."""
 
 
 @wp.func_native(
@@ -62,7 +65,7 @@ def warp_sum(value: wp.float64) -> wp.float64:
     )
 )
 def block_sum(value: wp.float64) -> wp.float64:
-    """The sum over the block, in its first thread. Every thread must call it."""
+    """Sum over the block. Every thread must call it, and the first thread gets the result."""
 
 
 @wp.func_native(
@@ -74,7 +77,8 @@ def block_sum(value: wp.float64) -> wp.float64:
     )
     + "return sum;"
 )
-def _share_of_partials(partials: wp.uint64, count: int) -> wp.float64: ...
+def _sum_own_partials(partials: wp.uint64, count: int) -> wp.float64:
+    """Sum the partials that fall to this thread when a block takes them in turn."""
 
 
 # region book:grid_sum
@@ -88,70 +92,75 @@ def grid_sum(
     slot: int,
     summed_later: bool = False,
 ) -> tuple[wp.float64, bool]:
-    """The sum of ``value`` over all work items, and whether this thread is the one that holds it.
+    """Return the sum of ``value`` over all work items, and whether this thread has that sum.
 
-    Each block stores its own sum. Whichever block finishes last adds those up in index order,
-    so the result does not depend on which one that is. A large grid leaves them to a later
-    kernel, so that no block waits to be counted.
+    Each block stores its own sum in ``partials``, float64 (blocks,). The block that finishes last
+    adds those up in index order, so the result does not depend on which block that is. ``slot``
+    picks the status block's arrival counter. A large grid sets ``summed_later`` and leaves the
+    partials to a second kernel, so that no block waits to be counted.
     """
     size = block_size()
     blocks = (items + size - 1) // size
-    leads = item % size == 0
+    is_leader = item % size == 0
     total = block_sum(value)
-    if leads:
-        _store(partials, wp.int64(item // size), total)
+    if is_leader:
+        store_float64(partials, wp.int64(item // size), total)
     if summed_later:
         return total, False
     if not arrives_last(status, slot, blocks):
         return total, False
-    return block_sum(_share_of_partials(partials, blocks)), leads
+    return block_sum(_sum_own_partials(partials, blocks)), is_leader
     # endregion book:grid_sum
 
 
 @wp.func
 def mean_divisor(divisor: wp.float64, count: wp.uint64) -> wp.float64:
-    """``divisor`` times the number at the address ``count``, unless that is 0; at least 1."""
+    """Return the number of terms in a mean, or 1 if there are none.
+
+    That is ``divisor`` times the float64 at the address ``count``, or ``divisor`` if that is null.
+    """
     product = divisor
     if count != wp.uint64(0):
-        product *= _load(count, wp.int64(0))
+        product *= load_float64(count, wp.int64(0))
     return wp.max(product, wp.float64(1))
 
 
 @cache
 def sum_partials_kernel(dtype: DType, accumulate: bool, by_block: bool) -> Kernel:
-    """out[j] = Σ partials[j·out_stride + k·term_stride] over k < terms, a block or thread per j.
+    """Make the kernel for out[j] = Σ partials[j·out_stride + k·term_stride] over k < terms.
 
-    The sum is divided by the ``mean_divisor``, which is 1 unless its fields are set.
+    Each j gets a block if ``by_block`` is set, and otherwise one thread. The sum is divided by
+    ``mean_divisor``, which is 1 unless ``divisor`` is set.
     """
     store = storer(dtype, wp.float64, accumulate)
     Arguments: Any = arguments(
-        partials=wp.uint64,
-        out=wp.uint64,
+        partials=wp.uint64,  # float64, laid out by the two strides
+        out=wp.uint64,  # dtype, (size,)
         size=wp.int32,
         terms=wp.int64,
         out_stride=wp.int64,
         term_stride=wp.int64,
         divisor=wp.float64,
-        count=wp.uint64,
-        flag=wp.int32,
+        count=wp.uint64,  # float64, (1,), optional
+        flag=wp.int32,  # raised if a sum is not finite
     )
 
-    @kernel("fold", Arguments, launch_bounds=1024)
-    def fold(a: Arguments) -> None:
+    @kernel("sum_partials", Arguments, launch_bounds=1024)
+    def sum_partials(a: Arguments) -> None:
         item = a.first + wp.tid()
-        team = wp.where(by_block, block_size(), 1)
-        j = item // team
+        threads = wp.where(by_block, block_size(), 1)
+        j = item // threads
         if halted(a.status) or j >= a.size:
             return
         total = wp.float64(0)
-        k = wp.int64(item % team)
+        k = wp.int64(item % threads)
         while k < a.terms:
-            total += _load(a.partials, wp.int64(j) * a.out_stride + k * a.term_stride)
-            k += wp.int64(team)
+            total += load_float64(a.partials, wp.int64(j) * a.out_stride + k * a.term_stride)
+            k += wp.int64(threads)
         if wp.static(by_block):
             total = block_sum(total)
-        if item % team == 0:
+        if item % threads == 0:
             total /= mean_divisor(a.divisor, a.count)
             raise_flags(a.status, wp.where(store(a.out, wp.int64(j), total), 0, a.flag))
 
-    return fold
+    return sum_partials

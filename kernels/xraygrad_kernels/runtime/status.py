@@ -4,7 +4,7 @@
 byte   type     meaning
 ====== ======== ===========================================================================
 0      uint64   the ``Flag`` bits raised so far
-8      uint64   0, or the complement of (operand << 32 | element) for the first offender
+8      uint64   0, or ~(operand << 32 | element) of the first element outside its domain
 16     int32[]  one arrival counter per sum in flight; each is 0 between kernels
 ====== ======== ===========================================================================
 
@@ -21,18 +21,22 @@ STATUS_WORDS = 8
 
 
 class Flag(IntFlag):
-    """What was not finite."""
+    """The kinds of result that a kernel reports as not finite."""
 
     NONE = 0
     GRADIENT = 1
     VALUE = 2
 
 
+#: The same bits as plain integers, for use in kernels.
+GRADIENT_FLAG, VALUE_FLAG = Flag.GRADIENT.value, Flag.VALUE.value
+
+
 @wp.func_native("return ((const wp::uint64*)status)[1] != 0;")
 def halted(status: wp.uint64) -> bool:
-    """Whether validation found an offender, so that this kernel must write nothing.
+    """Return whether a domain check has failed, in which case a kernel must write nothing.
 
-    Asking on the device lets a validated call queue its scan and its work, and wait only once.
+    Because the device asks, a call can queue its check and its work together, and wait only once.
     """
 
 
@@ -55,11 +59,15 @@ def raise_flags(status: wp.uint64, flags: int) -> None:
     )
 )
 def report_offender(status: wp.uint64, offender: wp.uint64) -> None:
-    """Keep the earliest of the offenders reported."""
+    """Record an encoded offender, unless it is 0 or an earlier one is already recorded.
+
+    The encoding is a complement, so the atomic maximum keeps the lowest operand and element.
+    """
 
 
 @wp.func
-def name_offender(status: wp.uint64, operand: int, element: int) -> None:
+def report_element(status: wp.uint64, operand: int, element: int) -> None:
+    """Record that an element of an operand lies outside its domain."""
     report_offender(status, ~(wp.uint64(operand) << wp.uint64(32) | wp.uint64(element)))
 
 
@@ -83,9 +91,12 @@ def name_offender(status: wp.uint64, operand: int, element: int) -> None:
     )
 )
 def arrives_last(status: wp.uint64, slot: int, blocks: int) -> bool:
-    """Count this block in. True in the last of ``blocks``, which then sees what all stored."""
+    """Count this block as finished, and return whether it is the last of ``blocks`` to finish.
+
+    The last block sees everything that the others stored. Every thread must call this.
+    """
 
 
 def decode_offender(word: int) -> tuple[int, int]:
-    """The operand and the element in a non-zero offender word."""
+    """Return the numbers of the operand and the element that a non-zero offender word encodes."""
     return divmod(~word % 2**64, 2**32)

@@ -1,12 +1,14 @@
-"""Beer-Lambert transmission, its inverse, and their derivatives."""
+"""The Beer-Lambert law, its inverse, and their VJPs.
+
+L is the optical depth (the line integral of the attenuation), and n0 is the incident counts.
+"""
 
 from functools import cache
 
 import warp as wp
 
 from xraygrad_kernels.elementwise.program import Formula
-from xraygrad_kernels.math.bits import fma, ldexp
-from xraygrad_kernels.math.numerics import expm1, log1p, split, wide_exp
+from xraygrad_kernels.math.numerics import attenuate, expm1, log1p
 from xraygrad_kernels.runtime.build import Real
 
 OUTPUTS = ("out_T", "out_counts", "out_log_T", "out_removed")
@@ -15,17 +17,8 @@ SEEDS = ("seed_T", "seed_counts", "seed_log_T", "seed_removed")
 
 # region book:transmit
 @wp.func
-def attenuate(L: Real, a: Real, b: Real) -> Real:
-    """a·b·e^-L, with the powers of two set aside until the last step."""
-    p, k = wide_exp(-L)  # e^-L = (1 + p)·2^k
-    ma, ka = split(a)
-    mb, kb = split(b)
-    m = ma * mb
-    return ldexp(fma(m, p, m), k + ka + kb)
-
-
-@wp.func
 def transmit(L: Real, n0: Real) -> Real:
+    """Return the transmission T = e^-L, the counts n0·T, log T and the fraction removed, 1 - T."""
     one = type(L)(1)
     return wp.vector(attenuate(L, one, one), attenuate(L, n0, one), -L, -expm1(-L))
     # endregion book:transmit
@@ -37,11 +30,12 @@ TRANSMIT = Formula("transmit", transmit, ("L", "n0"), OUTPUTS)
 # region book:transmit_vjp
 @cache
 def transmit_vjp(seeds: frozenset[str]) -> Formula:
-    """The VJP for the seeds given; the others leave no trace in the kernel."""
+    """Make the VJP for the outputs that have seeds. The other terms are not compiled."""
     has_T, has_counts, has_log_T, has_removed = (seed in seeds for seed in SEEDS)
 
     @wp.func
     def vjp(L: Real, n0: Real, T: Real, counts: Real, log_T: Real, removed: Real) -> Real:
+        """Return the gradients of L and n0. The last four parameters are the outputs' seeds."""
         one = type(L)(1)
         grad_L = type(L)(0)
         grad_n0 = type(L)(0)
@@ -63,6 +57,7 @@ def transmit_vjp(seeds: frozenset[str]) -> Formula:
 # region book:depth
 @wp.func
 def depth(delta: Real) -> Real:
+    """Return the optical depth at which a fraction delta of the beam is removed."""
     return -log1p(-delta)
 
 

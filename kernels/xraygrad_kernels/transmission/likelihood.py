@@ -1,4 +1,7 @@
-"""The Poisson half-deviance of counts y under the rate λ = exposure·n0·e^-L + background."""
+"""The Poisson negative log-likelihood of counts y at the rate λ = exposure·n0·e^-L + background.
+
+Its minimum over λ is subtracted, which gives half the Poisson deviance: λ - y - y·log(λ/y).
+"""
 
 from functools import cache
 
@@ -20,65 +23,67 @@ from xraygrad_kernels.math.numerics import (
     atanh_tail,
     ln2,
     split,
+    split_exp,
     unit_roundoff,
-    wide_exp,
 )
 from xraygrad_kernels.runtime.build import Real, on_cuda
 
-#: The inputs that it is differentiable in.
+#: The inputs with respect to which the likelihood is differentiable.
 DIFFERENTIABLE = ("L", "n0", "exposure", "background")
 
 
 # region book:half_deviance
 @wp.func
 def half_deviance(excess: Real, y: Real, a: Real, b: Real, shift: int) -> Real:
-    """λ - y - y·log(λ/y), given excess = λ - y and λ/y = (a/b)·2^shift."""
+    """Return λ - y - y·log(λ/y), given excess = λ - y and λ/y = (a/b)·2^shift."""
     j = nearest_log2(a, b)
     c = b * pow2(j, b)
     z = quotient(a - c, a + c)  # log(a/c) = 2z + tail
     tail = atanh_tail(z)
-    octaves = j + shift
-    far = fma(-y, fma(type(y)(octaves), ln2(y), fma(type(y)(2), z, tail)), excess)
-    near = fma(excess, z, -y * tail)  # the same, with the first-order terms cancelled on paper
-    # An excess within λ's own rounding is no evidence of a misfit.
+    k = j + shift
+    far = fma(-y, fma(type(y)(k), ln2(y), fma(type(y)(2), z, tail)), excess)
+    # Near λ = y the first-order terms cancel, so this form leaves them out.
+    near = fma(excess, z, -y * tail)
+    # An excess that is within the rounding error of λ counts as a perfect fit.
     near = wp.where(wp.abs(excess) <= type(y)(8) * unit_roundoff(y) * y, type(y)(0), near)
-    return wp.where(y == type(y)(0), excess, wp.where(octaves == 0, near, far))
+    return wp.where(y == type(y)(0), excess, wp.where(k == 0, near, far))
     # endregion book:half_deviance
 
 
 @wp.func
-def moderate(x: Real) -> bool:
+def _moderate(x: Real) -> bool:
     """Whether x can take part in a product of four factors without leaving float32's range."""
     return x >= type(x)(1.0e-6) and x <= type(x)(1.0e12)
 
 
 @cache
 def transmission_nll(has_exposure: bool, has_background: bool) -> Formula:
-    """The value, and the seed times its derivative in L, n0, exposure and background."""
+    """Make the formula for the value and the gradients of L, n0, exposure and background."""
 
     @wp.func
-    def plain(L: Real, y: Real, n0: Real, exposure: Real, background: Real, seed: Real) -> Real:
+    def direct(L: Real, y: Real, n0: Real, exposure: Real, background: Real, seed: Real) -> Real:
+        """Evaluate in ordinary arithmetic, which is right for inputs of moderate size."""
         T = wp.exp(-L)
         signal = exposure * n0 * T
         rate = signal
         if wp.static(has_background):
             rate += background
         excess = rate - y
-        slope = quotient(excess, rate)  # the derivative in λ
+        d_rate = quotient(excess, rate)  # the derivative with respect to λ
         grad_L = -excess
         if wp.static(has_background):
-            grad_L = -signal * slope
+            grad_L = -signal * d_rate
         value = half_deviance(excess, y, rate, y, 0)
-        grad_n0 = exposure * T * slope
-        grad_exposure = n0 * T * slope
-        return wp.vector(value, seed * grad_L, seed * grad_n0, seed * grad_exposure, seed * slope)
+        grad_n0 = exposure * T * d_rate
+        grad_exposure = n0 * T * d_rate
+        return wp.vector(value, seed * grad_L, seed * grad_n0, seed * grad_exposure, seed * d_rate)
 
     @wp.func
-    def wide(L: Real, y: Real, n0: Real, exposure: Real, background: Real, seed: Real) -> Real:
-        """``plain`` in wide numbers: k_x is the exponent that goes with the mantissa x."""
+    def any_range(L: Real, y: Real, n0: Real, exposure: Real, background: Real, seed: Real) -> Real:
+        """Evaluate for inputs of any size. Each k_x is the exponent of the mantissa x."""
         zero = type(L)(0)
         one = type(L)(1)
-        p, k_T = wide_exp(-L)
+        p, k_T = split_exp(-L)
         beam, k_beam = split(n0)
         gain, k_gain = split(exposure)
         count, k_count = split(y)
@@ -95,20 +100,21 @@ def transmission_nll(has_exposure: bool, has_background: bool) -> Formula:
         excess = expected - observed
 
         value = ldexp(half_deviance(excess, observed, rate, count, k_rate - k_count), k)
-        beyond = wp.max(L - type(L)(EXP_LIMIT), zero)  # the part of -log λ that wide_exp cut off
+        # split_exp clamps L at EXP_LIMIT, so the rest of -y·log λ is added here.
+        beyond = wp.max(L - type(L)(EXP_LIMIT), zero)
         value = fma(y, wp.where(background == zero, beyond, zero), value)
         value = wp.where(rate == zero and y > zero, infinity(L), value)
         value = wp.where(rate < zero or y < zero, not_a_number(L), value)
 
-        slope = w * wp.where(y == zero, one, excess / rate)
-        k_slope = k_w + wp.where(y == zero, 0, k - k_rate)
+        d_rate = w * wp.where(y == zero, one, excess / rate)
+        k_d_rate = k_w + wp.where(y == zero, 0, k - k_rate)
         grad_L = -ldexp(w * excess, k_w + k)
         if wp.static(has_background):
-            grad_L = -ldexp(signal * slope, k_signal + k_slope)
-        through_T = fma(slope, p, slope)
-        grad_n0 = ldexp(gain * through_T, k_gain + k_T + k_slope)
-        grad_exposure = ldexp(beam * through_T, k_beam + k_T + k_slope)
-        return wp.vector(value, grad_L, grad_n0, grad_exposure, ldexp(slope, k_slope))
+            grad_L = -ldexp(signal * d_rate, k_signal + k_d_rate)
+        d_rate_T = fma(d_rate, p, d_rate)
+        grad_n0 = ldexp(gain * d_rate_T, k_gain + k_T + k_d_rate)
+        grad_exposure = ldexp(beam * d_rate_T, k_beam + k_T + k_d_rate)
+        return wp.vector(value, grad_L, grad_n0, grad_exposure, ldexp(d_rate, k_d_rate))
 
     @wp.func
     def nll(L: Real, y: Real, n0: Real, per_view: Real, background: Real, seed: Real) -> Real:
@@ -116,12 +122,12 @@ def transmission_nll(has_exposure: bool, has_background: bool) -> Formula:
         exposure = type(L)(1)
         if wp.static(has_exposure):
             exposure = per_view
-        # Wide arithmetic would hold CUDA below the speed of its memory, so ordinary
-        # magnitudes skip it. On the CPU a branch would stop the vectoriser.
-        if on_cuda() and wp.abs(L) <= type(L)(20) and moderate(n0) and moderate(exposure):
-            if (y == zero or moderate(y)) and (background == zero or moderate(background)):
-                return plain(L, y, n0, exposure, background, seed)
-        return wide(L, y, n0, exposure, background, seed)
+        # On CUDA, split numbers would take longer than the memory traffic, so moderate inputs avoid
+        # them. On the CPU this branch would keep the loop from being vectorised.
+        if on_cuda() and wp.abs(L) <= type(L)(20) and _moderate(n0) and _moderate(exposure):
+            if (y == zero or _moderate(y)) and (background == zero or _moderate(background)):
+                return direct(L, y, n0, exposure, background, seed)
+        return any_range(L, y, n0, exposure, background, seed)
 
     return Formula(
         "transmission_nll",

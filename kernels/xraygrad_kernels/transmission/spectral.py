@@ -1,10 +1,11 @@
-"""Transmission of a spectrum: Σ over energies of w·e^-x, where x = Σ over materials of μ·path.
+"""Polychromatic transmission: the sum over energies of w·e^-x, where x = Σ over materials μ·path.
 
-Each term is (w·h)·h with h = e^(-x/2), so that it is right wherever it can be stored. For the sum's
-logarithm, h is taken relative to the pixel's most penetrating energy: its *level*, in octaves.
+Each term is computed as (w·h)·h with h = e^(-x/2), so that it is right wherever it can be stored.
+If the result is ``logged`` (minus the logarithm of the sum), log2 h is first lowered by the pixel's
+*level*, which is log2 h at its most penetrating energy. This is the log-sum-exp method.
 
-The value and the paths' gradient give each work item some pixels and walk over the energies. The
-tables' gradients do the reverse. Sums are kept in the arrays' type for a run, and then in FP64.
+For the value and the paths' gradient, a work item owns a few pixels and loops over the energies.
+For the gradients of w and μ, it owns a few energies and loops over the pixels.
 """
 
 from functools import cache
@@ -16,25 +17,30 @@ from xraygrad_kernels.math.bits import at_least, at_most, exponent, fma, infinit
 from xraygrad_kernels.math.elementary import exp2, log
 from xraygrad_kernels.math.numerics import ln2, log2e
 from xraygrad_kernels.runtime.build import DType, Kernel, Real, arguments, kernel
-from xraygrad_kernels.runtime.memory import lanes_of, loader, storer
+from xraygrad_kernels.runtime.memory import lanes_of, loader, store_float64, storer
 from xraygrad_kernels.runtime.reduction import block_size
-from xraygrad_kernels.runtime.status import Flag, halted, raise_flags
+from xraygrad_kernels.runtime.status import GRADIENT_FLAG, halted, raise_flags
 
+#: The number of pixels in a run. A run of energies is half as long.
 RUN = 64
-#: The pixels or energies that a work item owns, on the CPU (where it is a vector) and on CUDA.
+#: The numbers of pixels and of energies that a work item owns, by whether it runs on CUDA.
 PIXELS, ENERGIES = {False: 64, True: 4}, {False: 16, True: 4}
-_GRADIENT = Flag.GRADIENT.value
-_store_wide = storer(wp.float64, wp.float64, False)
+# paths: real, (materials, pixels), in any unit of length.
+# weights: real, (energies,), the spectrum.
+# mu: real, (materials, energies), attenuation per unit of length.
+# seed: real, (pixels,).
+# out: real, (pixels,) for the value, or shaped like the paths for their gradient.
+# partials: float64, (1 + materials, energies, chunks), the gradients of the weights and then of mu.
+# levels: real, (2, pixels). The VJP of a logged result leaves the sums' seeds and the levels here.
 _Arguments: Any = arguments(
-    **dict.fromkeys(("paths", "weights", "mu", "seed", "out", "partials"), wp.uint64),
-    levels=wp.uint64,  # for the logarithm's VJP: the seeds of the sums, then the levels
+    **dict.fromkeys(("paths", "weights", "mu", "seed", "out", "partials", "levels"), wp.uint64),
     **dict.fromkeys(("pixels", "energies", "chunks"), wp.int32),
 )
 
 
 @wp.func
-def _half_octaves(like: Real) -> Real:
-    """The base-2 logarithm of h, per unit of x."""
+def _log2_h_per_x(like: Real) -> Real:
+    """Return log2(h) / x, which is -1 / (2·ln 2)."""
     return type(like)(-0.5) * log2e(like)
 
 
@@ -44,7 +50,7 @@ def _column_loader(real: DType, materials: int) -> Any:
 
     @wp.func(inline=True)
     def load_column(address: wp.uint64, index: int, stride: int) -> Column:
-        """One value for each material."""
+        """Load one value for each material."""
         column = Column()
         for m in range(wp.static(materials)):
             column[m] = load(address, wp.int64(m * stride + index))
@@ -54,39 +60,47 @@ def _column_loader(real: DType, materials: int) -> Any:
 
 
 @cache
-def _octaves(materials: int) -> Any:
+def _fused_dot(materials: int) -> Any:
+    """Make the dot product over materials, as a chain of fused multiply-adds."""
+
     @wp.func(inline=True)
-    def octaves(a: Real, b: Real) -> Real:
+    def dot(a: Real, b: Real) -> Real:
         total = a[0] * b[0]
         for m in range(1, wp.static(materials)):
             total = fma(a[m], b[m], total)
         return total
 
-    return octaves
+    return dot
 
 
 @cache
 def pixels_kernel(
     real: DType, materials: int, cuda: bool, logged: bool, backward: bool, accumulate: bool
 ) -> Kernel:
-    """The value, or else the paths' gradient (if ``out`` is not 0) and the ``levels``."""
-    lanes, sums = PIXELS[cuda], 1 + materials * backward
-    Sum, Total, Level = (wp.types.vector(*t) for t in ((sums, real), (sums, wp.float64), (1, real)))
+    """Make the kernel for the value or, if ``backward``, for the paths' gradient.
+
+    The backward kernel also fills ``levels`` if the result is logged, and then ``out`` may be null.
+    """
+    lanes = PIXELS[cuda]
+    sums = 1 + materials if backward else 1
+    Sum, Total = wp.types.vector(sums, real), wp.types.vector(sums, wp.float64)
+    Level = wp.types.vector(1, real)
     Paths, get_path, put_path = lanes_of(materials, lanes, real)
     Levels, get_level, put_level = lanes_of(1, lanes, real)
     Sums, get_sum, put_sum = lanes_of(sums, lanes, real)
     Totals, get_total, put_total = lanes_of(sums, lanes, wp.float64)
-    load, load_column, octaves = loader(real), _column_loader(real, materials), _octaves(materials)
+    load, load_column, dot = loader(real), _column_loader(real, materials), _fused_dot(materials)
     store, store_level = storer(real, wp.float64, accumulate), storer(real, wp.float64, False)
 
     # region book:spectral
     @wp.func(inline=True)
-    def added(before: Sum, path: Any, level: real, weight: real, mu: Any) -> Sum:
-        """With one more energy's term, and for the VJP that times each μ."""
-        below = octaves(path, mu)
+    def add_term(before: Sum, path: Any, level: real, weight: real, mu: Any) -> Sum:
+        """Add one energy's term to the sum and, for the VJP, that term times each μ."""
+        log2_h = dot(path, mu)
         if wp.static(logged):
-            below = at_most(below - level, real(0))  # only an energy of no weight lies above
-        h = exp2(below)
+            # Only an energy whose weight is 0 can lie above the level.
+            log2_h = at_most(log2_h - level, real(0))
+        h = exp2(log2_h)
         after = Sum(fma(weight * h, h, before[0]))
         for m in range(wp.static(sums - 1)):
             after[m + 1] = fma(weight * h * h, mu[m], before[m + 1])
@@ -95,6 +109,7 @@ def pixels_kernel(
 
     @wp.func
     def finish(a: _Arguments, pixel: int, level: real, total: Total) -> None:
+        """Store one pixel's result from its totals."""
         at = wp.int64(pixel)
         if wp.static(backward):
             seed = -wp.float64(load(a.seed, at))
@@ -105,7 +120,7 @@ def pixels_kernel(
             for m in range(wp.static(materials)):
                 if a.out != wp.uint64(0):
                     finite = store(a.out, at + wp.int64(m * a.pixels), seed * total[m + 1])
-                    raise_flags(a.status, wp.where(finite, 0, _GRADIENT))
+                    raise_flags(a.status, wp.where(finite, 0, GRADIENT_FLAG))
         elif wp.static(logged):
             depth = wp.float64(-2) * ln2(total[0]) * wp.float64(level)
             store(a.out, at, depth - wp.float64(log(real(total[0]))))
@@ -115,16 +130,17 @@ def pixels_kernel(
     @kernel("spectral", _Arguments, launch_bounds=256)
     def spectral(a: _Arguments) -> None:
         item = a.first + wp.tid()
-        step = block_size()
-        first = item // step * step * lanes + item % step
+        stride = block_size()
+        first = item // stride * stride * lanes + item % stride
         if halted(a.status) or first >= a.pixels:
             return
-        count = wp.where(cuda, lanes, wp.min(lanes, a.pixels - first))  # a constant is unrolled
+        # The count is a constant on CUDA, where the loops over lanes should be unrolled.
+        count = wp.where(cuda, lanes, wp.min(lanes, a.pixels - first))
         paths = Paths()
         levels = Levels()
         for lane in range(count):
-            pixel = first + wp.min(lane * step, a.pixels - 1 - first)
-            put_path(paths, lane, load_column(a.paths, pixel, a.pixels) * _half_octaves(real(0)))
+            pixel = first + wp.min(lane * stride, a.pixels - 1 - first)
+            put_path(paths, lane, load_column(a.paths, pixel, a.pixels) * _log2_h_per_x(real(0)))
             if wp.static(logged):
                 put_level(levels, lane, Level(-infinity(real(0))))
         if wp.static(logged):
@@ -132,8 +148,8 @@ def pixels_kernel(
                 mu = load_column(a.mu, e, a.energies)
                 if load(a.weights, wp.int64(e)) != real(0):
                     for lane in range(count):
-                        height = octaves(get_path(paths, lane), mu)
-                        put_level(levels, lane, Level(at_least(height, get_level(levels, lane)[0])))
+                        log2_h = dot(get_path(paths, lane), mu)
+                        put_level(levels, lane, Level(at_least(log2_h, get_level(levels, lane)[0])))
         totals = Totals()
         for start in range(0, a.energies, RUN // 2):
             run = Sums()
@@ -143,39 +159,42 @@ def pixels_kernel(
                 lane = int(0)
                 while lane < count:
                     level = get_level(levels, lane)[0]
-                    put_sum(
-                        run,
-                        lane,
-                        added(get_sum(run, lane), get_path(paths, lane), level, weight, mu),
-                    )
+                    before = get_sum(run, lane)
+                    put_sum(run, lane, add_term(before, get_path(paths, lane), level, weight, mu))
                     lane += 1
             for lane in range(count):
                 put_total(totals, lane, get_total(totals, lane) + Total(get_sum(run, lane)))
         for lane in range(count):
-            if lane * step < a.pixels - first:
-                finish(a, first + lane * step, get_level(levels, lane)[0], get_total(totals, lane))
+            if lane * stride < a.pixels - first:
+                finish(
+                    a, first + lane * stride, get_level(levels, lane)[0], get_total(totals, lane)
+                )
 
     return spectral
 
 
 @cache
 def energies_kernel(real: DType, materials: int, cuda: bool, logged: bool) -> Kernel:
-    """Partial gradients, [weight or material][energy][chunk], over every ``chunks``-th run."""
+    """Make the kernel for the partial sums of the gradients of the weights and of μ.
+
+    The runs of pixels are dealt out in turn to ``chunks`` work items for each group of energies.
+    """
     lanes = ENERGIES[cuda]
-    Sum, Total = (wp.types.vector(materials + 1, t) for t in (real, wp.float64))
+    Sum, Total = wp.types.vector(materials + 1, real), wp.types.vector(materials + 1, wp.float64)
     Scale = wp.types.vector(1, real)
     Mus, get_mu, put_mu = lanes_of(materials, lanes, real)
     Scales, get_scale, put_scale = lanes_of(1, lanes, real)
     Sums, get_sum, put_sum = lanes_of(materials + 1, lanes, real)
     Totals, get_total, put_total = lanes_of(materials + 1, lanes, wp.float64)
-    load, load_column, octaves = loader(real), _column_loader(real, materials), _octaves(materials)
+    load, load_column, dot = loader(real), _column_loader(real, materials), _fused_dot(materials)
 
     @wp.func(inline=True)
-    def added(before: Sum, path: Any, level: real, seed: real, mu: Any, scale: real) -> Sum:
-        below = octaves(path, mu)
+    def add_term(before: Sum, path: Any, level: real, seed: real, mu: Any, scale: real) -> Sum:
+        """Add one pixel's seed·h² to the first sum, and that times each path to the others."""
+        log2_h = dot(path, mu)
         if wp.static(logged):
-            below -= level
-        h = exp2(below)
+            log2_h -= level
+        h = exp2(log2_h)
         term = (seed * h) * (scale * h)
         after = Sum(before[0] + term)
         for m in range(wp.static(materials)):
@@ -187,17 +206,17 @@ def energies_kernel(real: DType, materials: int, cuda: bool, logged: bool) -> Ke
         item = a.first + wp.tid()
         if halted(a.status) or item >= a.items:
             return
-        teams = a.items // a.chunks
-        chunk = item // teams
-        first = item % teams * lanes
+        items_per_chunk = a.items // a.chunks
+        chunk = item // items_per_chunk
+        first = item % items_per_chunk * lanes
         count = wp.where(cuda, lanes, wp.min(lanes, a.energies - first))
         mus = Mus()
         scales = Scales()  # a power of two near a large weight, which keeps its terms in range
         for lane in range(count):
             e = wp.min(first + lane, a.energies - 1)
-            put_mu(mus, lane, load_column(a.mu, e, a.energies) * _half_octaves(real(0)))
-            octave = wp.max(exponent(load(a.weights, wp.int64(e))), 0)
-            put_scale(scales, lane, Scale(pow2(octave - octave % 32, real(0))))
+            put_mu(mus, lane, load_column(a.mu, e, a.energies) * _log2_h_per_x(real(0)))
+            power = wp.max(exponent(load(a.weights, wp.int64(e))), 0)
+            put_scale(scales, lane, Scale(pow2(power - power % 32, real(0))))
         totals = Totals()
         for number in range(chunk, (a.pixels - 1) // RUN + 1, a.chunks):
             run = Sums()
@@ -211,11 +230,8 @@ def energies_kernel(real: DType, materials: int, cuda: bool, logged: bool) -> Ke
                 lane = int(0)
                 while lane < count:
                     scale = get_scale(scales, lane)[0]
-                    put_sum(
-                        run,
-                        lane,
-                        added(get_sum(run, lane), path, level, seed, get_mu(mus, lane), scale),
-                    )
+                    sums = add_term(get_sum(run, lane), path, level, seed, get_mu(mus, lane), scale)
+                    put_sum(run, lane, sums)
                     lane += 1
             for lane in range(count):
                 put_total(totals, lane, get_total(totals, lane) + Total(get_sum(run, lane)))
@@ -226,6 +242,6 @@ def energies_kernel(real: DType, materials: int, cuda: bool, logged: bool) -> Ke
                 for m in range(wp.static(materials + 1)):
                     at = wp.int64(m * a.energies + first + lane) * wp.int64(a.chunks)
                     value = wp.where(m == 0, total[m], -weight * total[m])
-                    _store_wide(a.partials, at + wp.int64(chunk), value)
+                    store_float64(a.partials, at + wp.int64(chunk), value)
 
     return spectral_tables
