@@ -100,14 +100,13 @@ def ray_gradients_kernel(planar: bool) -> Kernel:
             s = Sums(sums_along(a, make_ray(a, view, pixel[0], d, n, axis), pixel[2]))
             along = ordered(d, axis)
             start = crossing(n, axis)
-            inverse = 1.0 / along[0]
+            rate = 1.0 / along[0]  # the change in the ray's parameter from plane to plane
             weighted = s[1] * start[0] + s[2] * start[1] + s[3] * along[1] + s[4] * along[2]
             scaled_d = wp.cw_mul(d, sides)
             # d moves the samples, and also changes their spacing.
-            grad_d += _unordered(wp.vec3(-s[0] - weighted * inverse, s[3], s[4]) * inverse, axis)
+            grad_d += _unordered(wp.vec3(-s[0] - weighted * rate, s[3], s[4]) * rate, axis)
             grad_d += wp.cw_mul(scaled_d, sides) * (s[0] / wp.length_sq(scaled_d))
-            signed = wp.where(axis == 1, -inverse, inverse)
-            grad_n += _unordered(wp.vec3(0.0, s[2], -s[1]) * signed, axis)
+            grad_n += _unordered(wp.vec3(0.0, s[2], -s[1]) * wp.where(axis == 1, -rate, rate), axis)
             axis = 1 - axis
         length = sample_spacing(d, sides) / float(choices)
         return grad_d * length, grad_n * length
