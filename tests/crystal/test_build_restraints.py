@@ -38,7 +38,7 @@ def peptide(data):
     return crystal.read_model(data / "crystal/5e5z.pdb").structure
 
 
-def of_atoms(cell, *atoms):
+def model_of(cell, *atoms):
     """A model of (residue, number, atom, element, position, occupancy) rows."""
     lines = [
         f"HETATM    1  {atom:4}{name:>3} A{number:4}    {x:8.3f}{y:8.3f}{z:8.3f}"
@@ -48,7 +48,7 @@ def of_atoms(cell, *atoms):
     return crystal.Model(gemmi.read_pdb_string("\n".join([cell, *lines])))
 
 
-def links(structure, monomers):
+def count_peptide_links(structure, monomers):
     restraints = crystal.build_restraints(crystal.Model(structure), monomers)
     return len(restraints.terms["omega_nll"].indices)
 
@@ -100,14 +100,14 @@ def test_the_sequence_decides_the_links(peptide, monomers):
     chain = peptide[0][0]
     for residue, number in zip(chain, ["-1", "1", "1A", "1B", "2", "9"], strict=False):
         residue.seqid = gemmi.SeqId(number)
-    assert links(shaken(crystal.Model(peptide), 0.5).structure, monomers) == 5
+    assert count_peptide_links(shaken(crystal.Model(peptide), 0.5).structure, monomers) == 5
     peptide.clear_sequences()
     for atom in chain[0]:
         atom.pos += gemmi.Position(9, 0, 0)
     assert "renumber them" in crystal.build_restraints(crystal.Model(peptide), monomers).notes[0]
-    assert links(peptide, monomers) == 5
+    assert count_peptide_links(peptide, monomers) == 5
     del chain[4]
-    assert links(peptide, monomers) == 3
+    assert count_peptide_links(peptide, monomers) == 3
 
 
 def test_alternative_conformations_are_restrained_apart(peptide, monomers):
@@ -154,14 +154,14 @@ def test_the_pair_list_holds_every_contact_between_molecules(peptide, monomers):
 def test_a_water_repels_its_own_mate_unless_it_is_on_the_axis(monomers):
     cell = "CRYST1   20.000   20.000   20.000  90.00  90.00  90.00 P 1 2 1"
     for x, expected in ((1.0, ((2 * 1.52 - 0.5 - 2.0) / 0.2) ** 2 / 4), (0.0, 0.0)):
-        model = of_atoms(cell, ("HOH", 1, "O", "O", (x, 3, 0), 1))
+        model = model_of(cell, ("HOH", 1, "O", "O", (x, 3, 0), 1))
         losses = crystal.build_restraints(model, monomers).objective(put(model.xyz))()
         assert losses[-1][1].numpy()[0] == pytest.approx(expected, rel=1e-5)
 
 
 def test_disulfides_are_found_and_those_across_symmetry_are_not_pushed_apart(monomers):
     cell = "CRYST1   20.000   20.000   20.000  90.00  90.00  90.00 P 1 2 1"
-    bridge = of_atoms(
+    bridge = model_of(
         cell, ("CYS", 1, "SG", "S", (5, 5, 5), 1), ("CYS", 9, "SG", "S", (7, 5, 5), 1)
     )
     restraints = crystal.build_restraints(bridge, monomers)
@@ -169,14 +169,14 @@ def test_disulfides_are_found_and_those_across_symmetry_are_not_pushed_apart(mon
     header = (
         f"SSBOND   1 CYS A    1    CYS A    1                          1555   2555  2.00\n{cell}"
     )
-    alone = of_atoms(header, ("CYS", 1, "SG", "S", (1, 5, 0), 1))
+    alone = model_of(header, ("CYS", 1, "SG", "S", (1, 5, 0), 1))
     restraints = crystal.build_restraints(alone, monomers)
     assert "symmetry mate" in restraints.notes[0]
     assert len(restraints.repulsion(alone.xyz).indices) == 0
 
 
 def test_a_ligand_needs_a_dictionary_that_fits(monomers, tmp_path):
-    model = of_atoms("", ("LIG", 1, "C1", "C", (0, 0, 0), 1), ("LIG", 1, "O1", "O", (1.2, 0, 0), 1))
+    model = model_of("", ("LIG", 1, "C1", "C", (0, 0, 0), 1), ("LIG", 1, "O1", "O", (1.2, 0, 0), 1))
     with pytest.raises(crystal.CrystalError, match=r"no dictionary for LIG.*--ligand"):
         crystal.build_restraints(model, monomers)
     path = tmp_path / "lig.cif"
@@ -198,9 +198,9 @@ def test_the_library_is_found_or_its_absence_explained(peptide, monomers, monkey
     monkeypatch.delenv("CLIBD_MON", raising=False)
     for folder in (None, tmp_path):
         with pytest.raises(crystal.CrystalError, match=r"CLIBD_MON.*refmac-dictionary"):
-            links(peptide, folder)
+            count_peptide_links(peptide, folder)
     monkeypatch.setenv("CLIBD_MON", f"{monomers}/")
-    assert links(peptide, None) == 5
+    assert count_peptide_links(peptide, None) == 5
 
 
 def test_a_library_with_no_links_gets_built_in_ones(protein, monomers, tmp_path):

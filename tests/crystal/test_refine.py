@@ -50,7 +50,7 @@ def test_scores_match_gemmis(data, measured, hydrogens, expected):
 def test_a_shaken_protein_refines(data, measured, monomers, device):
     model = shaken(crystal.read_model(data / "crystal/1g8a.pdb.gz", hydrogens=False), 0.3)
     restraints = crystal.build_restraints(model, monomers)
-    result = crystal.refine(model, measured, restraints, **{} if device.is_cuda else {"cycles": 2})
+    result = crystal.refine(model, measured, restraints, cycles=6 if device.is_cuda else 2)
     geometry = crystal.build_restraints(result.model, monomers).geometry(result.model.xyz)
     assert scored_by_gemmi(result.model.structure, measured)[1] <= 0.203
     assert geometry.bond_rmsd < 0.02
@@ -84,7 +84,7 @@ def test_either_target_repairs_a_peptide_and_keeps_its_geometry_sound(
     assert np.abs(after[:, 0] - before[:, 0]).max() > 1e-3
 
 
-def test_free_reflections_have_no_say(peptide, monomers):
+def test_free_reflections_do_not_affect_the_refined_model(peptide, monomers):
     model, data = peptide
     factor = np.where(data.free, 3, 1)
     altered = dataclasses.replace(
@@ -92,11 +92,10 @@ def test_free_reflections_have_no_say(peptide, monomers):
     )
     restraints = crystal.build_restraints(model, monomers)
     for target in ("rice", "gaussian"):
-        a, b = (
-            crystal.refine(model, d, restraints, cycles=2, target=target) for d in (data, altered)
-        )
-        np.testing.assert_array_equal(a.model.xyz, b.model.xyz)
-        assert a.cycles[-1].r_free < b.cycles[-1].r_free
+        original = crystal.refine(model, data, restraints, cycles=2, target=target)
+        changed = crystal.refine(model, altered, restraints, cycles=2, target=target)
+        np.testing.assert_array_equal(original.model.xyz, changed.model.xyz)
+        assert original.cycles[-1].r_free < changed.cycles[-1].r_free
 
 
 def test_hydrogens_go_with_their_atoms(peptide, monomers):
@@ -114,21 +113,22 @@ def test_hydrogens_go_with_their_atoms(peptide, monomers):
     assert np.mean((refined.xyz - model.xyz)[model.elements == "H", 0]) < -0.25
 
 
-def test_the_errors_of_simulated_data_are_recovered(data, measured):
+def test_sigma_a_and_the_variance_of_simulated_data_are_recovered(data, measured):
     rng, model = np.random.default_rng(0), crystal.read_model(data / "crystal/5e5z.pdb")
     structure = model.structure.clone()
     structure.cell, spread = measured.cell, np.sqrt(measured._epsilon * 50)
-    a, b, c, d = rng.normal(size=(4, len(measured)))
-    atoms, error = (
-        np.where(measured._centric, 2**0.5 * x, x + 1j * y) * spread
-        for x, y in ((2 * a, 2 * b), (c, d))
-    )
-    simulated = dataclasses.replace(measured, amplitudes=np.abs(atoms + error), sigmas=0 * a + 0.1)
+
+    def wilson_sample(scale):
+        real, imaginary = scale * rng.normal(size=(2, len(measured)))
+        return np.where(measured._centric, 2**0.5 * real, real + 1j * imaginary) * spread
+
+    atoms, error, sigmas = wilson_sample(2), wilson_sample(1), np.full(len(measured), 0.1)
+    simulated = dataclasses.replace(measured, amplitudes=np.abs(atoms + error), sigmas=sigmas)
     agreement = Agreement(crystal.Model(structure), atoms, simulated)
     assert np.mean(agreement.variance / measured._epsilon) == pytest.approx(100, rel=0.05)
-    assert np.mean(agreement.trust * agreement.scale) == pytest.approx(1, rel=0.02)
+    assert np.mean(agreement.sigma_a * agreement.scale) == pytest.approx(1, rel=0.02)
     cosines = np.cos(np.angle(atoms + error) - np.angle(atoms))
-    assert agreement.merit().mean() == pytest.approx(cosines.mean(), abs=0.01)
+    assert agreement.figure_of_merit().mean() == pytest.approx(cosines.mean(), abs=0.01)
 
 
 def test_the_maps_show_an_atom_that_was_left_out(peptide):
@@ -188,13 +188,9 @@ def test_a_seeded_free_set_is_saved_and_scoring_needs_no_library(
 
 def test_an_untidy_model_gives_the_same_result(command, data, tmp_path):
     lines = (data / "crystal/5e5z.pdb").read_text().splitlines()
-    untidy = [
-        line[:66].replace("SER A   5 ", "SER A   4A").replace("ASN A   6", "ASN A   5")
-        if line.startswith(("ATOM", "HETATM"))
-        else line[:70].replace("SER A   5 ", "SER A   4A").replace("ASN A   6", "ASN A   5")
-        for line in lines
-    ]
-    (tmp_path / "untidy.pdb").write_bytes("\r\n".join(untidy).encode())
+    cut = [line[:66] if line.startswith(("ATOM", "HETATM")) else line[:70] for line in lines]
+    untidy = "\r\n".join(cut).replace("SER A   5 ", "SER A   4A").replace("ASN A   6", "ASN A   5")
+    (tmp_path / "untidy.pdb").write_bytes(untidy.encode())
     assert (
         command("--cycles", "1") == command("--cycles", "1", "-o", "b.pdb", model="untidy.pdb") == 0
     )

@@ -39,7 +39,8 @@ def cif_of(columns, lattice=True):
     header = [f"_cell.{k} {v}" for k, v in sides] + [f"_symmetry.space_group_name_H-M '{GROUP.hm}'"]
     tags = [f"_refln.{tag}" for tag in ("index_h", "index_k", "index_l", *columns)]
     rows = [" ".join(map(str, row)) for row in zip(*HKL.T, *columns.values(), strict=True)]
-    return "\n".join(["data_test", *header * lattice, "loop_", *tags, *rows, ""]).encode()
+    lines = ["data_test", *(header if lattice else []), "loop_", *tags, *rows, ""]
+    return "\n".join(lines).encode()
 
 
 def read(tmp_path, contents, *labels, **options):
@@ -148,23 +149,12 @@ def test_french_wilson_matches_its_integrals(centric):
                 exponent = (
                     (f**2 - value) ** 2 / 8
                     - min(value, 0) ** 2 / 8
-                    + (f**2 - max(value, 0)) / (6 + 6 * centric)
+                    + (f**2 - max(value, 0)) / (12 if centric else 6)
                 )
                 return f ** (power + 1 - centric) * mp.exp(-exponent)
 
-            return mp.quad(
-                density,
-                sorted(
-                    {
-                        0,
-                        *(
-                            mp.sqrt(max(value, 0) + d)
-                            for d in (-20, 0, 0.1, 2, 30)
-                            if max(value, 0) + d > 0
-                        ),
-                    }
-                ),
-            )
+            squares = [max(value, 0) + offset for offset in (-20, 0, 0.1, 2, 30)]
+            return mp.quad(density, [0, *(mp.sqrt(square) for square in squares if square > 0)])
 
         with mp.workdps(30):
             expected = moment(1) / moment(0)

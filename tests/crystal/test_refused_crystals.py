@@ -1,4 +1,4 @@
-"""Faults in models, data and arguments that the other tests do not meet."""
+"""Faults in models, data and arguments that the other tests do not cover."""
 
 import dataclasses
 import re

@@ -1,4 +1,7 @@
-"""Crystal structures, on the public operators. See :doc:`/restraints` and :doc:`/refinement`."""
+"""Macromolecular refinement: models, reflections, geometry restraints and the refinement itself.
+
+It is built on the public operators. See :doc:`/restraints` and :doc:`/refinement`.
+"""
 
 from xraygrad._util.libraries import require as _require
 

@@ -1,6 +1,10 @@
-"""How a model's structure factors compare with the data: solvent, scale and expected error.
+"""The fit of a model's structure factors to the data: bulk solvent, scale and σA.
 
 Everything here is fitted to the working reflections alone.
+
+References:
+    J.-S. Jiang and A. T. Brünger, J. Mol. Biol. 243 (1994) 100, for the flat bulk solvent.
+    R. J. Read, Acta Cryst. A42 (1986) 140, for σA.
 """
 
 from typing import Any
@@ -11,7 +15,7 @@ import numpy.typing as npt
 from scipy import special
 
 from xraygrad.crystal._files import CrystalError
-from xraygrad.crystal._intensities import across_shells, shells_of
+from xraygrad.crystal._intensities import Mask, interpolate_shells, shell_means, shells_of
 from xraygrad.crystal._model import Floats, Model
 from xraygrad.crystal._reflections import Reflections
 
@@ -19,28 +23,27 @@ Complexes = npt.NDArray[np.complex128]
 
 
 def _solvent_mask(model: Model, data: Reflections) -> Complexes:
-    """The structure factors of the space that no atom fills."""
-    grid, finest = gemmi.FloatGrid(), 0.5 / np.sqrt(data._squares.max())
-    grid.setup_from(model.structure, spacing=min(0.6, finest / 2.1))
-    gemmi.SolventMasker(gemmi.AtomicRadiiSet.Refmac).put_mask_on_float_grid(
-        grid, model.structure[0]
-    )
-    return np.array(
-        gemmi.transform_map_to_f_phi(grid, half_l=True).get_value_by_hkl(data.hkl), complex
-    )
+    """Return the structure factors of the solvent mask, which is 1 wherever there is no atom."""
+    grid, d_min = gemmi.FloatGrid(), 0.5 / np.sqrt(data._squares.max())
+    grid.setup_from(model.structure, spacing=min(0.6, d_min / 2.1))
+    masker = gemmi.SolventMasker(gemmi.AtomicRadiiSet.Refmac)
+    masker.put_mask_on_float_grid(grid, model.structure[0])
+    transform = gemmi.transform_map_to_f_phi(grid, half_l=True)
+    return np.array(transform.get_value_by_hkl(data.hkl), complex)
 
 
-def _scaling(atoms: Complexes, mask: Complexes, data: Reflections) -> gemmi.Scaling:
+def _fit_scaling(f_atoms: Complexes, f_mask: Complexes, data: Reflections) -> gemmi.Scaling:
+    """Fit an anisotropic overall scale, and the bulk solvent's k_sol and B_sol."""
     rows = np.flatnonzero(~data.free)
-    rows = rows[np.lexsort(data.hkl[rows].T[::-1])]  # gemmi walks its three lists in step
+    rows = rows[np.lexsort(data.hkl[rows].T[::-1])]  # gemmi needs them sorted by index
     lattice = data.cell, data.space_group, data.hkl[rows]
     measured = np.column_stack([data.amplitudes, data.sigmas])[rows].astype(np.float32)
-    calculated, solvent = (
-        gemmi.ComplexAsuData(*lattice, f[rows].astype(np.complex64)) for f in (atoms, mask)
-    )
-    for use_solvent in (True, False):  # a crystal with next to no solvent leaves its terms adrift
+    calculated = gemmi.ComplexAsuData(*lattice, f_atoms[rows].astype(np.complex64))
+    solvent = gemmi.ComplexAsuData(*lattice, f_mask[rows].astype(np.complex64))
+    # With almost no solvent its parameters are undetermined, so the second attempt leaves it out.
+    for use_solvent, k_sol in ((True, 0.35), (False, 0.0)):
         scaling = gemmi.Scaling(data.cell, data.space_group)
-        scaling.use_solvent, scaling.k_sol = use_solvent, 0.35 * use_solvent
+        scaling.use_solvent, scaling.k_sol = use_solvent, k_sol
         scaling.prepare_points(calculated, gemmi.ValueSigmaAsuData(*lattice, measured), solvent)
         scaling.fit_isotropic_b_approximately()
         try:
@@ -53,61 +56,78 @@ def _scaling(atoms: Complexes, mask: Complexes, data: Reflections) -> gemmi.Scal
 
 
 class Agreement:
-    """A model's structure factors on the data's scale, and the error to expect of them."""
+    """A model's structure factors on the data's scale, and the error to expect of them.
 
-    def __init__(self, model: Model, atoms: Complexes, data: Reflections) -> None:
-        self._data, mask = data, _solvent_mask(model, data)
-        scaling = _scaling(atoms, mask, data)
-        #: The model's total is ``scale·(atoms + solvent)``.
+    The true structure factor is modelled as ``sigma_a·f_model`` plus a Gaussian error. Every
+    attribute has one value for each reflection.
+    """
+
+    def __init__(self, model: Model, f_atoms: Complexes, data: Reflections) -> None:
+        self._data, f_mask = data, _solvent_mask(model, data)
+        scaling = _fit_scaling(f_atoms, f_mask, data)
+        #: The overall scale, from electrons to the data's unit.
         self.scale = np.array(scaling.get_overall_scale_factor(data.hkl))
-        self.solvent = scaling.k_sol * np.exp(-scaling.b_sol * data._squares) * mask
-        self.total = self.scale * (atoms + self.solvent)
-        #: The truth is taken to be ``trust·total``, plus a Gaussian error of this variance.
-        self.trust, self.variance = self._errors()
+        #: The bulk solvent's structure factors, in electrons.
+        self.f_solvent = scaling.k_sol * np.exp(-scaling.b_sol * data._squares) * f_mask
+        #: The model's structure factors, in the data's unit.
+        self.f_model = self.scale * (f_atoms + self.f_solvent)
+        #: σA in the form for amplitudes that are not normalised (Luzzati's D), and the variance of
+        #: the model's and the measurement's errors together.
+        self.sigma_a, self.variance = self._fit_sigma_a()
 
-    def r_factor(self, rows: npt.NDArray[np.bool_]) -> float | None:
-        """Σ|F_obs - F_model| / ΣF_obs, or None over no reflections."""
+    def r_factor(self, rows: Mask) -> float | None:
+        """Return Σ|F_obs - F_model| / ΣF_obs over some reflections, or None if there are none."""
         observed = self._data.amplitudes[rows]
-        misfit = np.abs(observed - np.abs(self.total[rows]))
+        misfit = np.abs(observed - np.abs(self.f_model[rows]))
         return float(misfit.sum() / observed.sum()) if observed.any() else None
 
-    def merit(self) -> Floats:
-        """The expected cosine of each phase's error."""
-        x = self._data.amplitudes * self.trust * np.abs(self.total) / self.variance
-        return _merit(x, self._data._centric)
+    def figure_of_merit(self) -> Floats:
+        """Return each reflection's figure of merit m, the expected cosine of its phase error."""
+        x = self._data.amplitudes * self.sigma_a * np.abs(self.f_model) / self.variance
+        return _figure_of_merit(x, self._data._centric)
 
-    def _errors(self) -> tuple[Floats, Floats]:
-        """Maximise the likelihood in each shell, by expectation and maximisation."""
+    def _fit_sigma_a(self) -> tuple[Floats, Floats]:
+        """Fit σA and the variance in each shell by maximum likelihood, and interpolate them.
+
+        This is expectation-maximisation, with the phases as the unknowns.
+        """
         data, rows = self._data, ~self._data.free
-        observed, modelled = data.amplitudes[rows], np.abs(self.total[rows])
+        observed, modelled = data.amplitudes[rows], np.abs(self.f_model[rows])
         epsilon, centric = data._epsilon[rows], data._centric[rows]
-        measuring = (2 - data._centric) * data.sigmas**2  # a sigma acts along one line of two
-        shell = shells_of(data._squares[rows], 200, 30)
+        # An acentric variance is shared by two components, and a sigma describes only one of them.
+        measurement_variance = (2 - data._centric) * data.sigmas**2
+        shell = shells_of(data._squares[rows], min_size=200, max_shells=30)
 
         def sums(values: Floats) -> Any:
             return np.bincount(shell, values)
 
+        def slope(products: Floats, squares: Floats) -> Floats:
+            """Return each shell's least-squares slope, kept positive."""
+            return np.maximum(sums(products) / (sums(squares) + tiny), 1e-3)
+
         counts, tiny = np.bincount(shell), np.finfo(np.float32).tiny
         floor = 1e-6 * sums(observed**2 / epsilon) / counts + tiny
-        trust = np.maximum(
-            sums(observed * modelled / epsilon) / (sums(modelled**2 / epsilon) + tiny), 1e-3
-        )
-        error = floor + 2 * sums((observed - trust[shell] * modelled) ** 2 / epsilon) / counts
+        # Start from the fit that takes the model's phases to be right.
+        sigma_a = slope(observed * modelled / epsilon, modelled**2 / epsilon)
+        residuals = observed - sigma_a[shell] * modelled
+        model_variance = floor + 2 * sums(residuals**2 / epsilon) / counts
         for _ in range(15):
-            variance = epsilon * error[shell] + measuring[rows]
-            aligned = observed * _merit(observed * trust[shell] * modelled / variance, centric)
+            variance = epsilon * model_variance[shell] + measurement_variance[rows]
+            m = _figure_of_merit(observed * sigma_a[shell] * modelled / variance, centric)
+            in_phase = observed * m  # the expected component of F_obs along the model's phase
             weight = (2 - centric) / variance
-            trust = np.maximum(
-                sums(weight * aligned * modelled) / (sums(weight * modelled**2) + tiny), 1e-3
-            )
-            expected = trust[shell] * modelled
-            excess = observed**2 - 2 * aligned * expected + expected**2 - variance
+            sigma_a = slope(weight * in_phase * modelled, weight * modelled**2)
+            expected = sigma_a[shell] * modelled
+            excess = observed**2 - 2 * in_phase * expected + expected**2 - variance
             weight *= epsilon / variance
-            error = np.maximum(error + sums(weight * excess) / sums(weight * epsilon), floor)
-        centres = sums(data._squares[rows]) / counts
-        trust, error = (across_shells(data._squares, centres, x) for x in (trust, error))
-        return trust, data._epsilon * error + measuring
+            model_variance += sums(weight * excess) / sums(weight * epsilon)
+            model_variance = np.maximum(model_variance, floor)
+        centres = shell_means(shell, data._squares[rows])
+        sigma_a = interpolate_shells(data._squares, centres, sigma_a)
+        model_variance = interpolate_shells(data._squares, centres, model_variance)
+        return sigma_a, data._epsilon * model_variance + measurement_variance
 
 
-def _merit(x: Floats, centric: npt.NDArray[np.bool_]) -> Floats:
+def _figure_of_merit(x: Floats, centric: Mask) -> Floats:
+    """Return m, given x = F_obs·σA·F_model / variance."""
     return np.where(centric, np.tanh(x), special.i1e(2 * x) / special.i0e(2 * x))

@@ -1,4 +1,4 @@
-"""Reflection files, MTZ or mmCIF, as one kind of table: columns with MTZ's types."""
+"""Reads MTZ and structure-factor mmCIF files into one kind of table, with MTZ's column types."""
 
 import tempfile
 from pathlib import Path
@@ -33,6 +33,8 @@ _UNMERGED = "the data are unmerged: scale and merge them first"
 
 
 class Column(NamedTuple):
+    """A column of a reflection file. Its type is MTZ's letter, such as F for an amplitude."""
+
     label: str
     type: str
     #: NaN where there is no value.
@@ -40,6 +42,8 @@ class Column(NamedTuple):
 
 
 class Table(NamedTuple):
+    """The Miller indices and other columns of a reflection file, with its cell and space group."""
+
     hkl: npt.NDArray[np.int32]
     columns: list[Column]
     #: Either is None if the file does not say.
@@ -54,7 +58,7 @@ def _from_mtz(contents: bytes) -> Table:
             mtz = gemmi.read_mtz_file(str(path))
         except GEMMI_ERRORS:
             mtz = None
-    whole = b"END".ljust(80) in contents  # gemmi makes do with part of the header
+    whole = b"END".ljust(80) in contents  # gemmi accepts a truncated header
     if mtz is None or not whole or [column.type for column in mtz.columns][:3] != ["H"] * 3:
         raise CrystalError("the MTZ file is truncated or damaged")
     if len(mtz.batches) or any(column.type in "BY" for column in mtz.columns):
@@ -79,18 +83,17 @@ def _from_mmcif(document: gemmi.cif.Document) -> Table:
             if label in present:
                 values = np.array(merged.make_float_array(present[label]))
                 if status.size and kind != "I":
-                    values[np.isin(status, ("x", "-"))] = (
-                        np.nan
-                    )  # unreliable, or absent by symmetry
+                    # Status x means unreliable, and - means systematically absent.
+                    values[np.isin(status, ("x", "-"))] = np.nan
                 columns.append(Column(present[label], kind, values))
-    if (status == "f").any():  # the plainer of the two, so it goes first
+    if (status == "f").any():  # the status is preferred to pdbx_r_free_flag, so it goes first
         columns.insert(0, Column("status", "I", (status != "f").astype(float)))
     cell = gemmi.UnitCell(*merged.cell.parameters) if merged.cell.is_crystal() else None
     return Table(np.array(merged.make_miller_array()), columns, cell, merged.spacegroup)
 
 
 def read_table(path: PathLike) -> Table:
-    """The merged reflections in a file, gzipped or not."""
+    """Read the merged reflections in a file, which may be gzipped."""
     contents = read_bytes(path)
     text = "" if contents.startswith(b"MTZ ") else as_text(contents)
     if text and not is_cif(text):

@@ -1,4 +1,4 @@
-"""The pair list for repulsion: which atoms are near, mates too, and how near they may be."""
+"""The list of non-bonded contacts, symmetry mates included, and each one's closest approach."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,16 +13,17 @@ from xraygrad.crystal._model import Floats, Model
 from xraygrad.crystal._terms import Term
 
 Indices = npt.NDArray[np.intp]
-#: In Å: the softness of an atom, and how far from touching a pair may be and still be listed.
+#: In Å: the repulsion's sigma, and how far beyond its closest approach a pair is still listed.
 _SIGMA, _MARGIN = 0.2, 1.0
-#: Taken off the sum of two radii, in Å: always; for a hydrogen bond; and across three bonds.
+#: In Å, subtracted from the sum of two van der Waals radii: for every pair, for a possible hydrogen
+#: bond, and for atoms that are three bonds apart.
 _SLACK, _HYDROGEN_BOND, _THREE_BONDS = 0.2, 0.3, 0.5
-#: The closest approach to a metal, and of a hydrogen to an acceptor.
-_LIGAND = 1.7
+#: In Å: the closest approach to a metal, and that of a hydrogen to an acceptor.
+_COORDINATION = 1.7
 
 
-def symmetry_operations(structure: gemmi.Structure) -> Floats:
-    """The space group's operations on fractional coordinates, (operations, 3, 4); or none."""
+def _symmetry_operations(structure: gemmi.Structure) -> Floats:
+    """Return the space group's fractional operations, (operations, 3, 4). There may be none."""
     group = structure.find_spacegroup()
     if group is None or not structure.cell.is_crystal():
         return np.zeros((0, 3, 4))
@@ -32,27 +33,30 @@ def symmetry_operations(structure: gemmi.Structure) -> Floats:
 def _images(
     structure: gemmi.Structure, xyz: Floats, reach: float
 ) -> Iterator[tuple[Floats, Indices]]:
-    """Each Cartesian transform that brings atoms near the model, and those atoms."""
+    """Yield each Cartesian symmetry transform that brings atoms near the model, and those atoms."""
     cell = structure.cell
-    to_cell = np.eye(4)
-    to_cell[:3] = np.column_stack([cell.frac.mat.tolist(), cell.frac.vec.tolist()])
-    to_space = np.linalg.inv(to_cell)
-    fractional = xyz @ to_cell[:3, :3].T + to_cell[:3, 3]
-    pad = reach * np.linalg.norm(to_cell[:3, :3], axis=1)
+    to_fractional = np.eye(4)
+    to_fractional[:3] = np.column_stack([cell.frac.mat.tolist(), cell.frac.vec.tolist()])
+    to_cartesian = np.linalg.inv(to_fractional)
+    fractional = xyz @ to_fractional[:3, :3].T + to_fractional[:3, 3]
+    pad = reach * np.linalg.norm(to_fractional[:3, :3], axis=1)
     low, high = fractional.min(axis=0) - pad, fractional.max(axis=0) + pad
-    for operation in symmetry_operations(structure):
+    for operation in _symmetry_operations(structure):
         mates = fractional @ operation[:, :3].T + operation[:, 3]
         first, last = np.ceil(low - mates.max(axis=0)), np.floor(high - mates.min(axis=0))
         for shift in itertools.product(*map(np.arange, first, last + 1)):
-            step = np.vstack([operation, [0, 0, 0, 1]])
-            step[:3, 3] += shift
+            seitz = np.vstack([operation, [0, 0, 0, 1]])
+            seitz[:3, 3] += shift
             near = np.flatnonzero(((mates + shift >= low) & (mates + shift <= high)).all(axis=1))
-            if near.size and not np.array_equal(step, np.eye(4)):
-                yield (to_space @ step @ to_cell)[:3], near
+            if near.size and not np.array_equal(seitz, np.eye(4)):
+                yield (to_cartesian @ seitz @ to_fractional)[:3], near
 
 
 class Contacts:
-    """What decides a model's repulsion, apart from where its atoms are."""
+    """The radii and bond graph that decide a model's repulsion, wherever its atoms are.
+
+    ``across`` lists the pairs of atoms that are bonded through a symmetry operation.
+    """
 
     def __init__(self, model: Model, bonds: Indices, across: Sequence[tuple[int, int]]) -> None:
         def graph(pairs: npt.ArrayLike) -> sparse.csr_array:
@@ -61,17 +65,21 @@ class Contacts:
             return one_way + one_way.T
 
         self._model = model
-        step = graph(bonds) + sparse.identity(len(model), format="csr")
-        self._two_bonds, self._three_bonds = step @ step, step @ step @ step
-        self._across = step @ graph(across) @ step
+        # Each matrix is non-zero for the pairs that are at most so many bonds apart.
+        one_bond = graph(bonds) + sparse.identity(len(model), format="csr")
+        self._two_bonds, self._three_bonds = one_bond @ one_bond, one_bond @ one_bond @ one_bond
+        self._across = one_bond @ graph(across) @ one_bond
         elements = [gemmi.Element(name) for name in model.elements]
         self._radii = np.array([element.vdw_r for element in elements])
         self._metal = np.array([element.is_metal for element in elements])
         self._polar = np.isin(model.elements, ("N", "O", "S", "F", "Cl"))
 
     def _candidates(self, xyz: Floats) -> tuple[Indices, Indices, Floats, Indices, Floats]:
-        """Near pairs, their distances, and their images' numbers and transforms; 0 is the model."""
-        reach = 2 * self._radii[~self._metal].max(initial=_LIGAND) + _MARGIN
+        """Return each near pair's atoms i ≤ j, its distance and j's image, and then the transforms.
+
+        An image is an index into the transforms, and image 0 is the model itself.
+        """
+        reach = 2 * self._radii[~self._metal].max(initial=_COORDINATION) + _MARGIN
         tree, found = KDTree(xyz), []
         images = [(np.eye(3, 4), np.arange(len(xyz))), *_images(self._model.structure, xyz, reach)]
         for number, (transform, atoms) in enumerate(images):
@@ -84,25 +92,27 @@ class Contacts:
         return i[order], j[order], distances[order], image[order], np.array([t for t, _ in images])
 
     def term(self, xyz: Floats) -> Term:
-        """The arguments of ``repulsion_nll`` for atoms that stay within 0.5 Å of these places."""
+        """Return ``repulsion_nll``'s arguments, valid while atoms stay within 0.5 Å of ``xyz``."""
         model = self._model
         i, j, distances, image, transforms = self._candidates(xyz)
         mate, hydrogen, altlocs = image > 0, model._hydrogen, model._altlocs
         closest = self._radii[i] + self._radii[j] - _SLACK
-        closest -= _HYDROGEN_BOND * (self._polar[i] & self._polar[j])
-        ligand = self._metal[i] | self._metal[j]
-        ligand |= (hydrogen[i] & self._polar[j]) | (hydrogen[j] & self._polar[i])
-        closest = np.where(ligand, _LIGAND, closest)
-        closest -= _THREE_BONDS * (~mate & (self._three_bonds[i, j] > 0))
+        closest[self._polar[i] & self._polar[j]] -= _HYDROGEN_BOND
+        coordinated = self._metal[i] | self._metal[j]
+        coordinated |= (hydrogen[i] & self._polar[j]) | (hydrogen[j] & self._polar[i])
+        closest[coordinated] = _COORDINATION
+        closest[~mate & (self._three_bonds[i, j] > 0)] -= _THREE_BONDS
+        # Atoms that a bond or an angle restrains do not repel each other.
         keep = np.where(mate, self._across[i, j], self._two_bonds[i, j]) == 0
-        # Alternatives, named or not, never meet; nor does an atom on an axis meet itself.
+        # Nor do alternative conformations, whether altlocs or partial occupancies mark them.
         keep &= (altlocs[i] == altlocs[j]) | (altlocs[i] == 0) | (altlocs[j] == 0) | mate
         same_part = (altlocs[i] == altlocs[j]) & (altlocs[i] != 0) & ~mate
         keep &= (model.occupancies[i] + model.occupancies[j] > 1.001) | same_part
+        # Nor does an atom on a symmetry axis repel its own image.
         keep &= ~((i == j) & (distances < 0.8)) & (distances < closest + _MARGIN)
-        # An atom's contact with its own mate is listed from both sides, or shared between them.
-        sigmas = _SIGMA * np.sqrt(1 + (i == j))
+        # An atom's contact with its own mate gets half the weight, because it is either listed
+        # twice or shared with another asymmetric unit.
+        sigmas = np.where(i == j, _SIGMA * np.sqrt(2), _SIGMA)
         parameters = {"distances": closest[keep], "sigmas": sigmas[keep]}
-        return Term(
-            np.column_stack([i, j])[keep], parameters | {"transforms": transforms[image[keep]]}
-        )
+        parameters["transforms"] = transforms[image[keep]]
+        return Term(np.column_stack([i, j])[keep], parameters)

@@ -27,6 +27,7 @@ _HOW_TO_GET_ONE = (
 
 
 def _folder(monomers: PathLike | None) -> Path:
+    """Return the library's folder, from the argument or else from CLIBD_MON."""
     named = monomers or os.environ.get("CLIBD_MON")
     if not named:
         raise CrystalError(f"restraints need the CCP4 monomer library: {_HOW_TO_GET_ONE}")
@@ -36,9 +37,10 @@ def _folder(monomers: PathLike | None) -> Path:
     raise CrystalError(f"{named} is not an unpacked monomer library: {_HOW_TO_GET_ONE}")
 
 
-def _add(library: gemmi.MonLib, path: PathLike) -> None:
-    """Add a file's definitions. The first of any name stays."""
-    text = as_text(read_bytes(path)).replace(" sinlge ", " single ")  # in Debian's tryptophan
+def _add_dictionary(library: gemmi.MonLib, path: PathLike) -> None:
+    """Add a file's definitions to the library. An earlier definition of the same name is kept."""
+    # Debian's dictionary of tryptophan has this misspelling.
+    text = as_text(read_bytes(path)).replace(" sinlge ", " single ")
     document = parse_cif(text, path)
     try:
         library.read_monomer_doc(document)
@@ -49,23 +51,23 @@ def _add(library: gemmi.MonLib, path: PathLike) -> None:
 def read_library(
     names: Sequence[str], monomers: PathLike | None, ligands: Sequence[PathLike]
 ) -> tuple[gemmi.MonLib, list[str]]:
-    """The definitions of these residues and of the links between them, and notes on those."""
+    """Read the definitions of these residues and of their links. Also return notes for the user."""
     folder, library, notes = _folder(monomers), gemmi.MonLib(), []
     for path in ligands:
-        _add(library, path)
+        _add_dictionary(library, path)
         if not library.monomers and not library.links:
             raise CrystalError(f"{path}: not a restraint dictionary: it defines no residue or link")
-    lists = [folder / "links_and_mods.cif", folder / "list" / "mon_lib_list.cif"]
-    listed = next(filter(Path.is_file, lists), None)
-    if listed:
-        _add(library, listed)
+    link_files = [folder / "links_and_mods.cif", folder / "list" / "mon_lib_list.cif"]
+    link_file = next(filter(Path.is_file, link_files), None)
+    if link_file:
+        _add_dictionary(library, link_file)
     else:
         library.read_monomer_doc(gemmi.cif.read_string(standard_links()))
         notes.append(f"{folder} defines no links, so built-in polymer and disulfide links are used")
     for name in names:
         path = folder / library.path(name)
         if name not in library.monomers and path.is_file():
-            _add(library, path)
+            _add_dictionary(library, path)
     if missing := sorted(name for name in names if name not in library.monomers):
         raise CrystalError(
             f"there is no dictionary for {', '.join(missing)} in {folder}: pass a restraint file "
@@ -78,9 +80,12 @@ def read_library(
                 f"the dictionary of {name} has no bond lengths: a wwPDB component file is not "
                 "enough, so make restraints from it with AceDRG, Grade or eLBOW"
             )
-        if not listed and name in _AMINO_ACIDS and component.find_atom("OXT"):
-            # These describe the free acid, and need the library's own changes to fit a chain.
-            raise CrystalError(f"{folder} is incomplete: it has no {lists[0].name} or list folder")
-        if not listed and name in ("PRO", "HYP"):  # such libraries do not tell imino acids apart
+        if not link_file and name in _AMINO_ACIDS and component.find_atom("OXT"):
+            # This entry is the free amino acid, which fits a chain only after the modifications in
+            # the missing file.
+            raise CrystalError(
+                f"{folder} is incomplete: it has no links_and_mods.cif or list folder"
+            )
+        if not link_file and name in ("PRO", "HYP"):  # old libraries group these as plain peptides
             component.group = gemmi.ChemComp.Group.PPeptide
     return library, notes

@@ -1,4 +1,4 @@
-"""Deciding which residues are joined, and having gemmi list the restraints that follow."""
+"""Decides which residues are linked, and has gemmi list the restraints that follow."""
 
 import itertools
 from typing import NamedTuple
@@ -9,9 +9,9 @@ from xraygrad._util.errors import one_line
 from xraygrad.crystal._files import GEMMI_ERRORS, CrystalError
 from xraygrad.crystal._model import Model
 
-#: The atoms that join residues, and a length that gemmi takes for a bond between them.
-_JOINTS = (("C", "N", 1.4), ("O3'", "P", 1.6))
-#: In Å. A link longer than this is more than a poor fit.
+#: The atoms that link consecutive residues, and a distance in Å that gemmi accepts as their bond.
+_LINK_ATOMS = (("C", "N", 1.4), ("O3'", "P", 1.6))
+#: In Å. A link that is longer than this suggests missing residues, and not just a poor model.
 _STRETCHED = 3.0
 
 
@@ -22,40 +22,42 @@ class Linked(NamedTuple):
     #: Pairs of atoms that are bonded across a symmetry operation.
     across: list[tuple[int, int]]
     notes: list[str]
-    #: What the topology points into.
+    #: The structure that the topology points into, which must be kept alive.
     structure: gemmi.Structure
 
 
 def _coexist(a: gemmi.Atom, b: gemmi.Atom) -> bool:
+    """Return whether two atoms can belong to the same conformation."""
     return a.altloc == b.altloc or not (a.has_altloc() and b.has_altloc())
 
 
-def _follows(first: gemmi.Residue, second: gemmi.Residue, distance: float) -> bool:
-    """Whether no residue is missing between two. Some programs count label_seq through gaps."""
-    labels = first.label_seq, second.label_seq
-    here, there = first.seqid.num or 0, second.seqid.num or 0
-    step = None if labels[0] is None or labels[1] is None else labels[1] - labels[0]
-    if there - here in (0, 1) or (here, there) == (-1, 1):
-        return step in (None, 1) or distance < _STRETCHED
-    return step == 1 and distance < _STRETCHED
+def _consecutive(first: gemmi.Residue, second: gemmi.Residue, distance: float) -> bool:
+    """Return whether no residue is missing between two residues, by their numbers.
+
+    label_seq is not enough on its own, because some programs count it straight through gaps.
+    """
+    number, next_number = first.seqid.num or 0, second.seqid.num or 0
+    label, next_label = first.label_seq, second.label_seq
+    label_change = None if label is None or next_label is None else next_label - label
+    # Insertion codes repeat a number, and many files skip the number 0.
+    if next_number - number in (0, 1) or (number, next_number) == (-1, 1):
+        return label_change in (None, 1) or distance < _STRETCHED
+    return label_change == 1 and distance < _STRETCHED
 
 
-def _close_the_chains(structure: gemmi.Structure) -> list[str]:
-    """gemmi links residues by distance: bring those that follow in sequence within its reach."""
+def _shorten_links(structure: gemmi.Structure) -> list[str]:
+    """Move the linking atoms of consecutive residues together, since gemmi links by distance."""
     notes = []
     for chain in structure[0]:
-        places = [
-            list(same) for _, same in itertools.groupby(chain.get_polymer(), lambda r: str(r.seqid))
-        ]
-        for here, there in itertools.pairwise(places):
-            for first, second, (tail, head, bond) in itertools.product(here, there, _JOINTS):
-                tails, heads = (
-                    [atom for atom in residue if atom.name == name]
-                    for residue, name in ((first, tail), (second, head))
-                )
+        # One position in the sequence may hold several alternative residues.
+        by_number = itertools.groupby(chain.get_polymer(), lambda residue: str(residue.seqid))
+        for here, there in itertools.pairwise([list(residues) for _, residues in by_number]):
+            for first, second, (tail, head, bond) in itertools.product(here, there, _LINK_ATOMS):
+                tails = [atom for atom in first if atom.name == tail]
+                heads = [atom for atom in second if atom.name == head]
                 for a, b in itertools.product(tails, heads):
                     distance = a.pos.dist(b.pos)
-                    if distance > bond and _coexist(a, b) and _follows(first, second, distance):
+                    if distance > bond and _coexist(a, b) and _consecutive(first, second, distance):
                         b.pos = gemmi.Position(a.pos + (b.pos - a.pos) * (bond / distance))
                         if distance > _STRETCHED:
                             notes.append(
@@ -67,7 +69,7 @@ def _close_the_chains(structure: gemmi.Structure) -> list[str]:
 
 
 def _add_disulfides(structure: gemmi.Structure) -> list[str]:
-    """Declare the bridges that the file does not."""
+    """Add a connection for each pair of close cysteine sulfurs that the file leaves unlinked."""
     model = structure[0]
     notes: list[str] = []
     taken = {
@@ -82,11 +84,8 @@ def _add_disulfides(structure: gemmi.Structure) -> list[str]:
         and str(site).split(".")[0] not in taken
     ]
     for a, b in itertools.combinations(sulfurs, 2):
-        if (
-            a.atom.pos.dist(b.atom.pos) < 2.5
-            and a.residue != b.residue
-            and _coexist(a.atom, b.atom)
-        ):
+        close = a.atom.pos.dist(b.atom.pos) < 2.5
+        if close and a.residue != b.residue and _coexist(a.atom, b.atom):
             bridge = gemmi.Connection()
             bridge.name, bridge.asu = f"bridge{len(notes)}", gemmi.Asu.Same
             bridge.type = gemmi.ConnectionType.Disulf
@@ -100,20 +99,21 @@ def _add_disulfides(structure: gemmi.Structure) -> list[str]:
 def _set_aside_symmetry_links(
     structure: gemmi.Structure,
 ) -> tuple[list[tuple[int, int]], list[str]]:
+    """Hide the links to symmetry mates from gemmi. Return their pairs of atoms, and notes."""
     across, notes = [], []
     for link in structure.connections:
         a, b = (structure[0].find_cra(p, True) for p in (link.partner1, link.partner2))
         if a.atom is None or b.atom is None or link.type == gemmi.ConnectionType.Hydrog:
             continue
         if not structure.cell.find_nearest_image(a.atom.pos, b.atom.pos, link.asu).same_asu():
-            link.type = gemmi.ConnectionType.Hydrog  # the kind that gemmi passes over
+            link.type = gemmi.ConnectionType.Hydrog  # gemmi does not restrain hydrogen bonds
             across.append((a.atom.serial - 1, b.atom.serial - 1))
             notes.append(f"The link from {a} to a symmetry mate's {b} is not restrained")
     return across, notes
 
 
 def link(model: Model, library: gemmi.MonLib) -> Linked:
-    """Apply the library to a scratch copy of the model."""
+    """Apply the library to a copy of the model, whose atoms may be moved or renamed to that end."""
     structure = model.structure.clone()
     structure.assign_serial_numbers()
     structure.assign_label_seq_id()
@@ -121,12 +121,12 @@ def link(model: Model, library: gemmi.MonLib) -> Linked:
         if site.atom.element.name == "D":  # which gemmi would merge with its hydrogen
             site.atom.element, site.atom.name = gemmi.Element("H"), "H" + site.atom.name[1:]
     across, notes = _set_aside_symmetry_links(structure)
-    notes += _add_disulfides(structure) + _close_the_chains(structure)
+    notes += _add_disulfides(structure) + _shorten_links(structure)
     warnings: list[str] = []
     try:
         topology = gemmi.prepare_topology(structure, library, warnings=warnings.append)
     except GEMMI_ERRORS as failure:
         raise CrystalError(f"the dictionaries do not fit the model: {one_line(failure)}") from None
-    # Atoms with no definition are dealt with later.
+    # list_terms restrains or refuses the atoms that have no definition.
     notes += [text for text in warnings if "definition not found" not in text]
     return Linked(topology, across, notes, structure)

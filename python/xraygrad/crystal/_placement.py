@@ -1,4 +1,4 @@
-"""Checking that a model belongs in the data's crystal, and putting it there."""
+"""Checks that a model belongs to the data's crystal, and gives it that cell and space group."""
 
 import gemmi
 import numpy as np
@@ -13,13 +13,12 @@ def _printed(cell: gemmi.UnitCell) -> str:
 
 
 def in_crystal(model: Model, data: Reflections) -> Model:
-    """The model with the data's cell and space group, and without the scores of an earlier fit."""
+    """Return the model in the data's cell and space group, without an earlier fit's scores."""
     structure, notes = model.structure.clone(), list(model.notes)
     if structure.cell.is_crystal():
         group = structure.find_spacegroup()
-        if structure.spacegroup_hm.strip() and (
-            group is None or group.operations() != data.space_group.operations()
-        ):
+        same_group = group is not None and group.operations() == data.space_group.operations()
+        if structure.spacegroup_hm.strip() and not same_group:
             raise CrystalError(
                 f"the model's space group is {structure.spacegroup_hm}, "
                 f"but the data's is {data.space_group.xhm()}"

@@ -12,44 +12,48 @@ import numpy.typing as npt
 from xraygrad.crystal._choices import choose_free, choose_measured
 from xraygrad.crystal._columns import Table, read_table
 from xraygrad.crystal._files import CrystalError, PathLike, blaming
-from xraygrad.crystal._intensities import Flags, french_wilson
+from xraygrad.crystal._intensities import Mask, french_wilson
 from xraygrad.crystal._model import Floats, Model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reflections:
-    """Merged amplitudes; :func:`read_reflections` reads them. See :doc:`/refinement`."""
+    """Merged structure-factor amplitudes, as :func:`read_reflections` returns them.
 
-    #: Miller indices, (reflections, 3).
+    The arrays are copied and converted to the dtypes below. ``len()`` gives the number of
+    reflections. See :doc:`/refinement`.
+
+    Raises:
+        CrystalError: An array has the wrong shape or an invalid value, or there are fewer than 20
+            working reflections.
+    """
+
+    #: The Miller indices. int32, (reflections, 3).
     hkl: npt.NDArray[np.int32]
-    #: The measured amplitudes.
+    #: The measured amplitudes, on any scale and not negative. float64, (reflections,).
     amplitudes: Floats
-    #: Their standard deviations, all above 0.
+    #: The amplitudes' standard deviations, all above 0. float64, (reflections,).
     sigmas: Floats
-    #: True for a reflection that is kept out of the fit.
-    free: Flags
-    #: A ``gemmi.UnitCell``.
+    #: True for a reflection in the free (test) set, which is not fitted. bool, (reflections,).
+    free: Mask
+    #: The unit cell, a ``gemmi.UnitCell``.
     cell: gemmi.UnitCell
-    #: A ``gemmi.SpaceGroup``.
+    #: The space group, a ``gemmi.SpaceGroup``.
     space_group: gemmi.SpaceGroup
-    #: Each choice that was made in reading them.
+    #: A sentence for each choice that was made in reading the file.
     notes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         count = len(self.hkl)
-        for name, kind in (
-            ("hkl", np.int32),
-            ("amplitudes", float),
-            ("sigmas", float),
-            ("free", bool),
-        ):
-            values: npt.NDArray[Any] = np.array(getattr(self, name), kind, order="C")
-            if values.shape != (shape := (count, 3) if name == "hkl" else (count,)):
+        dtypes = {"hkl": np.int32, "amplitudes": float, "sigmas": float, "free": bool}
+        for name, dtype in dtypes.items():
+            values: npt.NDArray[Any] = np.array(getattr(self, name), dtype, order="C")
+            shape = (count, 3) if name == "hkl" else (count,)
+            if values.shape != shape:
                 raise CrystalError(f"{name} has shape {values.shape}, not {shape}")
             object.__setattr__(self, name, values)
-        if not (
-            (self.amplitudes >= 0) & (self.sigmas > 0) & np.isfinite(self.amplitudes + self.sigmas)
-        ).all():
+        finite = np.isfinite(self.amplitudes + self.sigmas)
+        if not (finite & (self.amplitudes >= 0) & (self.sigmas > 0)).all():
             raise CrystalError("amplitudes must be finite and non-negative, and sigmas positive")
         if (working := count - self.free.sum()) < 20 or not self.amplitudes[~self.free].any():
             raise CrystalError(f"{working} usable working reflections are too few, or are all 0")
@@ -59,23 +63,24 @@ class Reflections:
 
     @cached_property
     def _squares(self) -> Floats:
-        """(sin θ / λ)²."""
+        """Each reflection's (sin θ / λ)², in Å⁻²."""
         return np.array(self.cell.calculate_1_d2_array(self.hkl), float) / 4
 
     @cached_property
-    def _centric(self) -> Flags:
+    def _centric(self) -> Mask:
         return np.array(self.space_group.operations().centric_flag_array(self.hkl))
 
     @cached_property
     def _epsilon(self) -> Floats:
-        """How many times its expected intensity is raised by symmetry."""
+        """Each reflection's ε, the factor by which symmetry raises its expected intensity."""
         operations = self.space_group.operations()
         return np.array(operations.epsilon_factor_without_centering_array(self.hkl), float)
 
 
-def _lattice(
+def _cell_and_group(
     table: Table, model: Model | None, notes: list[str]
 ) -> tuple[gemmi.UnitCell, gemmi.SpaceGroup]:
+    """Return the file's cell and space group, or the model's where the file lacks them."""
     cell, group = table.cell, table.space_group
     if (cell is None or group is None) and model is not None and model.structure.cell.is_crystal():
         cell, group = cell or model.structure.cell, group or model.structure.find_spacegroup()
@@ -85,16 +90,17 @@ def _lattice(
     return cell, group
 
 
-def _seeded_free_set(count: int) -> Flags:
-    """A twentieth, or a tenth of a small set, and no more than 2000."""
+def _random_free_set(count: int) -> Mask:
+    """Choose a repeatable free set: 5%, or 10% (up to 500) of a small set, and at most 2000."""
     size = min(max(count // 20, min(count // 10, 500)), 2000)
     return np.argsort(np.argsort(np.random.PCG64(0).random_raw(count))) < size
 
 
-def _understand(table: Table, labels: Sequence[str], model: Model | None) -> Reflections:
+def _from_table(table: Table, labels: Sequence[str], model: Model | None) -> Reflections:
+    """Choose the columns, drop unusable rows, average equivalents, and convert intensities."""
     measured = choose_measured(table.columns, labels[:2])
     notes = [measured.note]
-    cell, group = _lattice(table, model, notes)
+    cell, group = _cell_and_group(table, model, notes)
     present = np.isfinite(measured.values)
     absent = group.operations().systematic_absences(table.hkl) | ~table.hkl.any(axis=1)
     rows = present & (measured.sigmas > 0) & ~absent
@@ -103,38 +109,40 @@ def _understand(table: Table, labels: Sequence[str], model: Model | None) -> Ref
         ("sigma 0", present & ~(measured.sigmas > 0)),
         ("an index that symmetry forbids", present & (measured.sigmas > 0) & absent),
     ):
-        notes += [f"Left out {left_out.sum()} reflections with {reason}"] * bool(left_out.any())
+        if left_out.any():
+            notes.append(f"Left out {left_out.sum()} reflections with {reason}")
     if not rows.any():
         raise CrystalError("no reflection has a measurement with a sigma above 0")
 
     asu, operations = gemmi.ReciprocalAsu(group), group.operations()
     indices = [asu.to_asu(h, operations)[0] for h in table.hkl[rows].tolist()]
-    hkl, place, counts = np.unique(
+    hkl, unique_row, counts = np.unique(
         np.array(indices, np.int32), axis=0, return_inverse=True, return_counts=True
     )
     if counts.max() > 2:
         raise CrystalError(
             f"reflection {hkl[counts.argmax()]} occurs {counts.max()} times: merge the data first"
         )
-    place = place.ravel()
-    notes += [f"Averaged {np.sum(counts > 1)} pairs of equivalent reflections"] * bool(
-        counts.max() > 1
-    )
-    values = np.bincount(place, measured.values[rows]) / counts
-    sigmas = np.sqrt(np.bincount(place, measured.sigmas[rows] ** 2)) / counts
+    unique_row = unique_row.ravel()
+    if counts.max() > 1:
+        notes.append(f"Averaged {np.sum(counts > 1)} pairs of equivalent reflections")
+    values = np.bincount(unique_row, measured.values[rows]) / counts
+    sigmas = np.sqrt(np.bincount(unique_row, measured.sigmas[rows] ** 2)) / counts
 
     if chosen := choose_free(table.columns, labels[2] if len(labels) > 2 else None, rows):
-        free = np.bincount(place, chosen[0][rows]) > 0
-        notes.append(f"Free set: {chosen[1]}, {chosen[0].sum()} flagged and {free.sum()} usable")
+        flagged, flag = chosen
+        free = np.bincount(unique_row, flagged[rows]) > 0
+        notes.append(f"Free set: {flag}, {flagged.sum()} flagged and {free.sum()} usable")
     else:
-        free = _seeded_free_set(len(hkl))
+        free = _random_free_set(len(hkl))
         notes.append(
             f"Free set: none found, so {free.sum()} reflections are chosen with a fixed seed"
         )
     if measured.are_intensities:
-        outline = Reflections(hkl, sigmas, sigmas, free, cell, group)
+        # Intensities may be negative, so the sigmas stand in for them while ε is looked up.
+        provisional = Reflections(hkl, sigmas, sigmas, free, cell, group)
         values, sigmas = french_wilson(
-            values, sigmas, outline._squares, outline._epsilon, outline._centric
+            values, sigmas, provisional._squares, provisional._epsilon, provisional._centric
         )
     return Reflections(hkl, values, sigmas, free, cell, group, notes)
 
@@ -142,20 +150,32 @@ def _understand(table: Table, labels: Sequence[str], model: Model | None) -> Ref
 def read_reflections(
     path: PathLike, labels: str | Sequence[str] | None = None, *, model: Model | None = None
 ) -> Reflections:
-    """Read an MTZ or structure-factor mmCIF file, gzipped or not. See :doc:`/refinement`.
+    """Read merged reflections from an MTZ or structure-factor mmCIF file, which may be gzipped.
+
+    Intensities are converted to amplitudes by the French-Wilson method, and Friedel mates are
+    averaged. Reflections that are unmeasured or systematically absent are left out. If the file has
+    no free set, a repeatable one is chosen. See :doc:`/refinement`.
 
     Args:
-        labels: The columns of the amplitudes or intensities, their sigmas and optionally the free
-            flags, such as ``"FP,SIGFP,FREE"``. By default they are found by type.
+        path: The file. Its format is recognised from its contents.
+        labels: The columns of the amplitudes or intensities, of their sigmas and optionally of the
+            free flags, as a list or as text such as ``"FP,SIGFP,FREE"``. By default they are found
+            by their types.
         model: Supplies the cell and space group if the file has none.
+
+    Returns:
+        The unique reflections, sorted by index, with a note on each choice that was made.
+
+    Raises:
+        CrystalError: The file is unreadable or unmerged, or has no usable measurements.
     """
-    names = (
-        [k.strip() for k in labels.split(",")] if isinstance(labels, str) else list(labels or ())
-    )
+    names = list(labels or ())
+    if isinstance(labels, str):
+        names = [label.strip() for label in labels.split(",")]
     if labels is not None and len(names) not in (2, 3):
         raise CrystalError(
             f"labels={labels!r} must name two or three columns: F,SIGF or F,SIGF,FREE"
         )
     table = read_table(path)
     with blaming(path):
-        return _understand(table, names, model)
+        return _from_table(table, names, model)

@@ -1,8 +1,9 @@
-"""The links of a polymer, for a monomer library that comes without any."""
+"""Built-in peptide, phosphodiester and disulfide links, for a monomer library that has none."""
 
 from collections.abc import Iterator
 
-# An atom is written as its residue, 1 or 2, and its name. Then come the target and its sigma.
+# An atom is written as its residue (1 or 2) and its name. The target and its sigma follow, in Å or
+# in degrees.
 _PEPTIDE = """
     bond 1C 2N 1.329 0.014
     angle 1CA 1C 2N 116.2 2.0
@@ -46,6 +47,7 @@ _LINKS = {
 
 
 def _loop(category: str, tags: str, rows: list[str]) -> Iterator[str]:
+    """Yield the lines of a CIF loop, unless it has no rows."""
     if rows:
         yield from ("loop_", *(f"_{category}.{tag}" for tag in tags.split()), *rows)
 
@@ -55,6 +57,7 @@ def _atom_tags(count: int) -> str:
 
 
 def _block(name: str, table: str) -> Iterator[str]:
+    """Yield the lines of one link's CIF block, from one of the tables above."""
     rows: dict[str, list[str]] = {"bond": [], "angle": [], "omega": [], "plane": []}
     for number, (kind, *words) in enumerate(map(str.split, table.strip().splitlines())):
         atoms = [f'{word[0]} "{word[1:]}"' for word in words if word[1:2].isalpha()]
@@ -72,7 +75,7 @@ def _block(name: str, table: str) -> Iterator[str]:
 
 
 def standard_links() -> str:
-    """Peptide, phosphodiester and disulfide links, as the text of a dictionary."""
+    """Return the built-in links as the text of a CIF dictionary."""
     tags = "id name mod_id_1 mod_id_2 comp_id_1 group_comp_1 comp_id_2 group_comp_2"
     index = [f"{name} {name} . . {sides}" for name, (sides, _) in _LINKS.items()]
     lines = ["data_link_list", *_loop("chem_link", tags, index)]

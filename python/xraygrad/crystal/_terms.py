@@ -1,4 +1,4 @@
-"""Turning gemmi's list of restraints into each operator's arguments."""
+"""Converts gemmi's list of restraints into the arguments of the restraint operators."""
 
 import itertools
 import math
@@ -13,8 +13,9 @@ import numpy.typing as npt
 from xraygrad.crystal._files import CrystalError
 from xraygrad.crystal._model import Model
 
-#: In Å³. Dictionaries give a centre's hand, but no sigma for its volume.
+#: In Å³. Dictionaries give a chiral centre's hand, but no sigma for its volume.
 _CHIRAL_SIGMA = 0.2
+#: Each operator's parameters and their dtypes.
 _COLUMNS: dict[str, dict[str, type]] = {
     "bond_nll": {"references": float, "sigmas": float},
     "angle_nll": {"references_deg": float, "sigmas_deg": float},
@@ -26,11 +27,17 @@ _COLUMNS: dict[str, dict[str, type]] = {
 
 
 class Term(NamedTuple):
-    """One operator's arguments, on the host. See :doc:`/restraints`."""
+    """The arguments of one restraint operator, as NumPy arrays. See :doc:`/restraints`.
 
-    #: The atoms of each restraint.
+    Pass ``indices`` to :class:`xraygrad.Topology`, and each of ``parameters`` to the operator as a
+    Warp array, under its name.
+    """
+
+    #: Each restraint's atoms, numbered from 0 in the model's order: integers, (restraints, atoms).
+    #: For ``plane_nll`` it is a list of tuples, which may differ in length.
     indices: Any
-    #: The operator's other arrays, by name.
+    #: The operator's other arrays by name, each with one entry for each restraint. Lengths are in
+    #: Å, and names that end in ``_deg`` are in degrees.
     parameters: dict[str, npt.NDArray[Any]]
 
 
@@ -38,8 +45,8 @@ def _atoms(restraint: Any) -> tuple[int, ...]:
     return tuple(atom.serial - 1 for atom in restraint.atoms)
 
 
-class _Table:
-    """Restraints by operator and atoms. Of two on the same atoms, the first stays."""
+class _RestraintTable:
+    """Collects restraints by operator and atoms. Of two on the same atoms, the first is kept."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -49,7 +56,8 @@ class _Table:
     def add(self, name: str, atoms: tuple[int, ...], *values: float) -> None:
         if not all(map(math.isfinite, values)):
             where = ", ".join(map(self._model.label, atoms))
-            raise CrystalError(f"the dictionary gives no {name[:-4]} target or sigma for {where}")
+            kind = name.removesuffix("_nll")
+            raise CrystalError(f"the dictionary gives no {kind} target or sigma for {where}")
         if name == "bond_nll" and atoms[1] not in self.neighbours[atoms[0]]:
             self.neighbours[atoms[0]].append(atoms[1])
             self.neighbours[atoms[1]].append(atoms[0])
@@ -63,42 +71,44 @@ class _Table:
             parameters: dict[str, npt.NDArray[Any]] = {
                 k: c.astype(kind) for (k, kind), c in zip(columns.items(), values.T, strict=True)
             }
-            arity = {"bond_nll": 2, "angle_nll": 3}.get(name, 4)
-            indices = (
-                list(rows) if name == "plane_nll" else np.array(list(rows), int).reshape(-1, arity)
-            )
+            indices: Any = list(rows)
+            if name != "plane_nll":
+                arity = {"bond_nll": 2, "angle_nll": 3}.get(name, 4)
+                indices = np.array(indices, int).reshape(-1, arity)
             terms[name] = Term(indices, parameters)
         return terms
 
     def in_small_ring(self, b: int, c: int) -> bool:
-        """Whether a bond is in a ring of five atoms or fewer, where nothing can be staggered."""
-        front = set(self.neighbours[b]) - {c}
+        """Return whether the bond between atoms b and c lies in a ring of five atoms or fewer."""
+        reached = set(self.neighbours[b]) - {c}
         for _ in range(2):
-            front |= {k for atom in front for k in self.neighbours[atom]} - {b, c}
-        return any(c in self.neighbours[atom] for atom in front)
+            reached |= {k for atom in reached for k in self.neighbours[atom]} - {b, c}
+        return any(c in self.neighbours[atom] for atom in reached)
 
 
-def _add_torsions(table: _Table, torsions: Iterable[Any]) -> None:
+def _add_torsions(table: _RestraintTable, torsions: Iterable[Any]) -> None:
+    """Add ω and the other torsions, except φ, ψ and those that a small ring keeps from turning."""
     for torsion in torsions:
         atoms, rule = _atoms(torsion), torsion.restr
+        is_restrained = rule.label not in ("phi", "psi") and rule.esd > 0
         if rule.label == "omega":
-            table.add("omega_nll", atoms, rule.esd, table.in_small_ring(*atoms[2:]))
-        elif (
-            rule.label not in ("phi", "psi")
-            and rule.esd > 0
-            and not table.in_small_ring(*atoms[1:3])
-        ):
+            is_proline = table.in_small_ring(*atoms[2:])  # the N-CA bond
+            table.add("omega_nll", atoms, rule.esd, is_proline)
+        elif is_restrained and not table.in_small_ring(*atoms[1:3]):
             table.add("torsion_nll", atoms, rule.value, rule.esd, rule.period)
 
 
-def _together(model: Model, *atoms: int) -> bool:
+def _same_conformation(model: Model, *atoms: int) -> bool:
     """Whether atoms belong to one conformation."""
     return len(set(model._altlocs[list(atoms)].tolist()) - {0}) <= 1
 
 
-def _adopt(table: _Table, model: Model, atom: int, kin: list[int]) -> None:
+def _restrain_undefined(
+    table: _RestraintTable, model: Model, atom: int, residue: list[int]
+) -> None:
     """Restrain a hydrogen or a terminal oxygen that the dictionary does not name."""
-    xyz, names = model.xyz, {k: model._atoms[k].name for k in kin if _together(model, k, atom)}
+    xyz = model.xyz
+    names = {k: model._atoms[k].name for k in residue if _same_conformation(model, k, atom)}
     by_name = {name: k for k, name in names.items()}
     if model._atoms[atom].name == "OXT" and {"CA", "C", "O"} <= by_name.keys():
         alpha, carbon, oxygen = (by_name[name] for name in ("CA", "C", "O"))
@@ -114,15 +124,15 @@ def _adopt(table: _Table, model: Model, atom: int, kin: list[int]) -> None:
             f"{model.label(atom)}: rename it, or pass one that has it in ligands (--ligand)"
         )
     parent = min(heavy, key=lambda k: math.dist(xyz[k], xyz[atom]))
-    for other in (k for k in table.neighbours[parent] if _together(model, k, atom)):
+    for other in (k for k in table.neighbours[parent] if _same_conformation(model, k, atom)):
         angle = gemmi.calculate_angle(*(model._atoms[k].pos for k in (other, parent, atom)))
         table.add("angle_nll", (other, parent, atom), math.degrees(angle), 3.0)
     table.add("bond_nll", (parent, atom), math.dist(xyz[parent], xyz[atom]), 0.02)
 
 
 def list_terms(topology: Any, model: Model) -> tuple[dict[str, Term], list[str]]:
-    """Every restraint but repulsion, by its operator's name, and notes on them."""
-    table = _Table(model)
+    """Return every restraint but repulsion, by its operator's name, and notes for the user."""
+    table = _RestraintTable(model)
     for bond in topology.bonds:
         table.add("bond_nll", _atoms(bond), bond.restr.value, bond.restr.esd or 0.02)
     for angle in topology.angles:
@@ -137,21 +147,22 @@ def list_terms(topology: Any, model: Model) -> tuple[dict[str, Term], list[str]]
             table.add("chiral_nll", _atoms(centre), signed, _CHIRAL_SIGMA, either)
     _add_torsions(table, topology.torsions)
 
-    adopted = []
+    undefined = []
     for info in itertools.chain.from_iterable(chain.res_infos for chain in topology.chain_infos):
-        kin = [atom.serial - 1 for atom in info.res]
+        residue = [atom.serial - 1 for atom in info.res]
         for atom in info.res:
             index = atom.serial - 1
-            if not _defined(info, atom, model.label(index)) and not table.neighbours[index]:
-                _adopt(table, model, index, kin)
-                adopted.append(index)
-    if hydrogens := [k for k in adopted if model._hydrogen[k]]:
+            if not _is_defined(info, atom, model.label(index)) and not table.neighbours[index]:
+                _restrain_undefined(table, model, index, residue)
+                undefined.append(index)
+    if hydrogens := [k for k in undefined if model._hydrogen[k]]:
         note = "Hydrogens that the dictionary does not name keep their input geometry"
         return table.terms(), [f"{note}: {len(hydrogens)}, the first {model.label(hydrogens[0])}"]
     return table.terms(), []
 
 
-def _defined(info: Any, atom: gemmi.Atom, label: str) -> bool:
+def _is_defined(info: Any, atom: gemmi.Atom, label: str) -> bool:
+    """Return whether the dictionary has an atom of this name. Refuse one of another element."""
     known = info.get_final_chemcomp(atom.altloc).find_atom(atom.name)
     if known is not None and known.el != atom.element and len(info.res) > 1:
         raise CrystalError(
