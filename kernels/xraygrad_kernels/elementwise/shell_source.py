@@ -77,7 +77,7 @@ class ShellSource:
         """
         vector, real = wp.types.vector, self.program.real
         fields: dict[str, Any] = {"column": wp.int64, "offender": wp.uint64}
-        # Indices are capped at the size, so that a step beyond it still fits in 32 bits.
+        # Indices are capped at the size, so that one stride beyond it still fits in 32 bits.
         fields |= dict.fromkeys(
             ("segment", "row", "stop", "index", "stride", "vector_stop"), wp.uint32
         )

@@ -35,9 +35,9 @@ def _less_likely_class(input: Real, target: Real, eps: Real) -> tuple[Real, Real
     one = type(input)(1)
     low = input < type(input)(0.5)
     lesser = at_least(wp.where(low, input, one - input), eps)
-    lesser_target = wp.where(low, target, one - target)
-    greater_target = wp.where(low, one - target, target)
-    return lesser, lesser_target, greater_target, wp.where(low, one, -one)
+    t_lesser = wp.where(low, target, one - target)
+    t_greater = wp.where(low, one - target, target)
+    return lesser, t_lesser, t_greater, wp.where(low, one, -one)
 
 
 @wp.func
@@ -48,8 +48,8 @@ def bce(input: Real, target: Real, eps: Real) -> Real:
 
 @wp.func
 def bce_derivatives(input: Real, target: Real, eps: Real) -> Real:
-    lesser, lesser_target, _greater_target, sign = _less_likely_class(input, target, eps)
-    d_input = divide(lesser - lesser_target, lesser * (type(input)(1) - lesser))
+    lesser, t_lesser, _t_greater, sign = _less_likely_class(input, target, eps)
+    d_input = divide(lesser - t_lesser, lesser * (type(input)(1) - lesser))
     return wp.vector(sign * d_input, sign * (log1p_small(-lesser) - log_far(lesser)))
 
 

@@ -48,7 +48,7 @@ Marching: Any = arguments(
     unit=wp.float64,  # the length of a voxel's longest side
     parts=wp.int32,  # the number of threads that share a ray, taking its planes in turn
     tall=wp.int32,  # the rows in a block's tile of pixels
-    wide=wp.int32,  # the columns in it
+    wide=wp.int32,  # the columns in that tile
     groups=wp.int32,  # the number of blocks that share a view's tiles, in the geometry's VJP
     flag=wp.int32,
 )

@@ -1,4 +1,4 @@
-"""Polychromatic transmission: the sum over energies of w·e^-x, where x = Σ over materials μ·path.
+"""Polychromatic transmission: the sum over energies of w·e^-x, with x the sum of μ·path.
 
 Each term is computed as (w·h)·h with h = e^(-x/2), so that it is right wherever it can be stored.
 If the result is ``logged`` (minus the logarithm of the sum), log2 h is first lowered by the pixel's
@@ -166,9 +166,8 @@ def pixels_kernel(
                 put_total(totals, lane, get_total(totals, lane) + Total(get_sum(run, lane)))
         for lane in range(count):
             if lane * stride < a.pixels - first:
-                finish(
-                    a, first + lane * stride, get_level(levels, lane)[0], get_total(totals, lane)
-                )
+                level = get_level(levels, lane)[0]
+                finish(a, first + lane * stride, level, get_total(totals, lane))
 
     return spectral
 
