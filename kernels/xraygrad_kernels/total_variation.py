@@ -20,11 +20,13 @@ from xraygrad_kernels.runtime.status import GRADIENT_FLAG, VALUE_FLAG, halted, r
 
 # volume, out_grad_volume: float32, (nz, ny, nx).
 # out, seed: float32 or float64, (1,). The value and the smoothing are in the volume's unit.
+# smoothing_array: float32, (1,), or 0 if the field smoothing holds the number.
 # partials: float64, (blocks,).
 _Arguments: Any = arguments(
     **dict.fromkeys(("volume", "out", "seed", "out_grad_volume", "partials"), wp.uint64),
     **dict.fromkeys(("nz", "ny", "nx"), wp.int32),
     smoothing=wp.float32,
+    smoothing_array=wp.uint64,
 )
 
 
@@ -37,14 +39,14 @@ def _voxel(a: _Arguments, z: int, y: int, x: int) -> float:
 
 # region book:variation
 @wp.func
-def variation(a: _Arguments, z: int, y: int, x: int) -> tuple[float, wp.vec3]:
+def variation(a: _Arguments, smoothing: float, z: int, y: int, x: int) -> tuple[float, wp.vec3]:
     """Return one voxel's term, and its derivatives with respect to the three differences."""
     ahead = wp.vec3(_voxel(a, z + 1, y, x), _voxel(a, z, y + 1, x), _voxel(a, z, y, x + 1))
     differences = ahead - wp.vec3(_voxel(a, z, y, x))
     # Scaling by 2^-k keeps the squares from overflowing or underflowing.
-    k = exponent(wp.max(wp.max(wp.abs(differences)), a.smoothing))
+    k = exponent(wp.max(wp.max(wp.abs(differences)), smoothing))
     g = differences * pow2(-k, 1.0)
-    s = a.smoothing * pow2(-k, 1.0)
+    s = smoothing * pow2(-k, 1.0)
     root = wp.sqrt(wp.dot(g, g) + s * s)
     if root == 0.0:
         return 0.0, wp.vec3()
@@ -75,24 +77,27 @@ def total_variation_kernel(
         seed = float(1.0)
         if wp.static(has_seed):
             seed = float(load_seed(a.seed, wp.int64(0)))
+        smoothing = a.smoothing
+        if a.smoothing_array != wp.uint64(0):
+            smoothing = load_float32(a.smoothing_array, wp.int64(0))
         total = wp.float64(0)
         flags = int(0)
         while index < stop:
             x = int(index) % a.nx
             y = int(index) // a.nx % a.ny
             z = int(index) // a.nx // a.ny
-            value, derivatives = variation(a, z, y, x)
+            value, derivatives = variation(a, smoothing, z, y, x)
             total += wp.float64(value)
             if wp.static(gradient):
                 grad = -(derivatives[0] + derivatives[1] + derivatives[2])
                 if z > 0:
-                    value, derivatives = variation(a, z - 1, y, x)
+                    value, derivatives = variation(a, smoothing, z - 1, y, x)
                     grad += derivatives[0]
                 if y > 0:
-                    value, derivatives = variation(a, z, y - 1, x)
+                    value, derivatives = variation(a, smoothing, z, y - 1, x)
                     grad += derivatives[1]
                 if x > 0:
-                    value, derivatives = variation(a, z, y, x - 1)
+                    value, derivatives = variation(a, smoothing, z, y, x - 1)
                     grad += derivatives[2]
                 finite = store_gradient(a.out_grad_volume, index, seed * grad)
                 flags |= wp.where(finite, 0, GRADIENT_FLAG)

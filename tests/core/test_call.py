@@ -14,7 +14,7 @@ import warp as wp
 
 import xraygrad as xg
 from arrays import bits, poisoned, put
-from xraygrad_kernels.elementwise.shell import elementwise_kernel
+from xraygrad_kernels.elementwise.loop import elementwise_kernel
 
 
 def overflow(**options):

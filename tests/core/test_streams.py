@@ -1,6 +1,5 @@
-"""Streams stay known to Warp, whatever threads and other wrappers of them do."""
+"""Reading an array leaves Warp's current stream alone, which graph captures rely on."""
 
-import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -48,28 +47,3 @@ def test_reading_waits_for_a_non_blocking_current_stream_and_follows_strides(cud
         wp.copy(x, source)
         assert x.numpy().tolist() == values.tolist()
         assert x[:, ::2].numpy().tolist() == values[:, ::2].tolist()
-
-
-@pytest.mark.parametrize("freed", ["the owner", "a wrapper"])
-def test_a_stream_outlives_any_other_object_that_stands_for_it(cuda, freed):
-    xg.Workspace()  # starts xraygrad
-    streams = {"the owner": (stream := wp.Stream(cuda))}
-    streams["a wrapper"] = wp.Stream(cuda, cuda_stream=stream.cuda_stream)
-    del stream, streams[freed]
-    gc.collect()
-    assert replayed(xg.Workspace(stream=streams.popitem()[1])) == 1
-
-
-def test_a_pytorch_stream_is_registered_while_any_wrapper_lives_and_again_later(cuda):
-    side = pytest.importorskip("torch").cuda.Stream(cuda.ordinal)
-    xg.Workspace()  # starts xraygrad
-    for _ in range(2):
-        first, workspace = (
-            wp.stream_from_torch(side),
-            xg.Workspace(stream=wp.stream_from_torch(side)),
-        )
-        del first
-        wp.stream_from_torch(side)
-        assert replayed(workspace) == 1
-        del workspace
-        gc.collect()

@@ -14,7 +14,7 @@ from restraint_oracles import ARITY, parameters
 from xraygrad._core.elementwise import grid as _grid
 from xraygrad._ops.projection.slice_projector import tiling_for
 from xraygrad_kernels.diffraction import structure_factors
-from xraygrad_kernels.elementwise.shell import elementwise_kernel
+from xraygrad_kernels.elementwise.loop import elementwise_kernel
 from xraygrad_kernels.losses import median
 from xraygrad_kernels.projection import (
     geometry_gradients,

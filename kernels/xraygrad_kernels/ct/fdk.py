@@ -9,7 +9,7 @@ from typing import Any
 
 import warp as wp
 
-from xraygrad_kernels.projection.placement import centred
+from xraygrad_kernels.math.grid import centred
 from xraygrad_kernels.runtime.build import Kernel, arguments, kernel
 from xraygrad_kernels.runtime.memory import block_loader, loader, storer
 

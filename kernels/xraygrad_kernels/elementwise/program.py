@@ -34,7 +34,7 @@ class Operand(NamedTuple):
     #: The values that an input may hold. Only a domain check tests them.
     domain: Domain | None = None
     #: This input is a mask: where it is 0, every output is exactly 0 and no domain is checked.
-    gate: bool = False
+    is_mask: bool = False
     #: This scalar, read or summed, is divided by the number of elements that a mean counts.
     averaged: bool = False
     #: This output adds to what its array holds.
@@ -76,7 +76,7 @@ class Program(NamedTuple):
         """The number of adjacent elements in a work item. On CUDA, 16 bytes of the first input."""
         return 16 // wp.types.type_size_in_bytes(self.inputs[0].dtype) if self.cuda else CPU_WIDTH
 
-    def sums(self, role: Role) -> list[Operand]:
+    def outputs_with(self, role: Role) -> list[Operand]:
         """Return the outputs that have the given role."""
         return [output for output in self.outputs if output.role is role]
 

@@ -45,7 +45,7 @@ def sweep(q: Real, v: Real, a: Real, b: Real, amount: Real, scale: Real) -> Real
 
 #: Sums for the line search's Wolfe conditions (the directional derivatives old_g·s and g·s), and
 #: for the stopping tests (the squared norms of the free gradient, of s and of x).
-MEASURES = ("old_slope", "slope", "gradient_square", "step_square", "x_square")
+MEASURES = ("old_slope", "slope", "gradient_square", "s_square", "x_square")
 MOVE = Formula("lbfgs_move", move, ("origin", "direction", "length", "lower", "upper"), ("x",))
 MEASURE = Formula(
     "lbfgs_measure",

@@ -122,8 +122,10 @@ def ray_gradients_kernel(planar: bool) -> Kernel:
         group = block % a.groups
         warps = block_size() // warp_size()
         warp = group * warps + item % block_size() // warp_size()
-        across = (a.columns + a.wide - 1) // a.wide
-        for tile in range(group, across * ((a.rows + a.tall - 1) // a.tall), a.groups):
+        across = (a.columns + a.tile_width - 1) // a.tile_width
+        for tile in range(
+            group, across * ((a.rows + a.tile_height - 1) // a.tile_height), a.groups
+        ):
             pixel = thread_pixel(a, view, tile // across, tile % across, item % block_size())
             grad_d = wp.vec3()
             grad_n = wp.vec3()

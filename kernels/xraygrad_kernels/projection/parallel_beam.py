@@ -19,8 +19,8 @@ import warp as wp
 
 from xraygrad_kernels.math.bits import fma, hat, quotient
 from xraygrad_kernels.projection.stacks import (
-    PLAIN_FIELDS,
     RUN,
+    UNSTACKED_FIELDS,
     Stacking,
     load_view,
     stack_functions,
@@ -44,7 +44,7 @@ class Tiling(NamedTuple):
 
 
 _Arguments: Any = arguments(
-    **PLAIN_FIELDS,  # the output: float32, (views, slices, columns) or (slices, ny, nx)
+    **UNSTACKED_FIELDS,  # the output: float32, (views, slices, columns) or (slices, ny, nx)
     flag=wp.int32,  # raised if an output is not finite
     stacked=wp.uint64,  # the input: float32, (chunks, height, width, depth)
     in_lines=wp.int32,  # the input's size without its border

@@ -52,8 +52,8 @@ _Arguments: Any = arguments(
     unit=wp.float64,  # the length of a voxel's longest side
     height=wp.int32,  # the rows, and both borders unless the rays are planar
     lanes=wp.int32,  # the number of a block's threads along z
-    tall=wp.int32,  # along y
-    wide=wp.int32,  # along x
+    tile_height=wp.int32,  # along y
+    tile_width=wp.int32,  # along x
     flag=wp.int32,
 )
 
@@ -107,12 +107,12 @@ def rows_innermost_kernel() -> Kernel:
 @wp.func
 def _first_voxel(a: _Arguments, item: int, per_thread: int) -> wp.vec3i:
     """Return the (x, y, z) of a thread's first voxel. Its others lie ``lanes`` slices apart."""
-    across = (a.nx + a.wide - 1) // a.wide
-    down = (a.ny + a.tall - 1) // a.tall
+    across = (a.nx + a.tile_width - 1) // a.tile_width
+    down = (a.ny + a.tile_height - 1) // a.tile_height
     tile = item // block_size()
     within = item % block_size() // a.lanes
-    x = tile % across * a.wide + within % a.wide
-    y = tile // across % down * a.tall + within // a.wide
+    x = tile % across * a.tile_width + within % a.tile_width
+    y = tile // across % down * a.tile_height + within // a.tile_width
     return wp.vec3i(x, y, tile // across // down * a.lanes * per_thread + item % a.lanes)
 
 

@@ -47,8 +47,8 @@ Marching: Any = arguments(
     **dict.fromkeys(("dx", "dy", "dz"), wp.float32),  # a voxel's sides, divided by the unit
     unit=wp.float64,  # the length of a voxel's longest side
     parts=wp.int32,  # the number of threads that share a ray, taking its planes in turn
-    tall=wp.int32,  # the rows in a block's tile of pixels
-    wide=wp.int32,  # the columns in that tile
+    tile_height=wp.int32,  # the rows in a block's tile of pixels
+    tile_width=wp.int32,  # the columns in that tile
     groups=wp.int32,  # the number of blocks that share a view's tiles, in the geometry's VJP
     flag=wp.int32,
 )
@@ -88,11 +88,15 @@ def thread_pixel(a: Marching, view: int, tile_row: int, tile_column: int, thread
 
     The threads are arranged so that neighbours read neighbouring voxels.
     """
-    rays = a.tall * a.wide
+    rays = a.tile_height * a.tile_width
     along_ray = a.x_stride == 1 and driving_axis(view_row(a.table, view, DIRECTION)) == 0
     ray = wp.where(along_ray, thread // a.parts, thread % rays)
     part = wp.where(along_ray, thread % a.parts, thread // rays)
-    return wp.vec3i(tile_row * a.tall + ray % a.tall, tile_column * a.wide + ray // a.tall, part)
+    return wp.vec3i(
+        tile_row * a.tile_height + ray % a.tile_height,
+        tile_column * a.tile_width + ray // a.tile_height,
+        part,
+    )
 
 
 class Marcher(NamedTuple):
@@ -241,7 +245,7 @@ def project_kernel(planar: bool, accumulate: bool) -> Kernel:
     def march(a: Marching) -> None:
         item = a.first + wp.tid()
         tile = item // block_size()
-        tiles_across = (a.columns + a.wide - 1) // a.wide
+        tiles_across = (a.columns + a.tile_width - 1) // a.tile_width
         # On CUDA a band of rows goes through every view while its slices are in the cache.
         band = tile // tiles_across
         view = wp.where(on_cuda(), band % a.views, band // a.rows)

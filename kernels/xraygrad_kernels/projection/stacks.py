@@ -87,8 +87,8 @@ def stack_functions(stacking: Stacking) -> StackFunctions:
 
 
 #: The fields that say where element (slice, line, cell) of an unstacked float32 array lies.
-PLAIN_FIELDS = {
-    "plain": wp.uint64,
+UNSTACKED_FIELDS = {
+    "unstacked": wp.uint64,
     "slices": wp.int32,
     "lines": wp.int32,
     "cells": wp.int32,
@@ -111,7 +111,7 @@ def unstacker(stacking: Stacking, Arguments: Any, accumulate: bool) -> Any:
             z = (chunk * lanes + lane) * per_thread + k
             if z < a.slices:
                 at = wp.int64(z) * a.slice_stride + wp.int64(line) * a.line_stride + wp.int64(cell)
-                flags |= wp.where(store(a.plain, at, total[k]), 0, a.flag)
+                flags |= wp.where(store(a.unstacked, at, total[k]), 0, a.flag)
         raise_flags(a.status, flags)
 
     return unstack
@@ -126,7 +126,7 @@ def stack_kernel(stacking: Stacking) -> Kernel:
     Stack, _, origin, _ = stack_functions(stacking)
     per_thread, lanes = stacking
     Arguments: Any = arguments(
-        **PLAIN_FIELDS, stacked=wp.uint64, height=wp.int32, width=wp.int32, table=wp.uint64
+        **UNSTACKED_FIELDS, stacked=wp.uint64, height=wp.int32, width=wp.int32, table=wp.uint64
     )
 
     @wp.func_native(f"""
@@ -156,7 +156,9 @@ def stack_kernel(stacking: Stacking) -> Kernel:
             for k in range(wp.static(per_thread)):
                 z = (chunk * lanes + lane) * per_thread + k
                 if z < a.slices:
-                    values[k] = scale * load_float32(a.plain, start + wp.int64(z) * a.slice_stride)
+                    values[k] = scale * load_float32(
+                        a.unstacked, start + wp.int64(z) * a.slice_stride
+                    )
         store(origin(a.stacked, wp.int64(chunk), wp.int64(area), lane), place, values)
 
     return stack

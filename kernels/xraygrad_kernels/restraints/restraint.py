@@ -1,9 +1,8 @@
 """The two kernels that every restraint shares: one over the restraints, and one over the atoms.
 
 A *row* of a topology lists the atoms of one restraint, and a *member* is one atom's place in one
-row. The first kernel evaluates each row, and leaves each member's gradient in ``forces``. (These
-are gradients, so physical forces have the opposite sign.) The second kernel adds up each atom's
-members in a fixed order, so there are no atomics.
+row. The first kernel evaluates each row, and leaves each member's gradient in scratch. The second
+adds up each atom's members in a fixed order, so there are no atomics.
 
 A restraint on a fixed number of atoms is a ``wp.func`` of a matrix that has one atom's position in
 each row, and of its parameters. It returns its value, and its gradient as a matrix of that shape. A
@@ -12,8 +11,8 @@ gradients and returns the value.
 
 The int32 array ``indices`` holds the topology in compressed sparse row (CSR) form, both ways. It
 starts with each member's atom, and then has the members sorted by atom. The argument blocks give
-the offsets of its other sections: ``atom_starts`` points into the sorted members, ``crowds`` lists
-the atoms that have very many members, and ``row_starts`` points to each row's first member.
+the offsets of its other sections: ``atom_starts`` points into the sorted members, ``crowded_atoms``
+lists the atoms that have very many members, and ``row_starts`` points to each row's first member.
 """
 
 import math
@@ -28,7 +27,7 @@ from xraygrad_kernels.runtime.reduction import block_size, block_sum, grid_sum, 
 from xraygrad_kernels.runtime.status import GRADIENT_FLAG, VALUE_FLAG, halted, raise_flags
 
 #: On CUDA, an atom with more members than this is *crowded*, and gets a whole block of threads.
-CROWDED_MEMBERS = 128
+MAX_MEMBERS_PER_THREAD = 128
 
 
 @wp.struct
@@ -37,7 +36,7 @@ class Group:
 
     xyz: wp.uint64  # real, (atoms, 3), in Å
     atoms: wp.uint64  # int32, (members,)
-    forces: wp.uint64  # real, (members, 3), or 0 if no gradient is wanted
+    member_gradients: wp.uint64  # real, (members, 3), or 0 if no gradient is wanted
     start: int
     stop: int
 
@@ -59,7 +58,7 @@ class Binding(NamedTuple):
     seed: DType | None
     gradient: bool
     #: Whether each row's last atom is first moved by that row's 3 × 4 transform.
-    moved: bool
+    transformed: bool
 
 
 @cache
@@ -80,7 +79,9 @@ def gradient_storer(real: DType) -> Any:
     """Make ``store_gradient(group, member, gradient)``."""
     Vector = wp.types.vector(3, real)
 
-    @wp.func_native(f"if (group.forces) (({ctype(Vector)}*)group.forces)[member] = gradient;")
+    @wp.func_native(
+        f"if (group.member_gradients) (({ctype(Vector)}*)group.member_gradients)[member] = gradient;"
+    )
     def store_gradient(group: Group, member: int, gradient: Vector) -> None: ...
 
     return store_gradient
@@ -110,9 +111,9 @@ def _row_access(arity: int, real: DType) -> tuple[Any, Any]:
         {aligned("Row", scalar, 3 * arity, size)}
         Row kept;
         for (int k = 0; k < {3 * arity}; ++k) kept.c[k] = gradient.data[k / 3][k % 3];
-        ((Row*)forces)[row] = kept;
+        ((Row*)member_gradients)[row] = kept;
     """)
-    def store_row(forces: wp.uint64, row: int, gradient: Matrix) -> None: ...
+    def store_row(member_gradients: wp.uint64, row: int, gradient: Matrix) -> None: ...
 
     return load_row, store_row
 
@@ -120,7 +121,7 @@ def _row_access(arity: int, real: DType) -> tuple[Any, Any]:
 def _evaluator(binding: Binding, Arguments: Any) -> Any:
     """Make ``evaluate(a, row, seed)``, which returns a row's value and stores its gradients."""
     function, arity, real = binding.function, binding.arity, binding.real
-    count, wanted, moved = len(binding.parameters), binding.gradient, binding.moved
+    count, wanted, transformed = len(binding.parameters), binding.gradient, binding.transformed
     Parameters = wp.types.vector(max(count, 1), real)
     Rotation = wp.types.matrix((3, 3), real)
     loads = (
@@ -139,7 +140,7 @@ def _evaluator(binding: Binding, Arguments: Any) -> Any:
             at = wp.int64(a.row_starts + row)
             start = load_int32(a.indices, at)
             group = Group(
-                a.xyz, a.indices, a.forces, start, load_int32(a.indices, at + wp.int64(1))
+                a.xyz, a.indices, a.member_gradients, start, load_int32(a.indices, at + wp.int64(1))
             )
             return function(group, seed, *parameters(a, row))
 
@@ -151,7 +152,7 @@ def _evaluator(binding: Binding, Arguments: Any) -> Any:
     @wp.func(inline=True)
     def evaluate(a: Arguments, row: int, seed: real) -> real:
         x = load_row(a.xyz, a.indices, row)
-        if wp.static(moved):
+        if wp.static(transformed):
             transform = load_transform(a.transforms, row)
             rotation = Rotation(transform[:, :3])
             x[arity - 1] = rotation * x[arity - 1] + transform[:, 3]
@@ -159,10 +160,10 @@ def _evaluator(binding: Binding, Arguments: Any) -> Any:
             value, gradient = function(x)
         else:
             value, gradient = function(x, *parameters(a, row))
-        if wp.static(moved):
+        if wp.static(transformed):
             gradient[arity - 1] = gradient[arity - 1] * rotation
         if wp.static(wanted):
-            store_row(a.forces, row, gradient * seed)
+            store_row(a.member_gradients, row, gradient * seed)
         return value
 
     return evaluate
@@ -176,10 +177,10 @@ def rows_kernel(binding: Binding) -> Kernel:
     # xyz: real, (atoms, 3), in Å.
     # transforms: real, (rows, 3, 4), Cartesian symmetry operations with translations in Å.
     # out, seed: (1,) if the rows are summed, and otherwise (rows,).
-    # forces: real, (members, 3), per Å.
+    # member_gradients: real, (members, 3), per Å.
     # partials: float64, (blocks,).
     # Each parameter is a number, or an array of shape (rows,). A mean divides by the divisor.
-    addresses = ("xyz", "indices", "transforms", "out", "seed", "forces", "partials")
+    addresses = ("xyz", "indices", "transforms", "out", "seed", "member_gradients", "partials")
     Arguments: Any = arguments(
         **dict.fromkeys(addresses, wp.uint64),
         **{name: wp.uint64 if dtype else wp.float64 for name, dtype in binding.parameters},
@@ -229,12 +230,12 @@ def atoms_kernel(real: DType, accumulate: bool, crowded: bool) -> Kernel:
     load_gradient = block_loader(wp.types.vector(3, real))
     store = storer(real, wp.float64, accumulate)
     Arguments: Any = arguments(
-        # forces: real, (members, 3). out_grad_xyz: real, (atoms, 3). Both are per Å.
-        **dict.fromkeys(("indices", "forces", "out_grad_xyz"), wp.uint64),
-        **dict.fromkeys(("atom_starts", "crowds"), wp.int32),
+        # member_gradients: real, (members, 3). out_grad_xyz: real, (atoms, 3). Both are per Å.
+        **dict.fromkeys(("indices", "member_gradients", "out_grad_xyz"), wp.uint64),
+        **dict.fromkeys(("atom_starts", "crowded_atoms"), wp.int32),
     )
 
-    @wp.func_native(per_backend(f"return members > {CROWDED_MEMBERS};", "return false;"))
+    @wp.func_native(per_backend(f"return members > {MAX_MEMBERS_PER_THREAD};", "return false;"))
     def is_crowded(members: int) -> bool: ...
 
     # region book:gather
@@ -246,14 +247,14 @@ def atoms_kernel(real: DType, accumulate: bool, crowded: bool) -> Kernel:
         threads = wp.where(crowded, block_size(), 1)
         atom = item
         if wp.static(crowded):
-            atom = load_int32(a.indices, wp.int64(a.crowds + item // threads))
+            atom = load_int32(a.indices, wp.int64(a.crowded_atoms + item // threads))
         start = load_int32(a.indices, wp.int64(a.atom_starts + atom))
         stop = load_int32(a.indices, wp.int64(a.atom_starts + atom + 1))
         if is_crowded(stop - start) != crowded:
             return
         total = wp.vec3d()
         for k in range(start + item % threads, stop, threads):
-            total += wp.vec3d(load_gradient(a.forces, load_int32(a.indices, wp.int64(k))))
+            total += wp.vec3d(load_gradient(a.member_gradients, load_int32(a.indices, wp.int64(k))))
         for axis in range(3):
             component = total[axis]
             if wp.static(crowded):

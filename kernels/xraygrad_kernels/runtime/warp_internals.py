@@ -4,9 +4,7 @@ No other module touches such a part. When Warp's minor version is raised in ``py
 this is the one file to check against its source.
 """
 
-import gc
 import json
-import weakref
 from collections.abc import Sequence
 from functools import cache, wraps
 from pathlib import Path
@@ -160,46 +158,15 @@ def _read_without_switching_streams() -> None:
         host = wp.empty_like(array, device="cpu", requires_grad=False, pinned=False)
         null_stream = array.device.null_stream
         null_stream.wait_stream(array.device.stream)
-        wp.copy(host, array, stream=null_stream)  # a copy to pageable memory waits until it is done
+        wp.copy(host, array, stream=null_stream)  # A copy to pageable memory waits for its end.
         return to_numpy(host, **options)
 
     wp.array.numpy = numpy
 
 
-def _share_stream_registrations() -> None:
-    """Have all ``wp.Stream`` objects of one CUDA stream share the first one's registration.
-
-    Warp does not count them, so freeing any one unregisters the stream for all. Captures on it
-    then fail, and ``ScopedStream`` no longer waits for it. Here, a later object keeps the first
-    alive, and only the first unregisters.
-    """
-    initialise = wp.Stream.__init__
-    finalise: Any = wp.Stream.__del__
-    existing = [s for s in gc.get_objects() if type(s) is wp.Stream and s.cuda_stream]
-    existing.sort(key=lambda stream: stream.owner)  # an owner comes last, and so takes the entry
-    firsts = weakref.WeakValueDictionary({stream.cuda_stream: stream for stream in existing})
-
-    @wraps(initialise)
-    def join(stream: wp.Stream, device: Any = None, *rest: Any, **named: Any) -> None:
-        first = firsts.get(named.get("cuda_stream"))
-        if first is not None and first.device == wp.get_device(device):
-            vars(stream).update(vars(first), owner=False, _first=first)
-            return
-        initialise(stream, device, *rest, **named)
-        if stream.cuda_stream:
-            firsts[stream.cuda_stream] = stream
-
-    def leave(stream: wp.Stream) -> None:
-        if stream.owner or firsts.get(stream.cuda_stream, stream) is stream:
-            finalise(stream)
-
-    wp.Stream.__init__, wp.Stream.__del__ = join, leave  # type: ignore[method-assign, assignment]
-
-
 @cache
 def mend_warp() -> None:
-    """Work around three faults of Warp, for the whole process. Call it after ``wp.init()``."""
+    """Work around two faults of Warp, for the whole process. Call it after ``wp.init()``."""
     _recompile_damaged_kernels()
     if wp.is_cuda_available():
         _read_without_switching_streams()
-        _share_stream_registrations()

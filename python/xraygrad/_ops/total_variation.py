@@ -23,7 +23,7 @@ class TotalVariation(Operator):
 
     inputs = {
         "volume": Input("(slices, ny, nx)", differentiable=True),
-        "smoothing": Input(dtypes=(), domain=NON_NEGATIVE, number=True),
+        "smoothing": Input("(1,)", domain=NON_NEGATIVE, number=True),
     }
     float_types = (wp.float32,)
 
@@ -45,7 +45,8 @@ class TotalVariation(Operator):
     def _steps(self, kernel: Any, gradients: Gradients, **fields: Any) -> list[Step]:
         volume = self.arrays["volume"]
         fields |= dict(zip(("nz", "ny", "nx"), volume.shape, strict=True))
-        fields |= {"volume": "volume", "smoothing": "smoothing"}
+        smoothing_field = "smoothing" if "smoothing" in self.numbers else "smoothing_array"
+        fields |= {"volume": "volume", smoothing_field: "smoothing"}
         if gradients:
             fields["out_grad_volume"] = "out_grad_volume"
         items = summing_items(volume.size, self.device)
@@ -56,7 +57,7 @@ class TotalVariation(Operator):
 def total_variation(
     volume: Array,
     *,
-    smoothing: float,
+    smoothing: float | Array,
     out: Array | None = None,
     out_grad_volume: Array | None = None,
     workspace: Workspace | None = None,
@@ -71,8 +72,9 @@ def total_variation(
 
     Args:
         volume: The volume v. float32, (slices, ny, nx).
-        smoothing: In the volume's unit; non-negative. Differences well below it cost their square
-            rather than their size. At 0, a flat region has gradient 0.
+        smoothing: In the volume's unit; non-negative. A number, or a float32 array of one element.
+            Differences well below it cost their square rather than their size. At 0, a flat
+            region has gradient 0.
         out: Receives the result. It is allocated if it is left out.
         out_grad_volume: Receives the gradient in ``volume``, from the same pass as the result. It
             has that input's shape and dtype.
@@ -94,7 +96,7 @@ def total_variation(
 def total_variation_vjp(
     volume: Array,
     *,
-    smoothing: float,
+    smoothing: float | Array,
     seed: Array | None = None,
     out_grad_volume: Array | None = None,
     workspace: Workspace | None = None,
@@ -108,8 +110,9 @@ def total_variation_vjp(
 
     Args:
         volume: The volume v. float32, (slices, ny, nx).
-        smoothing: In the volume's unit; non-negative. Differences well below it cost their square
-            rather than their size. At 0, a flat region has gradient 0.
+        smoothing: In the volume's unit; non-negative. A number, or a float32 array of one element.
+            Differences well below it cost their square rather than their size. At 0, a flat
+            region has gradient 0.
         seed: The gradient in the result, whose shape and dtype it has: one element, in the volume's
             unit. It is float32, or float64 if the array for it is.
         out_grad_volume: Receives the gradient in ``volume``. It has that input's shape and dtype.

@@ -38,7 +38,7 @@ class Measures(NamedTuple):
     old_slope: float  # the accepted point's gradient · s
     slope: float  # this point's gradient · s
     gradient_square: float  # over the free variables
-    step_square: float
+    s_square: float
     x_square: float
 
 
@@ -139,7 +139,7 @@ class Vectors:
                 if name in formula.results:
                     outputs.append(Operand(name, Role.ELEMENT, array.dtype))
                 else:
-                    inputs.append(Operand(name, Role.ELEMENT, array.dtype, gate=name == "free"))
+                    inputs.append(Operand(name, Role.ELEMENT, array.dtype, is_mask=name == "free"))
             inputs += [Operand(name, Role.SCALAR, wp.float64) for name in scalars]
             outputs += [Operand(n, Role.DEVICE_SCALAR, wp.float64, accumulate=True) for n in sums]
             program = Program(formula, wp.float64, tuple(inputs), tuple(outputs), device.is_cuda)

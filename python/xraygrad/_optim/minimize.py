@@ -73,13 +73,13 @@ class _Search:
             predicted = trial.sums.old_slope if trial else 0.0
             enough = min(start + WOLFE_DECREASE * predicted, best.loss if best else start)
             if trial and predicted < 0 and trial.loss <= enough:
-                stuck = best is not None and trial.sums.step_square == best.sums.step_square
+                stuck = best is not None and trial.sums.s_square == best.sums.s_square
                 if shortened or stuck or trial.sums.slope >= WOLFE_CURVATURE * predicted:
                     return trial
                 best, best_length, length = trial, length, 4 * length
             elif best:
                 break
-            elif trial and trial.sums.step_square == 0:
+            elif trial and trial.sums.s_square == 0:
                 if shortened:
                     break
                 length *= 16  # too short for x's precision
@@ -130,7 +130,7 @@ class _Search:
         share = -sums.old_slope / curvature  # of the trial's step, to reach the minimum
         return (
             -share * sums.old_slope <= 100 * self._objective.epsilon * scale
-            or share**2 * sums.step_square <= (100 * self._vectors.epsilon) ** 2 * sums.x_square
+            or share**2 * sums.s_square <= (100 * self._vectors.epsilon) ** 2 * sums.x_square
         )
 
     def run(self, limit: int, callback: Callable[[int, float], object] | None) -> tuple[bool, str]:

@@ -10,8 +10,8 @@ from xraygrad._core.launch import KernelStep
 from xraygrad._core.steps import HEADER, Step
 from xraygrad._core.sums import one_wave, sum_partials_step, summing_items
 from xraygrad._util.errors import ContractError
+from xraygrad_kernels.elementwise.loop import elementwise_kernel
 from xraygrad_kernels.elementwise.program import Program, Role
-from xraygrad_kernels.elementwise.shell import elementwise_kernel
 from xraygrad_kernels.math.integers import ceil_div, round_up
 from xraygrad_kernels.runtime.reduction import MAX_PARTIALS
 
@@ -33,11 +33,11 @@ def _most_threads(program: Program, size: int, device: wp.Device, block_dim: int
     Threads that load about four times each keep the memory busiest. Those that start by fetching
     a trailing input, or end with a sum for each row or column, should live longer.
     """
-    wave, written = one_wave(device), len(program.sums(Role.ELEMENT))
-    if program.sums(Role.TRAILING) or program.sums(Role.LEADING):
+    wave, written = one_wave(device), len(program.outputs_with(Role.ELEMENT))
+    if program.outputs_with(Role.TRAILING) or program.outputs_with(Role.LEADING):
         return wave
     fetches = program.outputs and any(x.role is Role.TRAILING for x in program.inputs)
-    if not program.sums(Role.DEVICE_SCALAR):
+    if not program.outputs_with(Role.DEVICE_SCALAR):
         return wave * (4 if fetches else 32 * max(written, 1))
     most_waves = 32 if written else 16
     waves = min(4 if fetches else most_waves, round(size / (4 * program.width * wave)))
@@ -67,10 +67,10 @@ def _grid(
     rows, packs = ceil_div(size, columns), ceil_div(columns, width)
     if not program.cuda:
         segments = summing_items(size, device) // packs
-        if program.sums(Role.TRAILING):
+        if program.outputs_with(Role.TRAILING):
             segments = min(segments, 2**15 // columns)
     else:
-        if program.sums(Role.LEADING):
+        if program.outputs_with(Role.LEADING):
             packs = round_up(packs, 32)  # No warp may straddle two rows.
         segments = _most_threads(program, size, device, block_dim) // packs
     return Grid(columns, rows, packs, max(1, min(segments, rows)))

@@ -39,8 +39,8 @@ class ElementwiseLoss(ElementwiseOperator):
         return self._steps(outputs, seed, of_seed=1.0)
 
     def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
-        # As a gate, a seed of 0 gives a gradient of 0 even where the derivative is infinite.
-        seed = self.seed_operands()[0]._replace(gate=True)
+        # As a mask, a seed of 0 gives a gradient of 0 even where the derivative is infinite.
+        seed = self.seed_operands()[0]._replace(is_mask=True)
         return self._steps(self.gradient_operands(gradients, accumulate), seed)
 
     def _steps(self, outputs: Sequence[Operand], seed: Operand, **fields: Any) -> list[Step]:

@@ -81,7 +81,7 @@ class ElementwiseOperator(Operator):
         if role is Role.LEADING and array.size in (1, self.size):
             role = Role.DEVICE_SCALAR if array.size == 1 else Role.ELEMENT
         dtype = wp.uint8 if array.dtype is wp.bool else array.dtype
-        return Operand(name, role, dtype, gate=declared.is_mask)
+        return Operand(name, role, dtype, is_mask=declared.is_mask)
 
     def like_first_input(self) -> Output:
         """Return the type of an output with one value for each element."""

@@ -103,16 +103,20 @@ class RayProjector:
             used, transpose = self._transposed(volume, (1, nz, ny * nx), nz)
             steps.append(transpose)
             fields |= {"volume": used, "x_stride": nz, "y_stride": nx * nz, "z_stride": 1}
-            tall = min(next_power_of_two(rows), 16)
+            tile_height = min(next_power_of_two(rows), 16)
         else:
             fields |= {"volume": volume, "x_stride": 1, "y_stride": nx, "z_stride": ny * nx}
-            tall = 1
-        fields |= {"parts": parts, "tall": tall, "wide": self._threads // parts // tall}
+            tile_height = 1
+        fields |= {
+            "parts": parts,
+            "tile_height": tile_height,
+            "tile_width": self._threads // parts // tile_height,
+        }
         return steps, fields, used
 
     def _tiles_per_view(self, fields: dict[str, Any]) -> int:
         _, rows, columns = self._projections
-        return ceil_div(rows, fields["tall"]) * ceil_div(columns, fields["wide"])
+        return ceil_div(rows, fields["tile_height"]) * ceil_div(columns, fields["tile_width"])
 
     def project(self, source: str, target: str, flag: Flag, accumulate: bool) -> list[Step]:
         """Return the steps that project the array named ``source`` into ``target``."""
@@ -148,12 +152,14 @@ class RayProjector:
             (ray_adjoint.tilted_kernel(accumulate), 1),
         ):
             lanes = min(next_power_of_two(ceil_div(nz, slices_per_thread)), self._threads, 32)
-            tall = min(2, self._threads)
-            wide = self._threads // lanes // tall
+            tile_height = min(2, self._threads)
+            tile_width = self._threads // lanes // tile_height
             tiles = (
-                ceil_div(nz, lanes * slices_per_thread) * ceil_div(ny, tall) * ceil_div(nx, wide)
+                ceil_div(nz, lanes * slices_per_thread)
+                * ceil_div(ny, tile_height)
+                * ceil_div(nx, tile_width)
             )
-            tiled = fields | {"lanes": lanes, "tall": tall, "wide": wide}
+            tiled = fields | {"lanes": lanes, "tile_height": tile_height, "tile_width": tile_width}
             steps.append(KernelStep(kernel, tiles * self._threads, tiled, nz * ny * nx * views))
         return steps
 

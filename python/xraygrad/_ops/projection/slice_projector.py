@@ -61,15 +61,18 @@ class SliceProjector:
     def project(self, source: str, target: str, flag: Flag, accumulate: bool) -> list[Step]:
         """Return the steps that project the array named ``source`` into ``target``."""
         kernel = parallel_beam.project_kernel(self._tiling, accumulate)
-        origin, result = self._volume | {"plain": source}, self._sinograms | {"plain": target}
+        origin, result = (
+            self._volume | {"unstacked": source},
+            self._sinograms | {"unstacked": target},
+        )
         return self._steps(kernel, origin, result, flag)
 
     def backproject(self, source: str, target: str, flag: Flag, accumulate: bool) -> list[Step]:
         """Return the steps that backproject the array named ``source`` into ``target``."""
         kernel = parallel_beam.backproject_kernel(self._tiling, accumulate, self._reach == 1)
         # Given the table, the copy scales each view by the length of its rays' steps.
-        origin = self._sinograms | {"plain": source, "table": self._table}
-        return self._steps(kernel, origin, self._volume | {"plain": target}, flag)
+        origin = self._sinograms | {"unstacked": source, "table": self._table}
+        return self._steps(kernel, origin, self._volume | {"unstacked": target}, flag)
 
     def _steps(
         self, kernel: Kernel, origin: dict[str, Any], result: dict[str, Any], flag: Flag

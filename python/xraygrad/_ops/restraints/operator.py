@@ -36,7 +36,7 @@ def restraint_inputs(**parameters: Input) -> Inputs:
 
 
 class Restraint(Operator):
-    """One kernel evaluates each row of the topology, and a second adds up each atom's forces."""
+    """One kernel evaluates each row of the topology, and a second adds up each atom's gradient."""
 
     topology_input = "indices"
     #: The number of atoms in a row, or 0 for any number.
@@ -114,30 +114,36 @@ class Restraint(Operator):
             value=output.dtype if out_or_seed == "out" else None,
             seed=output.dtype if out_or_seed == "seed" else None,
             gradient=gradient,
-            moved="transforms" in self.arrays,
+            transformed="transforms" in self.arrays,
         )
         fields: dict[str, Any] = {k: k for k in ("indices", out_or_seed, *self.arrays, *parameters)}
         fields |= {"rows": sections.rows, "row_starts": sections.row_starts}
         fields["divisor"] = max(sections.rows, 1) if self._reduction == "mean" else 1
         if binding.value and binding.summed:
             fields["partials"] = _PARTIALS
-        forces = _PARTIALS.then(3 * wp.types.type_size_in_bytes(self.real) * sections.members)
+        member_gradients = _PARTIALS.then(
+            3 * wp.types.type_size_in_bytes(self.real) * sections.members
+        )
         if gradient:
-            fields["forces"] = forces
+            fields["member_gradients"] = member_gradients
         items = summing_items(sections.rows, self.device, _ROW_COST)
         by_row = KernelStep(rows_kernel(binding), items, fields, _ROW_COST * sections.rows)
-        return [by_row, *self._sum_forces(forces, accumulate)] if gradient else [by_row]
+        return [by_row, *self._sum_by_atom(member_gradients, accumulate)] if gradient else [by_row]
 
-    def _sum_forces(self, forces: Scratch, accumulate: bool) -> list[Step]:
+    def _sum_by_atom(self, member_gradients: Scratch, accumulate: bool) -> list[Step]:
         sections = self._sections
-        fields = {"indices": "indices", "forces": forces, "out_grad_xyz": "out_grad_xyz"}
-        fields |= {"atom_starts": sections.atom_starts, "crowds": sections.crowds}
+        fields = {
+            "indices": "indices",
+            "member_gradients": member_gradients,
+            "out_grad_xyz": "out_grad_xyz",
+        }
+        fields |= {"atom_starts": sections.atom_starts, "crowded_atoms": sections.crowded_atoms}
         kernel = atoms_kernel(self.real, accumulate, False)
         steps: list[Step] = [KernelStep(kernel, sections.n_atoms, fields, sections.members)]
         # On CUDA, an atom that is in very many restraints gets a block of threads to itself.
-        if self.device.is_cuda and (crowded_atoms := sections.row_starts - sections.crowds):
+        if self.device.is_cuda and (count := sections.row_starts - sections.crowded_atoms):
             kernel = atoms_kernel(self.real, accumulate, True)
-            steps.append(KernelStep(kernel, crowded_atoms * 256, fields, 0))
+            steps.append(KernelStep(kernel, count * 256, fields, 0))
         return steps
 
     def variant(self, selected: Sequence[str]) -> str:

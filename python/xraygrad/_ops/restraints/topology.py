@@ -19,7 +19,7 @@ from xraygrad._core.arguments import (
 from xraygrad._core.device import resolve_device
 from xraygrad._core.registry import Registered
 from xraygrad._util.errors import ContractError
-from xraygrad_kernels.restraints.restraint import CROWDED_MEMBERS
+from xraygrad_kernels.restraints.restraint import MAX_MEMBERS_PER_THREAD
 
 Integers = npt.NDArray[np.int64]
 
@@ -38,7 +38,7 @@ class Sections(NamedTuple):
     members: int
     n_atoms: int
     atom_starts: int
-    crowds: int
+    crowded_atoms: int
     row_starts: int
 
 
@@ -123,7 +123,13 @@ class Topology(Registered):
                 raise refuse(again.min(), "is repeated in its row")
         counts = np.bincount(atoms, minlength=n_atoms)
         atom_starts = atoms.size + np.concatenate([[0], np.cumsum(counts)])
-        parts = [atoms, order, atom_starts, np.flatnonzero(counts > CROWDED_MEMBERS), row_starts]
+        parts = [
+            atoms,
+            order,
+            atom_starts,
+            np.flatnonzero(counts > MAX_MEMBERS_PER_THREAD),
+            row_starts,
+        ]
         ends = np.cumsum([part.size for part in parts]).tolist()
         self._look = Sections(lengths.size, arity, atoms.size, n_atoms, *ends[1:4])
         if device is None and isinstance(indices, wp.array):

@@ -31,7 +31,7 @@ def _lines(lines: Iterable[str]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-class ShellSource:
+class LoopSource:
     """The fields and native snippets of one program's kernel."""
 
     def __init__(self, program: Program) -> None:
@@ -43,7 +43,7 @@ class ShellSource:
         names = tuple(x.name for x in self.checked)
         self.parameters = program.formula.parameters if program.formula else names
         self.results = program.formula.results if program.formula else names
-        self.written = program.sums(Role.ELEMENT)
+        self.written = program.outputs_with(Role.ELEMENT)
         self.loaded = self._inputs(Role.ELEMENT) + [y for y in self.written if y.accumulate]
 
     def _inputs(self, role: Role) -> list[Operand]:
@@ -89,7 +89,9 @@ class ShellSource:
         fields |= {f"y_{y.name}": vector(self.width, real) for y in self.program.outputs}
         fields |= {f"y_{x.name}": vector(self.width, wp.int32) for x in self.checked}
         for role, lanes in ((Role.DEVICE_SCALAR, self.sum_lanes), (Role.TRAILING, self.width)):
-            fields |= {f"sum_{y.name}": vector(lanes, wp.float64) for y in self.program.sums(role)}
+            fields |= {
+                f"sum_{y.name}": vector(lanes, wp.float64) for y in self.program.outputs_with(role)
+            }
         return fields
 
     def _each_lane(self, statement: str) -> str:
@@ -152,7 +154,9 @@ class ShellSource:
                 "s.row = s.segment; s.stop = s.segment < a.segments ? a.rows : 0;",
                 "s.stride = wp::min(columns * a.segments, a.size);",
                 f"bool vectorised = (columns % {width}{misaligned}) == 0 && s.owned && s.stop;",
-                "vectorised = __all_sync(~0u, vectorised);" if program.sums(Role.LEADING) else "",
+                "vectorised = __all_sync(~0u, vectorised);"
+                if program.outputs_with(Role.LEADING)
+                else "",
                 f"s.vector_stop = vectorised ? a.size / {width} * {width} : 0;",
             ]
         return [*lines, "s.index = wp::min(s.row * columns + s.column, a.size);"]
@@ -222,7 +226,7 @@ class ShellSource:
 
         For an input that is being checked, the result is 1 if it lies outside its domain.
         """
-        gates = "".join(f" & ({self._value(x)} != 0)" for x in self.program.inputs if x.gate)
+        gates = "".join(f" & ({self._value(x)} != 0)" for x in self.program.inputs if x.is_mask)
         lines = [f"const bool live = (lane < s.count){gates};"]
         for y in self.program.outputs:
             lines.append(f"s.y_{y.name}.c[lane] = live ? y[{self.results.index(y.name)}] : 0;")
@@ -245,11 +249,11 @@ class ShellSource:
                 lines += ["{ int bad = 0;", self._each_lane(test)]
                 lines.append(f"s.flags |= bad ? {y.flag.value} : 0; }}")
         lines.append(self._transfer(self.written, store=True))
-        for y in self.program.sums(Role.DEVICE_SCALAR):
+        for y in self.program.outputs_with(Role.DEVICE_SCALAR):
             lines.append(self._add_lanes(f"s.sum_{y.name}", y))
-        for y in self.program.sums(Role.TRAILING):
+        for y in self.program.outputs_with(Role.TRAILING):
             lines.append(self._each_lane(f"s.sum_{y.name}[l] += s.y_{y.name}[l];"))
-        lines += [self._sum_row(y) for y in self.program.sums(Role.LEADING)]
+        lines += [self._sum_row(y) for y in self.program.outputs_with(Role.LEADING)]
         lines += [self._note_offender(k, x) for k, x in enumerate(self.checked)]
         lines.append(f"s.row += {'a.segments' if self.program.cuda else 1}; s.index += s.stride;")
         return _lines(lines)
@@ -280,7 +284,7 @@ class ShellSource:
     def end(self) -> str:
         """Store this segment's partial sum for each column that the item owns."""
         lines = ["s.lanes = s.owned;"]
-        for y in self.program.sums(Role.TRAILING):
+        for y in self.program.outputs_with(Role.TRAILING):
             place = f"((double*)a.partials_{y.name})[s.segment * a.columns + s.column + l]"
             keep = f"if (l < s.owned && s.segment < a.segments) {place} = s.sum_{y.name}[l];"
             lines.append(self._each_lane(keep))

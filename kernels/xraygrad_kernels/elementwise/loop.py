@@ -1,4 +1,4 @@
-"""The shell: the loop around a formula that makes it an elementwise kernel, on both back ends.
+"""The loop around a formula that makes it an elementwise kernel, on both back ends.
 
 The elements are seen as a matrix with ``columns`` columns. A work item owns ``width`` adjacent
 columns and loops over its *segment* of the rows. So it loads a per-detector input once and keeps
@@ -15,19 +15,17 @@ from typing import Any
 
 import warp as wp
 
+from xraygrad_kernels.elementwise.loop_source import LoopSource
 from xraygrad_kernels.elementwise.program import RESIDENT_THREADS, Program, Role
-from xraygrad_kernels.elementwise.shell_source import ShellSource
 from xraygrad_kernels.runtime.build import Kernel, arguments, kernel, struct
 from xraygrad_kernels.runtime.memory import storer
 from xraygrad_kernels.runtime.reduction import block_size, grid_sum, mean_divisor
 from xraygrad_kernels.runtime.status import halted, raise_flags, report_offender
 
 
-def _sum_storer(
-    program: Program, slot: int, source: ShellSource, Arguments: Any, State: Any
-) -> Any:
+def _sum_storer(program: Program, slot: int, source: LoopSource, Arguments: Any, State: Any) -> Any:
     """Make the function that sums one scalar output over the grid and stores it."""
-    total = program.sums(Role.DEVICE_SCALAR)[slot]
+    total = program.outputs_with(Role.DEVICE_SCALAR)[slot]
     store = storer(total.dtype, wp.float64, total.accumulate)
     flag, averaged = int(total.flag), total.averaged
 
@@ -53,7 +51,7 @@ def _sum_storer(
 @cache
 def elementwise_kernel(program: Program) -> Kernel:
     """Make the kernel for a program. Scalars are arguments, so a new value compiles nothing."""
-    source = ShellSource(program)
+    source = LoopSource(program)
     Arguments: Any = arguments(**source.argument_fields())
     State: Any = struct("State", source.state_fields())
     Inputs = wp.types.vector(len(source.parameters), program.real)
@@ -61,10 +59,10 @@ def elementwise_kernel(program: Program) -> Kernel:
     formula: Any = program.formula.function if program.formula else None
     identity, packed = formula is None, bool(program.formula and program.formula.packed)
     checks_domains, cuda, width = not program.outputs, program.cuda, program.width
-    only_sums = not program.sums(Role.ELEMENT)
+    only_sums = not program.outputs_with(Role.ELEMENT)
     sum_storers = [
         _sum_storer(program, slot, source, Arguments, State)
-        for slot in range(len(program.sums(Role.DEVICE_SCALAR)))
+        for slot in range(len(program.outputs_with(Role.DEVICE_SCALAR)))
     ]
     totals, averages = len(sum_storers), any(x.averaged for x in program.inputs + program.outputs)
 
@@ -96,7 +94,7 @@ def elementwise_kernel(program: Program) -> Kernel:
         else:
             put(s, lane, Results(formula(*x)))
 
-    # region book:shell
+    # region book:loop
     @wp.func(inline=True)
     def loop_over_rows(a: Arguments, s: wp.ref[State], vectorised: bool) -> None:
         while load(a, s, vectorised):
@@ -116,7 +114,7 @@ def elementwise_kernel(program: Program) -> Kernel:
         Arguments,
         launch_bounds=(256, RESIDENT_THREADS // 256),
     )
-    def shell(a: Arguments) -> None:
+    def elementwise(a: Arguments) -> None:
         if wp.static(not checks_domains):
             if halted(a.status):
                 return
@@ -137,6 +135,6 @@ def elementwise_kernel(program: Program) -> Kernel:
             wp.static(sum_storers[slot])(a, s, item)
         raise_flags(a.status, s.flags)
         report_offender(a.status, s.offender)
-        # endregion book:shell
+        # endregion book:loop
 
-    return shell
+    return elementwise
