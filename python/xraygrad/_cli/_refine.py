@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xraygrad._cli._device import add_device, start
-from xraygrad._util.files import require_apart
 
 if TYPE_CHECKING:
     from xraygrad.crystal import Cycle
@@ -104,12 +103,16 @@ def _run(options: argparse.Namespace) -> None:
     data = crystal.read_reflections(options.data, options.labels, model=model)
     model = in_crystal(model, data)
     from_pdb = model.structure.input_format.name == "Pdb"
-    outputs = output_paths(options.output or ("refined.pdb" if from_pdb else "refined.cif"))
-    model_bytes(model, outputs[0])  # refuse now what could not be written later
-    inputs = map(Path, (options.model, options.data, *options.ligand))
-    require_apart(outputs, inputs, "it", crystal.CrystalError)
+    output = Path(options.output or ("refined.pdb" if from_pdb else "refined.cif"))
+    inputs = [options.model, options.data, *options.ligand]
+    library, name = options.monomers or os.environ.get("CLIBD_MON"), Path(os.path.realpath(output))
+    dictionaries = ["links_and_mods", "mon_lib_list", *model.structure[0].get_all_residue_names()]
+    if library and name.stem in dictionaries:
+        inputs += Path(library).rglob(f"{name.stem}.cif")
+    output_paths(output, inputs)
+    model_bytes(model, output)  # refuse now what could not be written later
     restraints, notes = None, ["There is no monomer library, so the geometry is not scored"]
-    if options.cycles or options.monomers or os.environ.get("CLIBD_MON"):
+    if options.cycles or library:
         restraints = crystal.build_restraints(model, options.monomers, options.ligand)
         notes = restraints.notes
     device = start(options.device)
@@ -122,4 +125,4 @@ def _run(options: argparse.Namespace) -> None:
     settings = {name: getattr(options, name) for name in ("cycles", "target", "weight")}
     result = crystal.refine(model, data, restraints, device=device, callback=_show, **settings)
     _warn(result.cycles[0], result.cycles[-1])
-    print("Wrote {}, {}, {} and {}".format(*crystal.save(result, outputs[0])))
+    print("Wrote {}, {}, {} and {}".format(*crystal.save(result, output)))

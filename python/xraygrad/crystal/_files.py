@@ -1,21 +1,19 @@
 """Opening crystallographic files by what they hold, whatever they are called."""
 
-import codecs
 import contextlib
 import gzip
-import os
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
 
 import gemmi
 
 import xraygrad as xg
 from xraygrad._util.errors import one_line
+from xraygrad._util.files import PathLike as PathLike
+from xraygrad._util.text import decode
 
-PathLike: TypeAlias = str | os.PathLike[str]
 #: What gemmi raises for input that it cannot use.
 GEMMI_ERRORS = (ValueError, RuntimeError, IndexError)
 _BLOCK = re.compile(r"(?im)^[ \t]*data_")
@@ -42,12 +40,8 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 def as_text(contents: bytes) -> str:
-    """ASCII text with plain line ends. Any other character becomes one '?', so columns stay."""
-    if contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = contents.decode("utf-16", "replace")
-    else:
-        text = contents.decode("utf-8-sig", "replace")
-    text = re.sub(r"\r*\n|\r", "\n", text.replace("\N{NO-BREAK SPACE}", " "))
+    """Return ASCII with Unix line ends. Any other character becomes one '?', to keep columns."""
+    text = re.sub(r"\r*\n|\r", "\n", decode(contents).replace("\N{NO-BREAK SPACE}", " "))
     return text.encode("ascii", "replace").decode()
 
 

@@ -1,7 +1,9 @@
 """Atomic models: reading, writing, and their atoms as arrays."""
 
 import gzip
+import json
 import re
+import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +13,7 @@ import gemmi
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad._util.files import drafts, writable
+from xraygrad._util.files import check_destinations, writing, written_with
 from xraygrad.crystal._files import (
     CrystalError,
     PathLike,
@@ -25,7 +27,8 @@ from xraygrad.crystal._files import (
 Floats = npt.NDArray[np.float64]
 _NUMBER = re.compile(r" *[-+]?(\d+\.?\d*|\.\d+) *")
 _COLUMNS = {"x": (30, 38), "y": (38, 46), "z": (46, 54), "occupancy": (54, 60), "B": (60, 66)}
-_SUFFIXES = {".pdb": False, ".ent": False, ".cif": True, ".mmcif": True}
+#: The line that marks a model as ours, with the checksum of all the others.
+_SIGNATURE = re.compile(r"(?m)^(?:REMARK 999|#) WRITTEN BY XRAYGRAD, CRC-32 (\w{8}) *\n")
 
 
 class Model:
@@ -176,26 +179,61 @@ def read_model(path: PathLike, *, hydrogens: bool = True) -> Model:
         return Model(structure, notes)
 
 
+def without_gz(path: Path) -> Path:
+    """Return a file's name without a final ``.gz``."""
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(_SIGNATURE.sub('', text).encode('ascii', 'replace')):08X}"
+
+
 def model_bytes(model: Model, path: Path) -> bytes:
-    """The model in the format that a file of this name should hold."""
-    zipped = path.suffix.lower() == ".gz"
-    suffix = (path.with_suffix("") if zipped else path).suffix.lower()
-    if suffix not in _SUFFIXES:
-        raise CrystalError(f"{path}: a model's name must end in .pdb or .cif")
-    structure = model.structure.clone()
-    if _SUFFIXES[suffix]:
+    """Return the model, signed, in the format that a file of this name should hold."""
+    structure, suffix = model.structure.clone(), without_gz(path).suffix.lower()
+    if suffix in (".cif", ".mmcif"):
         structure.assign_label_seq_id()
-        text = structure.make_mmcif_document().as_string()
-    else:
+        text, comment, before = structure.make_mmcif_document().as_string(), "#", "^(?!data_)"
+    elif suffix in (".pdb", ".ent"):
         for site in structure[0].all():
             if len(site.chain.name) > 2 or len(site.residue.name) > 3 or len(site.atom.name) > 4:
                 raise CrystalError(f"{path}: {site} has too long a name for PDB: write a .cif")
-        text = structure.make_pdb_string()
-    return gzip.compress(text.encode(), mtime=0) if zipped else text.encode()
+        text, comment = _SIGNATURE.sub("", structure.make_pdb_string()), "REMARK 999"
+        before = "^(?!HEADER|TITLE|KEYWDS|EXPDTA|AUTHOR|REMARK)"
+    else:
+        raise CrystalError(f"{path}: a model's name must end in .pdb or .cif")
+    signature = f"{comment} WRITTEN BY XRAYGRAD, CRC-32 {_checksum(text)}"
+    contents = re.sub(before, f"{signature:80}\n", text, count=1, flags=re.MULTILINE).encode()
+    return contents if path == without_gz(path) else gzip.compress(contents, mtime=0)
+
+
+def is_our_model(path: Path) -> bool:
+    """Return whether xraygrad wrote a model, and nobody has edited it since."""
+    text, report = as_text(read_bytes(path)), without_gz(path).with_suffix(".json")
+    if signature := _SIGNATURE.search(text):
+        return signature[1] == _checksum(text)
+    # An unsigned model is ours if it is as gemmi formats it, and came with an unsigned report.
+    if not written_with(path, report) or "signed" in json.loads(report.read_bytes()):
+        return False
+    if is_cif(text):
+        return text.split() == parse_cif(text, path).as_string().split()
+    return text == gemmi.read_pdb_string(text).make_pdb_string()
 
 
 def write_model(model: Model, path: PathLike) -> None:
-    """Write a model as PDB or mmCIF, by the name's ending. See :doc:`/restraints`."""
+    """Write a model as PDB or mmCIF.
+
+    An unedited model that xraygrad wrote is replaced. Any other file of that name is first moved
+    to ``NAME.backup-1``, or the next free number, with a printed note.
+
+    Args:
+        model: The atoms, with their cell and header.
+        path: Ends in ``.pdb``, ``.ent``, ``.cif`` or ``.mmcif``, and optionally then ``.gz``.
+
+    Raises:
+        CrystalError: The path is read-only or has another ending, or a name is too long for PDB.
+    """
     contents = model_bytes(model, Path(path))
-    with drafts(writable([Path(path)], CrystalError)) as (draft,):
+    check_destinations([Path(path)], (), CrystalError)
+    with writing([Path(path)], is_our_model) as (draft,):
         draft.write_bytes(contents)

@@ -1,21 +1,24 @@
 """Writing a refinement: the model, its maps, a picture and a report, all or nothing."""
 
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import gemmi
 import numpy as np
 
-from xraygrad._util.files import drafts, writable, write_report
+from xraygrad._util import files
 from xraygrad.crystal._files import CrystalError, PathLike
 from xraygrad.crystal._intensities import shells_of
-from xraygrad.crystal._model import model_bytes
+from xraygrad.crystal._model import is_our_model, model_bytes, without_gz
 from xraygrad.crystal._refine import Cycle, Refinement
 from xraygrad.crystal._restraints import Geometry
 
 #: The version of the JSON report's layout.
 _FORMAT = 1
+_INCHES = (13, 4)
+_TITLE = "xraygrad refine"
 #: The labels by which Coot finds its two maps.
 _LABELS = {
     "model": ("FC_ALL", "PHIC_ALL"),
@@ -24,13 +27,23 @@ _LABELS = {
 }
 
 
-def output_paths(path: PathLike) -> list[Path]:
-    """The four files for a model's name, once it is clear that they can be written."""
+def output_paths(path: PathLike, inputs: Iterable[PathLike] = ()) -> list[Path]:
+    """Return the paths of the model, MTZ, picture and report, or refuse them as destinations."""
     model = Path(path)
     if not model.suffix:
         raise CrystalError(f"{model}: a model's name must end in .pdb or .cif")
-    bare = model.with_suffix("") if model.suffix.lower() == ".gz" else model
-    return writable([model, *map(bare.with_suffix, (".mtz", ".png", ".json"))], CrystalError)
+    paths = [model, *map(without_gz(model).with_suffix, (".mtz", ".png", ".json"))]
+    files.check_destinations(paths, inputs, CrystalError)
+    return paths
+
+
+def _is_ours(path: Path) -> bool:
+    if path.suffix == ".mtz":  # other programs keep the title, but add a line to the history
+        mtz = gemmi.read_mtz_file(str(path), with_data=False)
+        return (mtz.title.strip(), mtz.history, mtz.columns[-1].label) == (_TITLE, [], "FOM")
+    if path.suffix == ".png":
+        return files.is_picture(path, _INCHES)
+    return files.is_report(path) if path.suffix == ".json" else is_our_model(path)
 
 
 def _mtz(result: Refinement) -> gemmi.Mtz:
@@ -45,7 +58,7 @@ def _mtz(result: Refinement) -> gemmi.Mtz:
         columns |= {(size, "F"): np.abs(values), (phase, "P"): np.angle(values, deg=True)}
     columns["FOM", "W"] = result.merit
     mtz = gemmi.Mtz(with_base=True)
-    mtz.title, mtz.spacegroup = "xraygrad refine", data.space_group
+    mtz.title, mtz.spacegroup = _TITLE, data.space_group
     mtz.add_dataset("refined")
     mtz.set_cell_for_all(data.cell)
     for label, kind in columns:
@@ -65,7 +78,7 @@ def _draw(result: Refinement, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    figure = Figure(figsize=(13, 4), layout="constrained")
+    figure = Figure(figsize=_INCHES, layout="constrained")
     fit, shape, shells = figure.subplots(1, 3)
     scores, data, bends = [_scores(cycle) for cycle in result.cycles], result.data, shape.twinx()
     for axes, key, label, colour in (
@@ -102,21 +115,33 @@ def _draw(result: Refinement, path: Path) -> None:
 
 
 def save(result: Refinement, path: PathLike) -> list[Path]:
-    """Write the model as PDB or mmCIF, with an MTZ, a PNG and a JSON report beside it.
+    """Write a refined model, with an MTZ of map coefficients, a PNG and a JSON report beside it.
 
-    Earlier files of those names are replaced only once all four are complete.
-    Returns the four paths. See :doc:`/refinement`.
+    Either all four files are written or none is. Earlier results of xraygrad are replaced. Any
+    other file in the way is first moved to ``NAME.backup-1``, or the next free number, with a
+    printed note. See :doc:`/refinement` for the files' contents.
+
+    Args:
+        result: From :func:`refine`.
+        path: The model's file, ending in ``.pdb`` or ``.cif``, and optionally then ``.gz``.
+
+    Returns:
+        The paths of the model, the MTZ, the picture and the report.
+
+    Raises:
+        CrystalError: One of the four files is read-only, or cannot be written.
     """
     paths, history = output_paths(path), [_scores(cycle) for cycle in result.cycles]
-    counts = {
+    summary = history[-1] | {
         "atoms": len(result.model),
         "reflections": len(result.data),
         "free_reflections": int(result.data.free.sum()),
+        "target": result.target,
+        "notes": result.notes,
     }
-    with drafts(paths) as (model, maps, picture, report):
+    with files.writing(paths, _is_ours) as (model, maps, picture, report):
         model.write_bytes(model_bytes(result.model, paths[0]))
         maps.write_bytes(_mtz(result).write_to_bytes())
         _draw(result, picture)
-        summary = {**history[-1], **counts, "target": result.target, "notes": result.notes}
-        write_report(report, _FORMAT, summary | {"cycles": history})
+        files.write_report(report, _FORMAT, summary | {"signed": True, "cycles": history})
     return paths

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 import warp as wp
 
@@ -34,6 +35,7 @@ class Reconstruction:
     gain: Floats | None = None
     #: The scan's at the axis, in millimetres. :func:`save` divides the volume by it.
     pixel_size: float | None = None
+    _files: frozenset[Path] = dataclasses.field(default=frozenset(), init=False, repr=False)
 
 
 def reconstruct(
@@ -92,12 +94,7 @@ def reconstruct(
     steps = xg.MinimizeResult(
         *(report[field.name] for field in dataclasses.fields(xg.MinimizeResult))
     )
-    return Reconstruction(
-        slab.volume,
-        found.center,
-        slab.residual,
-        steps,
-        report,
-        slab.gain,
-        at_the_axis(scan.pixel_size, scan.cone),
-    )
+    voxel, center = at_the_axis(scan.pixel_size, scan.cone), found.center
+    result = Reconstruction(slab.volume, center, slab.residual, steps, report, slab.gain, voxel)
+    object.__setattr__(result, "_files", scan._files)
+    return result

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import numbers
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -159,6 +160,8 @@ class Scan:
     """
 
     cone: Cone | None = None
+    #: The files that it was read from, which no output may replace.
+    _files: frozenset[Path] = frozenset()
 
     def __init__(
         self,

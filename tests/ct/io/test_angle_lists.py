@@ -66,6 +66,17 @@ def test_other_shapes_of_list(read, text, expected):
     np.testing.assert_allclose(read(text), expected, atol=1e-12)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("form", ["{a}°", "{a}º", "{a}\xa0°", "{k};\xa0{a}"])
+def test_a_list_with_no_words_is_decoded_as_it_was_saved(read, form, encoding):
+    np.testing.assert_allclose(read(lines(form), encoding), DEGREES)
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "cp1251", "gbk"])
+def test_a_title_in_another_script_does_not_matter(read, encoding):
+    np.testing.assert_allclose(read("Угол\n" + lines("{a}"), encoding), DEGREES)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

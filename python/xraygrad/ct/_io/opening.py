@@ -10,13 +10,14 @@ from pathlib import Path
 
 import numpy.typing as npt
 
+from xraygrad._util.files import PathLike
 from xraygrad._util.libraries import require
 from xraygrad.ct._io.formats.angle_list import read_angles
 from xraygrad.ct._io.formats.frames import Frames, Uniform
 from xraygrad.ct._io.formats.layout import Layout, Missing
 from xraygrad.ct._io.formats.units import NUMBER, angle_range
 from xraygrad.ct._io.optics import optics
-from xraygrad.ct._io.scan_file import Location, ScanFile, blaming
+from xraygrad.ct._io.scan_file import ScanFile, blaming
 from xraygrad.ct._memory import require_host_memory
 from xraygrad.ct._scan import Floats, Scan, ScanError, check_angles
 
@@ -69,12 +70,14 @@ def _layout(path: Path, entry: str | None) -> Iterator[Layout]:
         yield nxtomo.NXtomo(chosen[0], found[chosen[0]])
 
 
-def _given(field: Location | float | None, kind: str) -> Frames | float | None:
+def _given(field: PathLike | float | None, kind: str) -> Frames | float | None:
     """A flat or dark field that the caller names: a number, TIFFs, or another HDF5 scan's."""
     if field is None or isinstance(field, numbers.Real) or re.fullmatch(NUMBER, str(field)):
         return field if field is None else float(str(field))
     with blaming(f"--{kind} {field}"), _layout(Path(str(field)), None) as layout:
-        return layout.as_field(kind)
+        frames = layout.as_field(kind)
+        frames.files.add(Path(str(field)).resolve())
+        return frames
 
 
 def _fields(
@@ -103,7 +106,7 @@ def _fields(
     return fields
 
 
-def _angles(layout: Layout, angles: Location | npt.ArrayLike | None) -> Floats:
+def _angles(layout: Layout, angles: PathLike | npt.ArrayLike | None) -> Floats:
     views = layout.counts.shape[0]
     if angles is None:
         try:
@@ -115,18 +118,18 @@ def _angles(layout: Layout, angles: Location | npt.ArrayLike | None) -> Floats:
     if not isinstance(angles, str | os.PathLike):
         return check_angles(angles, views)
     if (even := angle_range(str(angles), views)) is None:
-        return read_angles(Path(angles), views, layout.notes)
+        return read_angles(Path(angles), layout)
     layout.require_even_steps()
     return even
 
 
 def open_scan(
-    path: Location,
+    path: PathLike,
     *,
     entry: str | None = None,
-    flat: Location | float | None = None,
-    dark: Location | float | None = None,
-    angles: Location | npt.ArrayLike | None = None,
+    flat: PathLike | float | None = None,
+    dark: PathLike | float | None = None,
+    angles: PathLike | npt.ArrayLike | None = None,
     logged: bool = False,
     pixel_size: float | str | None = None,
     source_to_axis: float | str | None = None,
@@ -166,10 +169,11 @@ def open_scan(
         require_host_memory(f"a row or a view of a scan of shape {shape}", least, "is that right?")
         radians = _angles(layout, angles)
         size, cone = optics(layout, pixel_size, source_to_axis, source_to_detector, center_row)
+        layout.counts.files |= {file.resolve() for file in (Path(path), *layout.files)}
         return ScanFile(str(path), radians, size, layout.notes, layout.format, frames, cone)
 
 
-def read_scan(path: Location, *, slices: slice | None = None) -> Scan:
+def read_scan(path: PathLike, *, slices: slice | None = None) -> Scan:
     """Load a scan that needs no explaining, or some rows of it: ``open_scan(path).read(slices)``.
 
     See :doc:`/your-data`.

@@ -1,32 +1,42 @@
 """Writing a reconstruction: the volume, its picture and its report, all or nothing."""
 
-import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from xraygrad._util.files import drafts, writable, write_report
-from xraygrad.ct._io.volume_file import HDF5, TIFF, Scale, VolumeFile
+from xraygrad._util import files
+from xraygrad.ct._io.volume_file import HDF5, TIFF, Scale, VolumeFile, is_our_volume
 from xraygrad.ct._reconstruct import Reconstruction
 from xraygrad.ct._scan import Floats, ScanError
 
 #: The version of the JSON report's layout.
 _FORMAT = 1
+_INCHES = (15, 4.3)
 
 
-def output_paths(path: str | os.PathLike[str]) -> list[Path]:
-    """The three files for an output name, once it is clear that they can be written."""
+def output_paths(path: files.PathLike, inputs: Iterable[Path] = ()) -> list[Path]:
+    """Return the paths of the volume, picture and report, or refuse them as destinations."""
     stack = Path(path)
     if stack.suffix.lower() not in (*TIFF, *HDF5):
         raise ScanError(f"{stack}: the output is TIFF or HDF5, so its name must end in .tif or .h5")
-    return writable([stack, stack.with_suffix(".png"), stack.with_suffix(".json")], ScanError)
+    paths = [stack, stack.with_suffix(".png"), stack.with_suffix(".json")]
+    files.check_destinations(paths, inputs, ScanError)
+    return paths
+
+
+def is_ours(path: Path) -> bool:
+    """Return whether a volume, picture or report is an earlier result."""
+    if path.suffix == ".png":
+        return files.is_picture(path, _INCHES)
+    return files.is_report(path) if path.suffix == ".json" else is_our_volume(path)
 
 
 def _draw(path: Path, image: Floats, residual: Floats, report: dict[str, Any]) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(15, 4.3), layout="constrained")
+    figure = Figure(figsize=_INCHES, layout="constrained")
     left, middle, right = figure.subplots(1, 3)
     slices, losses = report["shape"][0], report["losses"]
 
@@ -53,32 +63,42 @@ def _draw(path: Path, image: Floats, residual: Floats, report: dict[str, Any]) -
 
 
 def write_companions(
-    paths: list[Path], volume: VolumeFile, residual: Floats, report: dict[str, Any]
+    drafts: list[Path], volume: VolumeFile, residual: Floats, report: dict[str, Any]
 ) -> None:
-    """The picture of the middle slice, whose residual is given, and the report."""
-    _draw(paths[0], volume.read(volume.shape[0] // 2), residual, report)
-    write_report(paths[1], _FORMAT, report)
+    """Draw the middle slice with its residual sinogram, and write the report."""
+    _draw(drafts[0], volume.read(volume.shape[0] // 2), residual, report)
+    files.write_report(drafts[1], _FORMAT, report)
 
 
 def amend_report(volume: Path, report: dict[str, Any]) -> None:
     """Replace the report beside a volume."""
-    with drafts([volume.with_suffix(".json")]) as (draft,):
-        write_report(draft, _FORMAT, report)
+    with files.writing([volume.with_suffix(".json")], is_ours) as (draft,):
+        files.write_report(draft, _FORMAT, report)
 
 
-def save(result: Reconstruction, path: str | os.PathLike[str]) -> list[Path]:
-    """Write the volume as float32 TIFF or HDF5, with a PNG and a JSON report beside it.
+def save(result: Reconstruction, path: files.PathLike) -> list[Path]:
+    """Write a volume as TIFF or HDF5, with a PNG picture and a JSON report beside it.
 
-    The values are per millimetre if the pixel size is known. Earlier files of those names are
-    replaced only once all three are complete. Returns the three paths. See :doc:`/reconstruction`.
+    The volume is float32, (slices, N, N). Its unit is 1/mm if the pixel size is known, and
+    otherwise attenuation per detector pixel.
+
+    Either all three files are written or none is. Earlier results of xraygrad are replaced. Any
+    other file in the way is first moved to ``NAME.backup-1``, or the next free number, with a
+    printed note. See :doc:`/reconstruction` for the report's keys.
+
+    Args:
+        result: From :func:`reconstruct`.
+        path: The volume's file, ending in ``.tif``, ``.tiff``, ``.h5`` or ``.hdf5``.
+
+    Returns:
+        The paths of the volume, the picture and the report.
+
+    Raises:
+        ScanError: One of the three files is read-only, or the scan was read from it.
     """
-    paths, scale = output_paths(path), Scale(1, result.pixel_size)
-    known = {
-        "center": result.center,
-        "shape": list(result.volume.shape),
-        "losses": result.fit.losses,
-    }
-    with drafts(paths) as (stack, *companions):
+    paths, scale = output_paths(path, result._files), Scale(1, result.pixel_size)
+    known = {"center": result.center, "shape": [*result.volume.shape], "losses": result.fit.losses}
+    with files.writing(paths, is_ours) as (stack, *companions):
         volume = VolumeFile.create(stack, result.volume.shape, scale)
         volume.write(0, scale.apply(result.volume))
         residual = result.residual[:, len(result.volume) // 2]

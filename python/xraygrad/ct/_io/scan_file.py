@@ -2,24 +2,23 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator
-from typing import TypeAlias
+from pathlib import Path
 
 import numpy as np
 
+from xraygrad._util.files import PathLike
 from xraygrad.ct._io.formats.frames import Frames, Uniform, damaged
 from xraygrad.ct._memory import require_host_memory
 from xraygrad.ct._preprocess.binning import binned
 from xraygrad.ct._scan import Cone, Floats, Indices, Scan, ScanError, choose_rows
 
-Location: TypeAlias = str | os.PathLike[str]
 #: No line integral that a detector can measure comes near this.
 _DEEPEST = 30
 
 
 @contextlib.contextmanager
-def blaming(path: Location) -> Iterator[None]:
+def blaming(path: PathLike) -> Iterator[None]:
     try:
         yield
     except ScanError as refusal:
@@ -54,6 +53,10 @@ class ScanFile:
         """(views, rows, columns)."""
         return self._frames[0].shape
 
+    @property
+    def _files(self) -> frozenset[Path]:
+        return frozenset().union(*(stack.files for stack in self._frames))
+
     def read(self, slices: slice | None = None, *, bin: int = 1) -> Scan:
         """Load all detector rows or some, and average ``bin`` × ``bin`` pixels."""
         with blaming(self.path):
@@ -72,7 +75,7 @@ class ScanFile:
             if not fields:
                 counts, fields = _unlogged(counts), [np.full(counts.shape[1:], v) for v in (1, 0)]
             scan = Scan._unchecked(counts, self.angles, *fields, self.notes, self.pixel_size)
-            return scan._replace(cone=self.cone and self.cone._from(rows[0]))
+            return scan._replace(cone=self.cone and self.cone._from(rows[0]), _files=self._files)
 
     def _sample_frames(self) -> Iterator[Floats]:
         """The first, middle and last of each stack."""

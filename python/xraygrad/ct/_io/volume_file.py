@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xraygrad._util.files import durably
+from xraygrad._util.files import sync
 from xraygrad._util.libraries import require
 from xraygrad.ct._io.report import PER_PIXEL
 from xraygrad.ct._scan import Floats
@@ -94,6 +94,17 @@ def read_volume(path: Path) -> Floats:
         return file["volume"][()]
 
 
+def is_our_volume(path: Path) -> bool:
+    """Return whether xraygrad wrote a file. An HDF5 file to which data were added is not ours."""
+    from xraygrad.ct._io.formats.tiff import is_reconstruction
+
+    if path.suffix.lower() in TIFF:
+        return is_reconstruction(path)
+    with require("h5py", "an HDF5 volume").File(path) as file:
+        found = list(file), list(file.attrs), file["volume"].attrs["unit"] in ("1/mm", PER_PIXEL)
+    return found == (["volume"], ["format"], True)
+
+
 class VolumeFile(NamedTuple):
     """Where a volume's voxels lie."""
 
@@ -124,9 +135,10 @@ class VolumeFile(NamedTuple):
     def write(self, start: int, slices: Floats) -> int:
         """Put slices safely on the disk, and return their checksum."""
         values = np.ascontiguousarray(slices, _FLOAT)
-        with durably(self.path, "r+b") as file:
+        with self.path.open("r+b") as file:
             file.seek(self._at(start))
             file.write(values.data)
+        sync(self.path)
         return zlib.crc32(values.data)
 
     def read(self, index: int) -> Floats:

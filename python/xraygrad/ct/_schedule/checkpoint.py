@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import json
+import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from xraygrad._util.files import durably
+from xraygrad._util import files
 from xraygrad.ct._io.volume_file import Scale, VolumeFile
 from xraygrad.ct._scan import Floats, ScanError
 from xraygrad.ct._schedule.split import Bounds
@@ -18,6 +20,12 @@ from xraygrad.ct._solve.survey import Survey
 
 #: The version of the folder's layout.
 _FORMAT = 1
+#: The names of the files that a run may leave in the folder.
+_OURS = re.compile(
+    r"lock|(plan|slab-\d+)\.(json|new)|volume\.(tiff?|h5|hdf5|png|json)|residual\.npy"
+    rf"|frames-\d\.raw|{re.escape(files.DRAFTS)}\w+",
+    re.IGNORECASE,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,15 +38,13 @@ class Plan:
 
 
 def _store(path: Path, contents: dict[str, Any]) -> None:
-    draft = path.with_suffix(".new")
-    with durably(draft) as file:
-        file.write(json.dumps(contents).encode())
-    draft.replace(path)
+    with files.writing([path], is_ours=Path.is_file) as (draft,):
+        draft.write_bytes(json.dumps(contents).encode())
 
 
 def _load(path: Path) -> dict[str, Any]:
     """What was stored, or nothing if it is absent or damaged."""
-    with contextlib.suppress(FileNotFoundError, ValueError):
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
     return {}
 
@@ -55,11 +61,11 @@ class Checkpoint:
         self.finished: dict[int, dict[str, Any]] = {}
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Keep other runs out. The folder goes at the end, unless a failure leaves slabs in it."""
+    def held(self, inputs: Iterable[Path]) -> Iterator[None]:
+        """Lock the folder, and delete it at the end unless a failure leaves slabs in it."""
         import filelock
 
-        self.folder.mkdir(exist_ok=True)
+        self._make_folder(inputs)
         lock = filelock.FileLock(self.folder / "lock", timeout=0)
         try:
             lock.acquire()
@@ -77,15 +83,35 @@ class Checkpoint:
                 spent = spent or not self.finished
         finally:
             lock.release()
-            if spent:
+            if spent and self._holds_other_files():
+                files.back_up(self.folder)
+            elif spent:
                 shutil.rmtree(self.folder, ignore_errors=True)
 
+    def _holds_other_files(self) -> bool:
+        return not all(_OURS.fullmatch(path.name) for path in self.folder.glob("*"))
+
+    def _make_folder(self, inputs: Iterable[Path]) -> None:
+        """Make the folder, or check that the one which is there was made by a run."""
+        if os.path.lexists(self.folder) and not self.folder.is_dir():
+            files.check_destinations([self.folder], inputs, ScanError)
+            files.back_up(self.folder)
+        self.folder.mkdir(exist_ok=True)
+        files.sync_folder(self.folder.parent)
+        names, home = os.listdir(self.folder), self.folder.resolve()
+        if any(path.is_relative_to(home) for path in inputs):
+            raise ScanError(f"{self.folder} holds the scan, so it cannot hold the work: change -o")
+        # A run that was killed before it had stored its plan leaves the lock and no slabs.
+        killed = "lock" in names and not self._holds_other_files() and not self._records()
+        if names and not killed and "format" not in _load(self.folder / "plan.json"):
+            raise ScanError(f"{self.folder} has no readable plan.json: move it away, or delete it")
+
+    def _records(self) -> list[Path]:
+        return list(self.folder.glob("slab-*.json"))
+
     def _resume(self) -> None:
-        stored, records = _load(self.folder / "plan.json"), sorted(self.folder.glob("slab-*.json"))
+        stored, records = _load(self.folder / "plan.json"), self._records()
         if not stored:
-            ours = ("lock", "plan.*", "volume.*", "frames-*.raw")
-            if any(not any(map(path.match, ours)) for path in self.folder.iterdir()):
-                raise ScanError(f"{self.folder} has no readable plan.json: delete it to start anew")
             return
         if stored.get("format") != _FORMAT:
             raise ScanError(
@@ -133,8 +159,8 @@ class Checkpoint:
         assert self.plan is not None
         record = summary | {"crc32": self.volume.write(self.plan.slabs[index].start, slices)}
         if residual is not None:
-            with durably(self.folder / "residual.npy") as file:
-                np.save(file, residual)
+            with files.writing([self.folder / "residual.npy"], is_ours=Path.is_file) as (draft,):
+                np.save(draft, residual)
         _store(self._record(index), record)
         self.finished[index] = record
 

@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
@@ -11,12 +10,12 @@ from typing import Any
 
 import warp as wp
 
-from xraygrad._util.files import require_apart
-from xraygrad.ct._io.output import output_paths, write_companions
+from xraygrad._util.files import PathLike, writing
+from xraygrad.ct._io.output import is_ours, output_paths, write_companions
 from xraygrad.ct._io.report import make_report
 from xraygrad.ct._io.scan_file import ScanFile
 from xraygrad.ct._preprocess.binning import binned_shape
-from xraygrad.ct._scan import Scan, ScanError, choose_rows, require_whole
+from xraygrad.ct._scan import Scan, choose_rows, require_whole
 from xraygrad.ct._schedule.checkpoint import Checkpoint, Plan
 from xraygrad.ct._schedule.job import Finished, Job
 from xraygrad.ct._schedule.split import IN_FLIGHT
@@ -84,15 +83,13 @@ def _run(
     )  # fmt: skip
     name = Path(job.scan.path).name if isinstance(job.scan, ScanFile) else None
     report |= {**job.scale.labels, "scan": name, "slabs": [[b.start, b.stop] for b in slabs]}
-    companions = [volume.path.with_suffix(path.suffix) for path in paths[1:]]
-    write_companions(companions, volume, checkpoint.residual(), report)
-    for draft, final in reversed(list(zip((volume.path, *companions), paths, strict=True))):
-        draft.replace(final)
+    with writing(paths, is_ours, first_draft=volume.path) as (_, *companions):
+        write_companions(companions, volume, checkpoint.residual(), report)
     return report
 
 
 def reconstruct_to(
-    path: str | os.PathLike[str],
+    path: PathLike,
     scan: ScanFile | Scan,
     *,
     device: wp.DeviceLike = None,
@@ -125,7 +122,7 @@ def reconstruct_to(
         scheduler: The address of a running Dask cluster whose workers can read the scan.
         progress: Called as ``progress(finished, slabs)``, with a fraction for slabs under way.
     """
-    paths = output_paths(path)
+    paths = output_paths(path, scan._files)
     binned_shape(scan.shape, bin)
     require_whole(slab=slab)
     settings = check_settings(
@@ -133,13 +130,9 @@ def reconstruct_to(
     )
     rows = range(scan.shape[1])[choose_rows(slices, scan.shape[1])]
     job = Job(scan, rows, int(bin), settings, slab and int(slab))
-    if isinstance(scan, ScanFile):
-        require_apart(
-            paths, (file for stack in scan._frames for file in stack.files), "the scan", ScanError
-        )
     checkpoint = Checkpoint(paths[0], job.request())
     try:
-        with checkpoint.held(), hire(device, workers, scheduler) as hired:
+        with checkpoint.held(scan._files), hire(device, workers, scheduler) as hired:
             return _run(job, checkpoint, hired, paths, progress or (lambda *_: None))
     except OSError as failure:
         if failure.errno not in _DISK_FULL:

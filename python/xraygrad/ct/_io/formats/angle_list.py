@@ -1,6 +1,5 @@
 """Lists of angles in text and CSV files, as editors and spreadsheets save them."""
 
-import codecs
 import csv
 import re
 import unicodedata
@@ -9,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xraygrad._util.text import decode
+from xraygrad.ct._io.formats.layout import Layout
 from xraygrad.ct._io.formats.units import radians
 from xraygrad.ct._scan import Floats, ScanError
 
@@ -29,15 +30,8 @@ class _Row(NamedTuple):
 def _text(path: Path) -> str:
     if not path.is_file():
         raise ScanError("no such file; give a list of angles, or a range such as 0:180")
-    with path.open("rb") as file:
-        raw = file.read(_LARGEST + 1)
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if len(raw) > _LARGEST or (b"\0" in raw and not wide):
+    if path.stat().st_size > _LARGEST or "\0" in (text := decode(path.read_bytes())):
         raise ScanError("this is not a text list; save it as CSV, in UTF-8")
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
     text = text.replace("º", "°").replace("−", "-").replace("\x1a", "")
     return unicodedata.normalize("NFKC", re.sub("[\ufeff\u200b]", "", text))
 
@@ -165,10 +159,11 @@ def _angles(text: str, views: int) -> tuple[Floats, str]:
     return values, unit.lower() or (stated.pop() if len(stated) == 1 else "")
 
 
-def read_angles(path: Path, views: int, notes: list[str]) -> Floats:
-    """Radians, one for each view."""
+def read_angles(path: Path, layout: Layout) -> Floats:
+    """Return one angle in radians for each view of a scan."""
+    layout.files.add(path)
     try:
-        values, unit = _angles(_text(path), views)
+        values, unit = _angles(_text(path), layout.counts.shape[0])
     except (ScanError, csv.Error) as refusal:
         raise ScanError(f"{path.name}: {refusal}") from None
-    return radians(values, unit, path.name, notes)
+    return radians(values, unit, path.name, layout.notes)

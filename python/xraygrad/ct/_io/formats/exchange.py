@@ -50,7 +50,7 @@ class Exchange(Layout):
         if not (found := hdf5.find(self._file, "exchange/theta")):
             raise Missing("there is no dataset exchange/theta")
         views = self.counts.shape[0]
-        values = hdf5.numbers(*found, views, f"exchange/data has {views} views")
+        values = hdf5.numbers(*found, views, f"exchange/data has {views} views", self.files)
         return hdf5.angles(*found, values, self.notes)
 
     def pixel_size(self) -> float | None:

@@ -13,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from xraygrad._util.libraries import require
+from xraygrad._util.text import decode
 from xraygrad.ct._io.formats.frames import BELIEVABLE, Frames, runs
 from xraygrad.ct._io.formats.units import millimetres, radians
 from xraygrad.ct._scan import Floats, Indices, ScanError, require_real
@@ -21,7 +22,7 @@ from xraygrad.ct._scan import Floats, Indices, ScanError, require_real
 def attribute(item: Any, *names: str) -> str:
     """The first of these attributes that is there, as lower-case text."""
     values = np.ravel(next((item.attrs[name] for name in names if name in item.attrs), []))
-    words = (v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values)
+    words = (decode(v) if isinstance(v, bytes) else str(v) for v in values)
     return ":".join(words).strip().lower()
 
 
@@ -41,12 +42,12 @@ def find(group: Any, *names: str) -> tuple[Any, str] | None:
     return None
 
 
-def numbers(dataset: Any, name: str, count: int, of: str) -> Floats:
-    """A dataset of one number for each of ``count`` frames."""
+def numbers(dataset: Any, name: str, count: int, of: str, files: set[Path]) -> Floats:
+    """Read one number for each of ``count`` frames, and add the files that hold them to a set."""
     require_real(name, dataset.dtype)
     if dataset.size != count:
         raise ScanError(f"{name} has shape {dataset.shape}, but {of}")
-    _inspect(dataset, name)
+    files |= _inspect(dataset, name)[1]
     return np.asarray(dataset[()], np.float64).ravel()
 
 

@@ -23,6 +23,8 @@ class Layout(abc.ABC):
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        #: The files that were read for something other than frames, such as the angles.
+        self.files: set[Path] = set()
 
     @abc.abstractmethod
     def flat(self) -> Frames: ...

@@ -44,7 +44,6 @@ class Matlab(Layout):
                 f"{self._name}.sinogram has shape {sinogram.shape}, not (views, columns)"
             )
         self.counts = Held(f"{self._name}.sinogram", sinogram[:, None])
-        self.counts.files = {path}
         self._parameters: dict[str, Any] = parameters if isinstance(parameters, dict) else {}
 
     def flat(self) -> Frames:

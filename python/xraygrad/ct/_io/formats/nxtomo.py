@@ -78,7 +78,7 @@ class NXtomo(Layout):
         if not (found := hdf5.find(self._entry, path)):
             raise ScanError(f"{path} is not a dataset")
         count = self._frames.shape[0]
-        return hdf5.numbers(*found, count, f"there are {count} frames"), found[1]
+        return hdf5.numbers(*found, count, f"there are {count} frames", self.files), found[1]
 
     def _keyed(self, key: int, what: str) -> Frames:
         if not (self._keys == key).any():
@@ -114,7 +114,8 @@ class NXtomo(Layout):
             raise Missing("there is no dataset sample/rotation_angle")
         views, frames = self.counts.shape[0], len(self._keys)
         count = views if found[0].size == views else frames
-        values = hdf5.numbers(*found, count, f"there are {frames} frames, {views} of them views")
+        expected = f"there are {frames} frames, {views} of them views"
+        values = hdf5.numbers(*found, count, expected, self.files)
         values = values if count == views else values[self._keys == _PROJECTION]
         return hdf5.angles(*found, values, self.notes)
 

@@ -165,7 +165,7 @@ class TiffScan(Layout):
             names = " and ".join(path.name for path in lists)
             raise Missing(f"{names} may each list the angles" if lists else "TIFFs hold no angles")
         self.notes.append(f"the angles are from {lists[0].name}")
-        return read_angles(lists[0], self.counts.shape[0], self.notes)
+        return read_angles(lists[0], self)
 
     def pixel_size(self) -> float | None:
         if size := tiff.pixel_size(self._folder / self._order[0]):
