@@ -13,7 +13,7 @@ def from_units(
 
 
 @wp.kernel
-def shares(logarithms: wp.array[float], weights: wp.array[float]) -> None:
+def softmax(logarithms: wp.array[float], weights: wp.array[float]) -> None:
     """Three weights that add up to 1."""
     k = wp.tid()
     total = wp.exp(logarithms[0]) + wp.exp(logarithms[1]) + wp.exp(logarithms[2])

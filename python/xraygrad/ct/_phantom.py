@@ -20,7 +20,7 @@ _ELLIPSES = (
     (1.0, 0.05, 0.45, 0.03, 0.03, 0),
     (1.0, 0.55, -0.08, 0.02, 0.07, 0),
 )
-_FINER = 4
+_OVERSAMPLING = 4
 
 
 def simulate_scan(
@@ -33,7 +33,7 @@ def simulate_scan(
     See :doc:`/reconstruction`.
     """
     angles = np.linspace(0, np.pi, views, endpoint=False)[:, None]
-    fine = (np.arange(size * _FINER) + 0.5) / (size * _FINER) * 2 - 1
+    fine = (np.arange(size * _OVERSAMPLING) + 0.5) / (size * _OVERSAMPLING) * 2 - 1
     u, x, y = fine - 0.034, fine[None, :], -fine[:, None]
     depth, truth = np.zeros((views, rows, size)), np.zeros((rows, size, size))
     for row in range(rows):
@@ -43,12 +43,15 @@ def simulate_scan(
             reach = (a * np.cos(angles - tilt)) ** 2 + (b * np.sin(angles - tilt)) ** 2
             offset = u - x0 * np.cos(angles) - y0 * np.sin(angles)
             chords = 2 * a * b / reach * np.sqrt(np.maximum(reach - offset**2, 0))
-            depth[:, row] += mu * chords.reshape(views, size, _FINER).mean(axis=-1)
+            depth[:, row] += mu * chords.reshape(views, size, _OVERSAMPLING).mean(axis=-1)
             along = (x - x0) * np.cos(tilt) + (y - y0) * np.sin(tilt)
             across = (y - y0) * np.cos(tilt) - (x - x0) * np.sin(tilt)
             inside = (along / a) ** 2 + (across / b) ** 2 <= 1
             truth[row] += (
-                mu * 2 / size * inside.reshape(size, _FINER, size, _FINER).mean(axis=(1, 3))
+                mu
+                * 2
+                / size
+                * inside.reshape(size, _OVERSAMPLING, size, _OVERSAMPLING).mean(axis=(1, 3))
             )
     rng, dark = np.random.default_rng(seed), photons / 100
     counts = rng.poisson(photons * np.exp(-depth) + dark)

@@ -10,10 +10,10 @@ from xraygrad.ct._io.scan_file import ScanFile
 from xraygrad.ct._preprocess.binning import binned_shape, to_binned
 from xraygrad.ct._scan import Floats, Indices, Scan
 
-_SAMPLE = 16
+_SAMPLE_ROWS = 16
 
 
-class Rays(NamedTuple):
+class ScanRays(NamedTuple):
     """A parallel beam, or a cone whose detector is scaled back to the axis."""
 
     angles: Floats
@@ -25,7 +25,7 @@ class Rays(NamedTuple):
     center_row: float = 0.0
 
     @classmethod
-    def of(cls, scan: Scan | ScanFile, rows: range | None = None, factor: int = 1) -> "Rays":
+    def of(cls, scan: Scan | ScanFile, rows: range | None = None, factor: int = 1) -> "ScanRays":
         """Those of all a scan's rows or some, once binned, with the axis in the middle."""
         views, height, columns = scan.shape
         rows = rows or range(height)
@@ -33,7 +33,7 @@ class Rays(NamedTuple):
         rays = cls(scan.angles, height, columns, to_binned((scan.shape[2] - 1) / 2, factor))
         if scan.cone is None or scan.pixel_size is None:
             return rays
-        row = scan.cone._from(rows.start + (factor - 1) / 2, factor).center_row
+        row = scan.cone._from_row(rows.start + (factor - 1) / 2, factor).center_row
         distance = scan.cone.source_to_detector / scan.pixel_size / factor
         return rays._replace(distance=distance, center_row=row or 0.0)
 
@@ -52,10 +52,10 @@ class Rays(NamedTuple):
         gaps = np.diff(order, prepend=order[-1] - 2 * np.pi)
         return (self.angles % (2 * np.pi) - order[np.argmax(gaps)]) % (2 * np.pi), gaps.max()
 
-    def flat(self, factor: int = 1) -> "Rays":
+    def central_row(self, factor: int) -> "ScanRays":
         """One row in the source's plane, with its columns binned."""
         center, distance = to_binned(self.center, factor), self.distance / factor
-        return Rays(self.angles, 1, self.columns // factor, center, distance)
+        return ScanRays(self.angles, 1, self.columns // factor, center, distance)
 
     def heights(self, size: int) -> tuple[float, int, slice]:
         """The slices that the rays cross: the first's height, their number, and those level with
@@ -67,7 +67,7 @@ class Rays(NamedTuple):
 
     def sample_rows(self) -> Indices:
         """Rows that stand for the scan: spread over it, or in a cone next to the source's plane."""
-        count = min(self.rows, _SAMPLE)
+        count = min(self.rows, _SAMPLE_ROWS)
         if not self.is_cone:
             return ((np.arange(count) + 0.5) * self.rows / count).astype(int)
         return np.arange(count) + min(

@@ -8,12 +8,12 @@ import warp as wp
 
 import xraygrad as xg
 from xraygrad.ct._io.report import make_report
-from xraygrad.ct._rays import Rays
+from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Floats, Scan, at_the_axis
-from xraygrad.ct._schedule.split import Needs, require_whole_cone
+from xraygrad.ct._schedule.split import MemoryNeeds, require_whole_cone
 from xraygrad.ct._settings import ITERATIONS, check_settings
 from xraygrad.ct._solve.fit import Callback
-from xraygrad.ct._solve.slab import device_turn, reconstruct_slab
+from xraygrad.ct._solve.slab import exclusive_device, reconstruct_slab
 from xraygrad.ct._solve.survey import survey
 
 
@@ -72,13 +72,13 @@ def reconstruct(
     _, rows, columns = scan.shape
     settings = check_settings(columns, 1, center, size, iterations, tv, method, instrument, fit)
     device = xg.Workspace(device).device
-    rays, needs = Rays.of(scan), Needs.of(scan.shape, 1, settings)
+    rays, needs = ScanRays.of(scan), MemoryNeeds.of(scan.shape, 1, settings)
     if rays.is_cone:
         require_whole_cone(rays, needs, settings.size, device)
     else:
         what = f"fitting {rows} × {settings.size} × {settings.size} voxels at once"
         needs.require(rows, device, what, "take fewer slices, or use reconstruct_to", held=1)
-    with device_turn():
+    with exclusive_device():
         found = survey(scan._rows(rays.sample_rows()), settings, device)
     slab = reconstruct_slab(scan, slice(None), found, settings, device, callback)
     report = make_report(

@@ -115,14 +115,14 @@ class Cone:
         if self.center_row is not None and not np.isfinite(self.center_row):
             raise ScanError(f"center_row={self.center_row} must be finite")
 
-    def _on(self, rows: int, pitch: float | None) -> Self:
+    def _for_detector(self, rows: int, pitch: float | None) -> Self:
         """With its row settled for a detector."""
         if pitch is None:
             raise ScanError("a cone beam needs pixel_size, the detector's pitch")
         row = (rows - 1) / 2 if self.center_row is None else float(self.center_row)
         return dataclasses.replace(self, center_row=row)
 
-    def _from(self, first: float, factor: int = 1) -> Self:
+    def _from_row(self, first: float, factor: int = 1) -> Self:
         """With rows counted from this one, and so many to a step."""
         assert self.center_row is not None
         return dataclasses.replace(self, center_row=(self.center_row - float(first)) / factor)
@@ -177,7 +177,7 @@ class Scan:
         if pixel_size is not None and not 0 < pixel_size < np.inf:
             raise ScanError(f"pixel_size={pixel_size} must be finite and positive")
         self._assess(counts, angles, flat, dark, notes, pixel_size)
-        self.cone = cone and cone._on(self.shape[1], pixel_size)
+        self.cone = cone and cone._for_detector(self.shape[1], pixel_size)
         self._require_beam()
 
     @classmethod
@@ -242,7 +242,7 @@ class Scan:
         """A copy of some rows, masked as they are here."""
         stacks = {name: getattr(self, name).take(rows, 1) for name in ("counts", "mask", "_flaws")}
         frames = {name: getattr(self, name)[rows] for name in ("flat", "dark", "dead")}
-        return self._replace(**stacks, **frames, cone=self.cone and self.cone._from(rows[0]))
+        return self._replace(**stacks, **frames, cone=self.cone and self.cone._from_row(rows[0]))
 
     def transmission(self) -> Floats:
         """(counts - dark) / (flat - dark), and NaN where masked."""

@@ -14,7 +14,7 @@ from xraygrad._util.files import PathLike
 from xraygrad._util.libraries import require
 from xraygrad.ct._io.formats.angle_list import read_angles
 from xraygrad.ct._io.formats.frames import Frames, Uniform
-from xraygrad.ct._io.formats.layout import Layout, Missing
+from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._io.formats.units import NUMBER, angle_range
 from xraygrad.ct._io.optics import optics
 from xraygrad.ct._io.scan_file import ScanFile, blaming
@@ -35,7 +35,7 @@ def _is_hdf5(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _layout(path: Path, entry: str | None) -> Iterator[Layout]:
+def _reader(path: Path, entry: str | None) -> Iterator[ScanReader]:
     """The scan at a path, for as long as its file must stay open."""
     from xraygrad.ct._io.formats import matlab, tiff_folder
 
@@ -74,43 +74,43 @@ def _given(field: PathLike | float | None, kind: str) -> Frames | float | None:
     """A flat or dark field that the caller names: a number, TIFFs, or another HDF5 scan's."""
     if field is None or isinstance(field, numbers.Real) or re.fullmatch(NUMBER, str(field)):
         return field if field is None else float(str(field))
-    with blaming(f"--{kind} {field}"), _layout(Path(str(field)), None) as layout:
-        frames = layout.as_field(kind)
+    with blaming(f"--{kind} {field}"), _reader(Path(str(field)), None) as reader:
+        frames = reader.as_field(kind)
         frames.files.add(Path(str(field)).resolve())
         return frames
 
 
 def _fields(
-    layout: Layout, flat: Frames | float | None, dark: Frames | float | None
+    reader: ScanReader, flat: Frames | float | None, dark: Frames | float | None
 ) -> list[Frames]:
     try:
-        flat = layout.flat() if flat is None else flat
+        flat = reader.flat() if flat is None else flat
     except Missing as lack:
         raise ScanError(
             f"{lack}: give the flat field with --flat (--flat 1 for normalised data), or --logged "
             "for line integrals"
         ) from None
     try:
-        dark = layout.dark() if dark is None else dark
+        dark = reader.dark() if dark is None else dark
     except Missing as lack:
-        layout.notes.append(f"{lack}: the dark field is taken as 0")
+        reader.notes.append(f"{lack}: the dark field is taken as 0")
         dark = 0.0
-    frame = layout.counts.shape[1:]
+    frame = reader.counts.shape[1:]
     fields = [f if isinstance(f, Frames) else Uniform(f, frame) for f in (flat, dark)]
     for field in fields:
         if field.shape[1:] != frame:
             raise ScanError(
-                f"{field.name} has shape {field.shape}, but {layout.counts.name} has frames of "
+                f"{field.name} has shape {field.shape}, but {reader.counts.name} has frames of "
                 f"shape {frame}"
             )
     return fields
 
 
-def _angles(layout: Layout, angles: PathLike | npt.ArrayLike | None) -> Floats:
-    views = layout.counts.shape[0]
+def _angles(reader: ScanReader, angles: PathLike | npt.ArrayLike | None) -> Floats:
+    views = reader.counts.shape[0]
     if angles is None:
         try:
-            return layout.angles()
+            return reader.angles()
         except Missing as lack:
             raise ScanError(
                 f"{lack}: give the angles with --angles, as a file or a range such as 0:180"
@@ -118,8 +118,8 @@ def _angles(layout: Layout, angles: PathLike | npt.ArrayLike | None) -> Floats:
     if not isinstance(angles, str | os.PathLike):
         return check_angles(angles, views)
     if (even := angle_range(str(angles), views)) is None:
-        return read_angles(Path(angles), layout)
-    layout.require_even_steps()
+        return read_angles(Path(angles), reader)
+    reader.require_even_steps()
     return even
 
 
@@ -159,18 +159,18 @@ def open_scan(
         ScanError: With the file's name, the cause, and the flag that would supply what is missing.
     """
     given = _given(flat, "flat"), _given(dark, "dark")
-    with blaming(path), _layout(Path(path), entry) as layout:
-        if (logged := logged or layout.logged) and (flat is not None or dark is not None):
+    with blaming(path), _reader(Path(path), entry) as reader:
+        if (logged := logged or reader.logged) and (flat is not None or dark is not None):
             raise ScanError("logged data take no flat or dark field")
-        layout.leave_out({p for field in given if isinstance(field, Frames) for p in field.files})
-        frames = (layout.counts, *([] if logged else _fields(layout, *given)))
-        _, rows, columns = shape = layout.counts.shape
+        reader.leave_out({p for field in given if isinstance(field, Frames) for p in field.files})
+        frames = (reader.counts, *([] if logged else _fields(reader, *given)))
+        _, rows, columns = shape = reader.counts.shape
         least = 16 * max(sum(stack.shape[0] for stack in frames), rows) * columns
         require_host_memory(f"a row or a view of a scan of shape {shape}", least, "is that right?")
-        radians = _angles(layout, angles)
-        size, cone = optics(layout, pixel_size, source_to_axis, source_to_detector, center_row)
-        layout.counts.files |= {file.resolve() for file in (Path(path), *layout.files)}
-        return ScanFile(str(path), radians, size, layout.notes, layout.format, frames, cone)
+        radians = _angles(reader, angles)
+        size, cone = optics(reader, pixel_size, source_to_axis, source_to_detector, center_row)
+        reader.counts.files |= {file.resolve() for file in (Path(path), *reader.files)}
+        return ScanFile(str(path), radians, size, reader.notes, reader.format, frames, cone)
 
 
 def read_scan(path: PathLike, *, slices: slice | None = None) -> Scan:

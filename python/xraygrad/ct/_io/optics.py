@@ -3,53 +3,55 @@
 import math
 from collections.abc import Callable
 
-from xraygrad.ct._io.formats.layout import Layout
+from xraygrad.ct._io.formats.reader import ScanReader
 from xraygrad.ct._io.formats.units import parse_length
 from xraygrad.ct._scan import Cone, ScanError
 
 Length = float | str | None
 #: Half of a fan that is narrower than this counts as parallel, unless the caller gives a distance.
-_NARROW = math.radians(0.5)
+_MIN_HALF_FAN = math.radians(0.5)
 
 
-def _recorded(layout: Layout, read: Callable[[], float | None]) -> float | None:
+def _recorded(reader: ScanReader, read: Callable[[], float | None]) -> float | None:
     try:
         return read()
     except ScanError as fault:  # the scan is of use without it
-        layout.notes.append(f"{fault}: give the pixel size with --pixel-size")
+        reader.notes.append(f"{fault}: give the pixel size with --pixel-size")
         return None
 
 
 def _cone(
-    layout: Layout, size: Length, to_axis: Length, to_detector: Length, center_row: float | None
+    reader: ScanReader, size: Length, to_axis: Length, to_detector: Length, center_row: float | None
 ) -> tuple[float, Cone] | None:
     asked = to_axis is not None or to_detector is not None
     flags = {"--source-to-axis": to_axis, "--source-to-detector": to_detector}
     given = {flag: parse_length(text, flag) for flag, text in flags.items() if text is not None}
     if None in given.values():
         return None
-    radius, distance = (dict(zip(flags, layout.distances(), strict=True)) | given).values()
+    radius, distance = (dict(zip(flags, reader.distances(), strict=True)) | given).values()
     if radius is None or distance is None:
         if asked:
             raise ScanError(f"a cone beam needs {[*flags][radius is not None]} too")
         return None
-    notes, pitch = list(layout.notes), None if size is None else parse_length(size)
-    known = pitch or _recorded(layout, lambda: layout.pitch(distance / radius))
-    if not asked and (not known or known * max(layout.counts.shape[1:]) < 2 * _NARROW * distance):
+    notes, pitch = list(reader.notes), None if size is None else parse_length(size)
+    known = pitch or _recorded(reader, lambda: reader.pitch(distance / radius))
+    if not asked and (
+        not known or known * max(reader.counts.shape[1:]) < 2 * _MIN_HALF_FAN * distance
+    ):
         why = "the source is far" if known else "the pixel size is unknown"
-        layout.notes[:] = [*notes, f"{why}: the beam is taken as parallel (--source-to-axis)"]
+        reader.notes[:] = [*notes, f"{why}: the beam is taken as parallel (--source-to-axis)"]
         return None
     if not known or (size is not None and not pitch):
         raise ScanError("a cone beam needs the detector's pitch: give it with --pixel-size")
-    return known, Cone(radius, distance, center_row)._on(layout.counts.shape[1], known)
+    return known, Cone(radius, distance, center_row)._for_detector(reader.counts.shape[1], known)
 
 
 def optics(
-    layout: Layout, size: Length, to_axis: Length, to_detector: Length, center_row: float | None
+    reader: ScanReader, size: Length, to_axis: Length, to_detector: Length, center_row: float | None
 ) -> tuple[float | None, Cone | None]:
     """The pixel size and the cone, from the caller or else from the file."""
-    if found := _cone(layout, size, to_axis, to_detector, center_row):
+    if found := _cone(reader, size, to_axis, to_detector, center_row):
         return found
     if center_row is not None:
         raise ScanError("--center-row is for a cone beam: give its distances too")
-    return _recorded(layout, layout.pixel_size) if size is None else parse_length(size), None
+    return _recorded(reader, reader.pixel_size) if size is None else parse_length(size), None

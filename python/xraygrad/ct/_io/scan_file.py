@@ -14,7 +14,7 @@ from xraygrad.ct._preprocess.binning import binned
 from xraygrad.ct._scan import Cone, Floats, Indices, Scan, ScanError, choose_rows
 
 #: No line integral that a detector can measure comes near this.
-_DEEPEST = 30
+_MAX_LINE_INTEGRAL = 30
 
 
 @contextlib.contextmanager
@@ -73,9 +73,14 @@ class ScanFile:
         with blaming(self.path):
             counts, *fields = (stack.read(rows) for stack in self._frames)
             if not fields:
-                counts, fields = _unlogged(counts), [np.full(counts.shape[1:], v) for v in (1, 0)]
+                counts, fields = (
+                    _to_transmission(counts),
+                    [np.full(counts.shape[1:], v) for v in (1, 0)],
+                )
             scan = Scan._unchecked(counts, self.angles, *fields, self.notes, self.pixel_size)
-            return scan._replace(cone=self.cone and self.cone._from(rows[0]), _files=self._files)
+            return scan._replace(
+                cone=self.cone and self.cone._from_row(rows[0]), _files=self._files
+            )
 
     def _sample_frames(self) -> Iterator[Floats]:
         """The first, middle and last of each stack."""
@@ -115,13 +120,13 @@ class ScanFile:
         return "\n".join([self.path, *(f"  {label:<7}{text}" for label, text in labelled)])
 
 
-def _unlogged(depth: Floats) -> Floats:
+def _to_transmission(depth: Floats) -> Floats:
     finite = depth[np.isfinite(depth)]
-    if finite.size and np.mean(np.abs(finite) > _DEEPEST) > 0.01:
+    if finite.size and np.mean(np.abs(finite) > _MAX_LINE_INTEGRAL) > 0.01:
         raise ScanError(
             f"values up to {np.abs(finite).max():.6g} are not line integrals: leave out --logged"
         )
     if np.mean(finite < -1) > 0.1 and not (finite > 0.5).any():
         raise ScanError("the values are negative, but --logged takes -log(transmission)")
     depth = depth.astype(np.float32)
-    return np.exp(-np.where(depth < -_DEEPEST, np.float32("nan"), depth))
+    return np.exp(-np.where(depth < -_MAX_LINE_INTEGRAL, np.float32("nan"), depth))

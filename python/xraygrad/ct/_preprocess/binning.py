@@ -56,6 +56,6 @@ def binned(scan: Scan, factor: int) -> Scan:
         dead=live == 0,
         mask=(_sums(scan.mask, factor) == live) & (live > 0),
         pixel_size=scan.pixel_size and scan.pixel_size * factor,
-        cone=scan.cone and scan.cone._from((factor - 1) / 2, factor),
+        cone=scan.cone and scan.cone._from_row((factor - 1) / 2, factor),
         _flaws=np.add.reduceat(scan._flaws, np.arange(rows) * factor, axis=1),
     )

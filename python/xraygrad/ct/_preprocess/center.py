@@ -3,7 +3,7 @@
 import numpy as np
 
 from xraygrad.ct._preprocess.sinograms import mean_sinogram
-from xraygrad.ct._rays import Rays
+from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Floats, Scan, ScanError
 
 
@@ -93,12 +93,14 @@ def find_center(scan: Scan) -> float:
     Raises:
         ScanError: The scan does not tell.
     """
-    scan = scan._rows(Rays.of(scan).sample_rows()) if scan.cone else scan
+    scan = scan._rows(ScanRays.of(scan).sample_rows()) if scan.cone else scan
     seen = scan.mask.any(axis=(1, 2))
-    return center_of(mean_sinogram(scan)[seen], Rays.of(scan)._replace(angles=scan.angles[seen]))
+    return center_of(
+        mean_sinogram(scan)[seen], ScanRays.of(scan)._replace(angles=scan.angles[seen])
+    )
 
 
-def _rebinned(sinogram: Floats, rays: Rays) -> tuple[Floats, Floats]:
+def _rebinned(sinogram: Floats, rays: ScanRays) -> tuple[Floats, Floats]:
     """A fan's rays, sorted into the parallel views that they fill, and those views' angles."""
     (angles, gap), fan = rays.arc(), rays.fan_angles
     order = np.argsort(angles, kind="stable")
@@ -113,7 +115,7 @@ def _rebinned(sinogram: Floats, rays: Rays) -> tuple[Floats, Floats]:
     return np.stack(lines, axis=1), kept
 
 
-def center_of(sinogram: Floats, rays: Rays) -> float:
+def center_of(sinogram: Floats, rays: ScanRays) -> float:
     """The same, from line integrals with no gaps."""
     sinogram, angles = _rebinned(sinogram, rays) if rays.is_cone else (sinogram, rays.angles)
     methods = (_by_mirror, _by_centroid) if rays.is_cone else (_by_centroid, _by_mirror)

@@ -21,7 +21,7 @@ def over_views(function: Callable[[slice], T], shape: tuple[int, ...]) -> list[T
         return list(pool.map(function, blocks))
 
 
-def bridge(values: Floats, mask: Bools) -> None:
+def interpolate_gaps(values: Floats, mask: Bools) -> None:
     """Replace masked values by a line between their row's nearest good ones, or else by 0."""
     gappy = ~mask.all(axis=-1)
     lines, good, width = values[gappy], mask[gappy], mask.shape[-1]
@@ -45,7 +45,7 @@ def depths(scan: Scan, exposure: Floats, least: float) -> Floats:
         with np.errstate(all="ignore"):
             fraction = (scan.counts[views] - scan.dark) / (beam * exposure[views, None, None])
             depth[views] = -np.log(np.maximum(fraction, least))
-        bridge(depth[views], scan.mask[views])
+        interpolate_gaps(depth[views], scan.mask[views])
 
     over_views(fill, scan.shape)
     return depth
@@ -54,7 +54,7 @@ def depths(scan: Scan, exposure: Floats, least: float) -> Floats:
 def mean_sinogram(scan: Scan) -> Floats:
     """The mean of the rows' line integrals, which is itself a sinogram."""
     depth = scan.line_integrals()
-    bridge(depth, scan.mask)
+    interpolate_gaps(depth, scan.mask)
     rows = np.maximum(scan.mask.any(axis=-1).sum(axis=1, keepdims=True), 1)
     mean: Floats = depth.sum(axis=1, dtype=np.float64) / rows
     return mean

@@ -15,7 +15,7 @@ import numpy as np
 from xraygrad._util import files
 from xraygrad.ct._io.volume_file import Scale, VolumeFile
 from xraygrad.ct._scan import Floats, ScanError
-from xraygrad.ct._schedule.split import Bounds
+from xraygrad.ct._schedule.split import SlabBounds
 from xraygrad.ct._solve.survey import Survey
 
 #: The version of the folder's layout.
@@ -29,10 +29,10 @@ _OURS = re.compile(
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class SlabPlan:
     """All that is decided before the first slab."""
 
-    slabs: list[Bounds]
+    slabs: list[SlabBounds]
     survey: Survey
     device: str
 
@@ -55,13 +55,13 @@ class Checkpoint:
     def __init__(self, output: Path, request: dict[str, Any]) -> None:
         self.folder = output.with_name(f"{output.name}.partial")
         self._draft, self._request = self.folder / f"volume{output.suffix}", request
-        self.plan: Plan | None = None
+        self.plan: SlabPlan | None = None
         self.volume: VolumeFile | None = None
         #: The summary of each finished slab, by its number.
         self.finished: dict[int, dict[str, Any]] = {}
 
     @contextlib.contextmanager
-    def held(self, inputs: Iterable[Path]) -> Iterator[None]:
+    def locked(self, inputs: Iterable[Path]) -> Iterator[None]:
         """Lock the folder, and delete it at the end unless a failure leaves slabs in it."""
         import filelock
 
@@ -73,19 +73,19 @@ class Checkpoint:
             raise ScanError(
                 f"{self.folder} is in use: another run is writing this output"
             ) from None
-        spent = False
+        disposable = False
         try:
             self._resume()
             try:
                 yield
-                spent = True
+                disposable = True
             finally:
-                spent = spent or not self.finished
+                disposable = disposable or not self.finished
         finally:
             lock.release()
-            if spent and self._holds_other_files():
+            if disposable and self._holds_other_files():
                 files.back_up(self.folder)
-            elif spent:
+            elif disposable:
                 shutil.rmtree(self.folder, ignore_errors=True)
 
     def _holds_other_files(self) -> bool:
@@ -127,8 +127,8 @@ class Checkpoint:
                     f"{' and '.join(changed)}: repeat that run to finish it, or delete the folder"
                 )
             return
-        slabs = [Bounds(*bounds) for bounds in stored["slabs"]]
-        self.plan = Plan(slabs, Survey.from_json(stored["survey"]), stored["device"])
+        slabs = [SlabBounds(*bounds) for bounds in stored["slabs"]]
+        self.plan = SlabPlan(slabs, Survey.from_json(stored["survey"]), stored["device"])
         if self._draft.is_file() and self._draft.stat().st_size == stored["bytes"]:
             self.volume = VolumeFile(self._draft, tuple(stored["shape"]), stored["offset"])
             for index, bounds in enumerate(slabs):
@@ -139,12 +139,12 @@ class Checkpoint:
     def _record(self, index: int) -> Path:
         return self.folder / f"slab-{index:05}.json"
 
-    def claim(self, shape: tuple[int, ...], scale: Scale) -> VolumeFile:
+    def allocate(self, shape: tuple[int, ...], scale: Scale) -> VolumeFile:
         """The volume's draft, made now unless it is there."""
         self.volume = self.volume or VolumeFile.create(self._draft, shape, scale)
         return self.volume
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: SlabPlan) -> None:
         assert self.volume is not None
         self.plan, (path, shape, offset) = plan, self.volume
         draft = {"shape": shape, "offset": offset, "bytes": path.stat().st_size}

@@ -13,13 +13,19 @@ from xraygrad.ct._io.formats.frames import Frames, Raw, Stretch
 from xraygrad.ct._io.scan_file import ScanFile
 from xraygrad.ct._io.volume_file import Scale, require_space
 from xraygrad.ct._preprocess.binning import binned
-from xraygrad.ct._rays import Rays
+from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Floats, Indices, Scan, at_the_axis
-from xraygrad.ct._schedule.checkpoint import Plan
-from xraygrad.ct._schedule.split import IN_FLIGHT, Bounds, Needs, require_whole_cone, split
+from xraygrad.ct._schedule.checkpoint import SlabPlan
+from xraygrad.ct._schedule.split import (
+    IN_FLIGHT,
+    MemoryNeeds,
+    SlabBounds,
+    require_whole_cone,
+    split,
+)
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._solve.fit import Callback
-from xraygrad.ct._solve.slab import device_turn, reconstruct_slab
+from xraygrad.ct._solve.slab import exclusive_device, reconstruct_slab
 from xraygrad.ct._solve.survey import Survey, survey
 
 _BYTES_AT_ONCE = 2**27
@@ -66,8 +72,8 @@ class Job:
         return self._rays.rows, self.settings.size, self.settings.size
 
     @property
-    def _rays(self) -> Rays:
-        return Rays.of(self.scan, self.rows, self.factor)
+    def _rays(self) -> ScanRays:
+        return ScanRays.of(self.scan, self.rows, self.factor)
 
     @property
     def scale(self) -> Scale:
@@ -96,12 +102,14 @@ class Job:
         rows = (self.rows.start + slices[:, None] * self.factor + np.arange(self.factor)).ravel()
         return binned(self.scan._rows(rows[rows < self.rows.stop]), self.factor)
 
-    def split(self, device: wp.Device, sharing: int, stored: list[Bounds] | None) -> list[Bounds]:
+    def split(
+        self, device: wp.Device, sharing: int, stored: list[SlabBounds] | None
+    ) -> list[SlabBounds]:
         """The slabs, once it is clear that this many processes can each work on one."""
-        needs = Needs.of(self.scan.shape, self.factor, self.settings)
+        needs = MemoryNeeds.of(self.scan.shape, self.factor, self.settings)
         if self.scan.cone:
             require_whole_cone(self._rays, needs, self.settings.size, device, self.slab)
-            return [Bounds(0, 0, self.shape[0], self.shape[0])]
+            return [SlabBounds(0, 0, self.shape[0], self.shape[0])]
         slabs = stored or split(self.shape[0], self.slab, needs, self.settings, device)
         height = max(bounds.end - bounds.first for bounds in slabs)
         sharing = min(sharing, len(slabs))
@@ -111,7 +119,7 @@ class Job:
         needs.require(height, device, what, remedy, min(len(slabs), IN_FLIGHT), sharing)
         return slabs
 
-    def decoded(self, slabs: list[Bounds], folder: Path) -> "Job":
+    def decoded(self, slabs: list[SlabBounds], folder: Path) -> "Job":
         """The same job, from a plain copy of any frames that each slab would decode anew."""
         if isinstance(self.scan, Scan) or len(slabs) < 3:
             return self
@@ -124,11 +132,11 @@ class Job:
 
     def survey(self, device: wp.Device) -> Survey:
         sample = self._read(self._rays.sample_rows())
-        with device_turn():
+        with exclusive_device():
             return survey(sample, self.settings, device)
 
     def reconstruct(
-        self, device: wp.Device, plan: Plan, index: int, callback: Callback
+        self, device: wp.Device, plan: SlabPlan, index: int, callback: Callback
     ) -> Finished:
         first, start, stop, end = plan.slabs[index]
         kept, middle = slice(start - first, stop - first), self.shape[0] // 2

@@ -16,17 +16,17 @@ from xraygrad.ct._io.report import make_report
 from xraygrad.ct._io.scan_file import ScanFile
 from xraygrad.ct._preprocess.binning import binned_shape
 from xraygrad.ct._scan import Scan, choose_rows, require_whole
-from xraygrad.ct._schedule.checkpoint import Checkpoint, Plan
+from xraygrad.ct._schedule.checkpoint import Checkpoint, SlabPlan
 from xraygrad.ct._schedule.job import Finished, Job
 from xraygrad.ct._schedule.split import IN_FLIGHT
-from xraygrad.ct._schedule.workers import Workers, hire
+from xraygrad.ct._schedule.workers import Workers, start_workers
 from xraygrad.ct._settings import ITERATIONS, check_settings
 
 Progress = Callable[[float, int], object]
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def _split(device: wp.Device, job: Job, local: int, stored: Plan | None) -> tuple[Any, str]:
+def _split(device: wp.Device, job: Job, local: int, stored: SlabPlan | None) -> tuple[Any, str]:
     return job.split(device, local, stored.slabs if stored else None), str(device)
 
 
@@ -36,16 +36,16 @@ def _fill(job: Job, checkpoint: Checkpoint, workers: Workers, progress: Progress
     assert plan is not None
     waiting = [k for k in reversed(range(len(plan.slabs))) if k not in checkpoint.finished]
     running: dict[Future[Finished], int] = {}
-    shares, ended = dict.fromkeys(checkpoint.finished, 1.0), threading.Event()
+    fractions, ended = dict.fromkeys(checkpoint.finished, 1.0), threading.Event()
 
     def step(index: int, iteration: int, loss: float) -> None:
         if ended.is_set():
             raise CancelledError
-        shares[index] = 0.99 * iteration / job.settings.iterations
+        fractions[index] = 0.99 * iteration / job.settings.iterations
 
     try:
         while waiting or running:
-            progress(sum(shares.copy().values()), len(plan.slabs))
+            progress(sum(fractions.copy().values()), len(plan.slabs))
             while waiting and len(running) < IN_FLIGHT * max(workers.processes(), 1):
                 index = waiting.pop()
                 callback = functools.partial(step, index) if workers.in_process else None
@@ -55,7 +55,7 @@ def _fill(job: Job, checkpoint: Checkpoint, workers: Workers, progress: Progress
                 future = min(done, key=lambda future: future.exception() is not None)
                 done.remove(future)
                 checkpoint.finish(index := running.pop(future), *future.result())
-                shares[index] = 1.0
+                fractions[index] = 1.0
                 del future
         progress(len(plan.slabs), len(plan.slabs))
     finally:
@@ -67,10 +67,10 @@ def _run(
 ) -> dict[str, Any]:
     stored = checkpoint.plan
     slabs, device = workers.submit(_split, job, workers.local, stored).result()
-    volume = checkpoint.claim(job.shape, job.scale)
+    volume = checkpoint.allocate(job.shape, job.scale)
     if len(checkpoint.finished) < len(slabs):
         job = job.decoded(slabs, checkpoint.folder)
-    plan = stored or Plan(slabs, workers.submit(job.survey).result(), device)
+    plan = stored or SlabPlan(slabs, workers.submit(job.survey).result(), device)
     if not checkpoint.finished:
         checkpoint.begin(plan)
     _fill(job, checkpoint, workers, progress)
@@ -132,8 +132,8 @@ def reconstruct_to(
     job = Job(scan, rows, int(bin), settings, slab and int(slab))
     checkpoint = Checkpoint(paths[0], job.request())
     try:
-        with checkpoint.held(scan._files), hire(device, workers, scheduler) as hired:
-            return _run(job, checkpoint, hired, paths, progress or (lambda *_: None))
+        with checkpoint.locked(scan._files), start_workers(device, workers, scheduler) as started:
+            return _run(job, checkpoint, started, paths, progress or (lambda *_: None))
     except OSError as failure:
         if failure.errno not in _DISK_FULL:
             raise

@@ -5,19 +5,19 @@ from typing import NamedTuple
 import warp as wp
 
 from xraygrad.ct._memory import host_memory, require_host_memory, require_memory
-from xraygrad.ct._rays import Rays
+from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import ScanError
 from xraygrad.ct._settings import Settings
 
 #: Slices fitted and dropped on each side of a slab, so that the prior sees across its ends.
 HALO = 4
 #: Larger slabs are no faster, and an interruption loses more.
-_TALLEST = {"cpu": 64, "cuda": 128}
+_MAX_HEIGHT = {"cpu": 64, "cuda": 128}
 #: Slabs in one process at once: while one has the device, the other is read or written.
 IN_FLIGHT = 2
 
 
-class Bounds(NamedTuple):
+class SlabBounds(NamedTuple):
     """A slab fits slices ``first`` to ``end``, and keeps ``start`` to ``stop``."""
 
     first: int
@@ -26,14 +26,14 @@ class Bounds(NamedTuple):
     end: int
 
 
-class Needs(NamedTuple):
+class MemoryNeeds(NamedTuple):
     """Bytes for each slice of a slab."""
 
     device: int
     host: int
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], factor: int, settings: Settings) -> "Needs":
+    def of(cls, shape: tuple[int, ...], factor: int, settings: Settings) -> "MemoryNeeds":
         """For a scan of this shape before binning."""
         views, _, columns = shape
         voxels, readings = settings.size**2, views * (columns // factor)
@@ -54,7 +54,7 @@ class Needs(NamedTuple):
 
 
 def require_whole_cone(
-    rays: Rays, needs: Needs, size: int, device: wp.Device, slab: int | None = None
+    rays: ScanRays, needs: MemoryNeeds, size: int, device: wp.Device, slab: int | None = None
 ) -> None:
     """A cone's rays cross the slices, so all of those must fit at once."""
     if slab is not None and slab < rays.rows:
@@ -67,7 +67,7 @@ def require_whole_cone(
         raise ScanError(f"{what} or its views, has over 2^31 - 1 elements: {remedy}")
 
 
-def _tallest(needs: Needs, device: wp.Device) -> int:
+def _max_height(needs: MemoryNeeds, device: wp.Device) -> int:
     """From the memory installed rather than that free, so that every run decides alike."""
     if device.is_cuda:
         fits = min(
@@ -75,20 +75,20 @@ def _tallest(needs: Needs, device: wp.Device) -> int:
         )
     else:
         fits = 0.4 * host_memory() / (needs.device + IN_FLIGHT * needs.host)
-    return min(int(fits), _TALLEST["cuda" if device.is_cuda else "cpu"])
+    return min(int(fits), _MAX_HEIGHT["cuda" if device.is_cuda else "cpu"])
 
 
 def split(
-    slices: int, kept: int | None, needs: Needs, settings: Settings, device: wp.Device
-) -> list[Bounds]:
+    slices: int, kept: int | None, needs: MemoryNeeds, settings: Settings, device: wp.Device
+) -> list[SlabBounds]:
     """Slabs that keep this many slices each, or else as many as suit the device."""
     halo = HALO if settings.couples_slices else 0
     if kept is None:
-        height = _tallest(needs, device)
+        height = _max_height(needs, device)
         whole = height - height % (32 if height >= 32 else 16 if height >= 16 else 1)
         kept = slices if slices <= height else max(whole - 2 * halo, 1)  # the projector's stacks
     return [
-        Bounds(
+        SlabBounds(
             max(start - halo, 0), start, min(start + kept, slices), min(start + kept + halo, slices)
         )
         for start in range(0, slices, kept)

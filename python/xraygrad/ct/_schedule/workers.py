@@ -15,7 +15,7 @@ from xraygrad.ct._scan import ScanError, require_whole
 from xraygrad.ct._schedule.split import IN_FLIGHT
 
 T = TypeVar("T")
-_PATIENCE = 15  # seconds, for a scheduler to answer
+_TIMEOUT = 15  # seconds, for a scheduler to answer
 
 
 class Workers(NamedTuple):
@@ -79,7 +79,7 @@ def _dask(device: str | None, workers: int | None, scheduler: str | None) -> Ite
             )
             stack.enter_context(cluster)
         try:
-            client = distributed.Client(cluster, timeout=_PATIENCE, set_as_default=False)
+            client = distributed.Client(cluster, timeout=_TIMEOUT, set_as_default=False)
         except (OSError, ValueError) as failure:
             raise ScanError(f"no Dask scheduler answers at {scheduler}: {failure}") from None
         stack.enter_context(client)
@@ -94,14 +94,16 @@ def _dask(device: str | None, workers: int | None, scheduler: str | None) -> Ite
 
 
 @contextlib.contextmanager
-def hire(device: wp.DeviceLike, workers: int | None, scheduler: str | None) -> Iterator[Workers]:
+def start_workers(
+    device: wp.DeviceLike, workers: int | None, scheduler: str | None
+) -> Iterator[Workers]:
     """Dask is imported only if it is asked for."""
     require_whole(workers=workers)
     if workers and scheduler:
         raise ScanError("give a number of local workers or a scheduler's address, not both")
     if workers or scheduler:
-        with _dask(None if device is None else str(device), workers, scheduler) as hired:
-            yield hired
+        with _dask(None if device is None else str(device), workers, scheduler) as started:
+            yield started
     else:
         with ThreadPoolExecutor(IN_FLIGHT, thread_name_prefix="xraygrad-slab") as threads:
             yield Workers(threads, xg.Workspace(device).device, lambda: 1)

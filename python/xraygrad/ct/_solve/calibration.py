@@ -9,13 +9,13 @@ import warp as wp
 
 import xraygrad as xg
 from xraygrad.ct._preprocess.binning import from_binned
-from xraygrad.ct._rays import Rays
+from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Floats, Scan, ScanError
-from xraygrad.ct._solve.fbp import Filtered
-from xraygrad.ct._solve.fit import Factor, Fitted, Imaging, fit_counts
-from xraygrad.ct._solve.model import Array, Model, Spectrum, optical_depths
+from xraygrad.ct._solve.count_model import Array, CountModel, Spectrum, optical_depths
+from xraygrad.ct._solve.fbp import FilteredSinogram
+from xraygrad.ct._solve.fit import Fitted, ForwardModel, Multipliers, fit_counts
 from xraygrad.ct._solve.prior import choose_prior
-from xraygrad_kernels.ct.calibration import attenuations, shares
+from xraygrad_kernels.ct.calibration import attenuations, softmax
 
 _FLICKER_COLUMNS = 128
 #: The most columns at each stage of a calibration.
@@ -25,11 +25,11 @@ _ANGLE_ERROR = math.radians(1)
 _FIRST_SPECTRUM = Spectrum([0.45, 0.45, 0.1], [0.8, 1.1, 2.0])
 
 
-class _Slice:
+class _CoarseSlice:
     """A sinogram with its columns binned, and a grid so many times as wide as they reach."""
 
-    def __init__(self, sinogram: Floats, rays: Rays, factor: int, widen: float) -> None:
-        self.rays = rays = rays.flat(factor)
+    def __init__(self, sinogram: Floats, rays: ScanRays, factor: int, widen: float) -> None:
+        self.rays = rays = rays.central_row(factor)
         kept = sinogram[:, : rays.columns * factor]
         self.depth = kept.reshape(len(kept), 1, rays.columns, factor).mean(axis=-1)
         flat = np.ones((1, rays.columns))
@@ -38,27 +38,29 @@ class _Slice:
         self._size = round(2 * widen * max(rays.center + 1, rays.columns - rays.center))
 
     def fit(
-        self, imaging: Imaging, spectrum: Spectrum | None, flicker: bool, device: wp.Device
+        self, forward: ForwardModel, spectrum: Spectrum | None, flicker: bool, device: wp.Device
     ) -> Fitted:
         views, workspace = len(self.depth), xg.Workspace(device)
         paths = spectrum.paths(self.depth) if spectrum else self.depth.astype(np.float32)
-        start = Filtered(paths, self.rays, np.ones(views, bool), self._size).backproject(workspace)
-        gain = Factor(np.zeros((1, self.rays.columns)))
-        exposure = Factor(np.zeros(views), stiffness=1.0 if flicker else None)
+        start = FilteredSinogram(paths, self.rays, np.ones(views, bool), self._size).backproject(
+            workspace
+        )
+        gain = Multipliers(np.zeros((1, self.rays.columns)))
+        exposure = Multipliers(np.zeros(views), stiffness=1.0 if flicker else None)
         steps = 30 if flicker else 60
         return fit_counts(
-            self._scan, imaging, start, gain, exposure, self.prior, steps, None, workspace
+            self._scan, forward, start, gain, exposure, self.prior, steps, None, workspace
         )
 
 
-def fit_flicker(sinogram: Floats, rays: Rays, widen: float, device: wp.Device) -> Floats:
+def fit_flicker(sinogram: Floats, rays: ScanRays, widen: float, device: wp.Device) -> Floats:
     """Each view's exposure."""
-    coarse = _Slice(sinogram, rays, -(-rays.columns // _FLICKER_COLUMNS), widen)
-    imaging = functools.partial(optical_depths, rays=coarse.rays, spectrum=None)
-    return coarse.fit(imaging, None, True, device).exposure.astype(np.float64)
+    coarse = _CoarseSlice(sinogram, rays, -(-rays.columns // _FLICKER_COLUMNS), widen)
+    forward = functools.partial(optical_depths, rays=coarse.rays, spectrum=None)
+    return coarse.fit(forward, None, True, device).exposure.astype(np.float64)
 
 
-def _unit(effect: Floats, unknowns: int = 1) -> float:
+def _step_unit(effect: Floats, unknowns: int = 1) -> float:
     """A step that weighs like a smooth change of the volume, given a step of 1's effect on the
     depths, which so many unknowns share."""
     return 0.3 * math.sqrt(unknowns / max(float(np.mean(effect**2)), 1e-30))
@@ -68,45 +70,49 @@ class _Unknowns:
     """Makes the optical depths of a slice, with some of the instrument left to the optimiser."""
 
     def __init__(
-        self, coarse: _Slice, recorded: Floats, spectrum: Spectrum | None, wanted: Collection[str]
+        self,
+        coarse: _CoarseSlice,
+        recorded: Floats,
+        spectrum: Spectrum | None,
+        wanted: Collection[str],
     ) -> None:
         self._coarse, self._recorded = coarse, recorded
         self._spectrum, self._wanted = spectrum, wanted
         self.arrays: dict[str, Array] = {}
 
-    def __call__(self, model: Model, volume: Array) -> Array:
+    def __call__(self, model: CountModel, volume: Array) -> Array:
         depth, rays, arrays = self._coarse.depth, self._coarse.rays, self.arrays
         per_column = np.gradient(depth, axis=-1)
         if "center" in self._wanted:
-            arrays["center"] = model.unknown([rays.center], _unit(per_column))
+            arrays["center"] = model.unknown([rays.center], _step_unit(per_column))
         if "angles" in self._wanted:
-            unit = _unit(per_column * rays.columns / 6, len(depth))
+            unit = _step_unit(per_column * rays.columns / 6, len(depth))
             arrays["angles"] = angles = model.unknown(rays.angles, unit)
             recorded = model.array(self._recorded)
-            model.add(0.5 / _ANGLE_ERROR**2, xg.mse, angles, recorded, reduction="sum")
-        paths = model.then(xg.project, volume, rays.geometry(**arrays))
+            model.add_loss(0.5 / _ANGLE_ERROR**2, xg.mse, angles, recorded, reduction="sum")
+        paths = model.apply(xg.project, volume, rays.geometry(**arrays))
         if self._spectrum is None:
             return paths
         weights, mu = self._spectrum
         typical = max(float(np.sum(depth**2) / (np.sum(np.abs(depth)) + 1e-30)), 1e-3)
         # Most of a change in every energy cancels, so these steps are longer.
-        unit = 10 * _unit(depth)
+        unit = 10 * _step_unit(depth)
         softness = model.unknown(typical * np.array(mu), typical * unit)
-        arrays["weights"] = left = model.launch(shares, 3, model.unknown(np.log(weights), unit))
+        arrays["weights"] = left = model.launch(softmax, 3, model.unknown(np.log(weights), unit))
         arrays["mu"] = model.launch(attenuations, 3, left, softness, typical)
-        return model.then(xg.transmit_spectral, paths, left, arrays["mu"], logged=True)
+        return model.apply(xg.transmit_spectral, paths, left, arrays["mu"], logged=True)
 
 
 def calibrate(
-    sinogram: Floats, rays: Rays, wanted: Collection[str], widen: float, device: wp.Device
-) -> tuple[Rays, Spectrum | None]:
+    sinogram: Floats, rays: ScanRays, wanted: Collection[str], widen: float, device: wp.Device
+) -> tuple[ScanRays, Spectrum | None]:
     """The rays, with the ``center`` and ``angles`` if wanted, and a spectrum for ``hardening``."""
     recorded, spectrum = rays.angles, _FIRST_SPECTRUM if "hardening" in wanted else None
     *coarser, finest = sorted({-(-rays.columns // most) for most in _STAGES}, reverse=True)
     # On a coarse grid, the angles would wander off to explain the grid's own error.
     early = set(wanted) - {"angles"}
     for factor, free in [*((k, early) for k in coarser if early), (finest, set(wanted))]:
-        coarse = _Slice(sinogram, rays, factor, widen)
+        coarse = _CoarseSlice(sinogram, rays, factor, widen)
         unknowns = _Unknowns(coarse, recorded, spectrum, free)
         coarse.fit(unknowns, spectrum, False, device)
         found = {name: a.numpy().astype(np.float64) for name, a in unknowns.arrays.items()}

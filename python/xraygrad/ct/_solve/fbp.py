@@ -1,4 +1,4 @@
-"""Filtered backprojection."""
+"""FilteredSinogram backprojection."""
 
 import math
 from typing import Any
@@ -10,12 +10,12 @@ import xraygrad as xg
 from xraygrad._core.launch import Launches, compiling
 from xraygrad._core.recipe import Step
 from xraygrad.ct._preprocess.sinograms import over_views
-from xraygrad.ct._rays import Rays
+from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Bools, Floats
 from xraygrad_kernels.ct.fdk import feldkamp_kernel
 
 
-def _arcs(angles: Floats, period: float) -> Floats:
+def _view_weights(angles: Floats, period: float) -> Floats:
     """The arc that each view stands for. Repeats share theirs, and a missing wedge is no one's."""
     directions, which, repeats = np.unique(
         np.round(angles % period, 6) % np.round(period, 6), return_inverse=True, return_counts=True
@@ -26,7 +26,7 @@ def _arcs(angles: Floats, period: float) -> Floats:
     return ((gaps + np.roll(gaps, 1)) / 2 / repeats)[which]
 
 
-def _shared_with_opposites(rays: Rays) -> Floats:
+def _parker_weights(rays: ScanRays) -> Floats:
     """In part of a turn, each ray's share against the ray that runs the other way."""
     angles = rays.arc()[0][:, None]
     margin = angles.max() / len(angles) / 2 + 1e-6
@@ -39,24 +39,24 @@ def _shared_with_opposites(rays: Rays) -> Floats:
     return share
 
 
-def _weights(rays: Rays) -> tuple[Floats, Floats]:
+def _weights(rays: ScanRays) -> tuple[Floats, Floats]:
     """For views, and for the columns of all views or of each, so that every line counts once."""
     angles, _, columns, center, *_ = rays
     near, side = min(center, columns - 1 - center), np.sign(columns - 1 - 2 * center)
-    turn = _arcs(angles, 2 * np.pi)
+    turn = _view_weights(angles, 2 * np.pi)
     whole = turn.sum() >= 1.99 * np.pi
     if whole and near <= 0.4 * columns and len(angles) > 16:  # an offset axis
         across = np.clip(side * (np.arange(columns) - center) / max(near, 0.5), -1, 1)
         return turn, (1 + np.sin(np.pi / 2 * across)) / 2
     if not rays.is_cone:
-        return _arcs(angles, np.pi), np.ones(columns)
-    return turn, np.full(columns, 0.5) if whole else _shared_with_opposites(rays)
+        return _view_weights(angles, np.pi), np.ones(columns)
+    return turn, np.full(columns, 0.5) if whole else _parker_weights(rays)
 
 
-class Filtered:
+class FilteredSinogram:
     """Line integrals, filtered on the host onto a detector as wide as the grid's diagonal."""
 
-    def __init__(self, depth: Floats, rays: Rays, seen: Bools, size: int) -> None:
+    def __init__(self, depth: Floats, rays: ScanRays, seen: Bools, size: int) -> None:
         from scipy import fft
 
         (views, rows, columns), center = depth.shape, rays.center

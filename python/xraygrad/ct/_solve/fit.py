@@ -9,18 +9,18 @@ import warp as wp
 
 import xraygrad as xg
 from xraygrad.ct._scan import Floats, Scan
-from xraygrad.ct._solve.model import Array, Model
+from xraygrad.ct._solve.count_model import Array, CountModel
 from xraygrad.ct._solve.prior import Prior
 
 #: Adds to a model the steps from a volume to its optical depths.
-Imaging: TypeAlias = Callable[[Model, Array], Array]
+ForwardModel: TypeAlias = Callable[[CountModel, Array], Array]
 Callback: TypeAlias = Callable[[int, float], object] | None
 #: A fit ends once five steps together gain less than this share of the loss.
-_SETTLED = 2e-5
+_TOLERANCE = 2e-5
 _NEIGHBOURS = 16
 
 
-class Factor(NamedTuple):
+class Multipliers(NamedTuple):
     """Multipliers of the beam, each as the depth of a filter, with a Huber prior about 0."""
 
     depth: Floats
@@ -43,7 +43,7 @@ class Fitted(NamedTuple):
     fit: xg.MinimizeResult
 
 
-def _until_settled(
+def _minimize(
     objective: Callable[[], Any],
     unknowns: list[Array],
     iterations: int,
@@ -54,7 +54,7 @@ def _until_settled(
     losses: list[float] = []
 
     def settled() -> bool:
-        return len(losses) > 5 and losses[-6] - losses[-1] < _SETTLED * losses[-1]
+        return len(losses) > 5 and losses[-6] - losses[-1] < _TOLERANCE * losses[-1]
 
     def watch(iteration: int, loss: float) -> None:
         if callback is not None:
@@ -73,39 +73,41 @@ def _until_settled(
     return fit
 
 
-def _shrink(model: Model, weight: float, x: Array, delta: float) -> None:
-    model.add(weight, xg.huber, x, model.array(np.zeros(x.shape)), delta=delta, reduction="sum")
+def _add_huber_prior(model: CountModel, weight: float, x: Array, delta: float) -> None:
+    model.add_loss(
+        weight, xg.huber, x, model.array(np.zeros(x.shape)), delta=delta, reduction="sum"
+    )
 
 
-def _scaled(model: Model, nominal: Floats, factor: Factor) -> tuple[Array, Array]:
+def _scaled(model: CountModel, nominal: Floats, factor: Multipliers) -> tuple[Array, Array]:
     """nominal · e^-x, and x, which is one of the unknowns unless it is held fixed."""
     x = model.array(factor.depth, fitted=factor.stiffness is not None)
     if factor.stiffness is None:
         return model.array(nominal * np.exp(-factor.depth)), x
     model.unknowns.append(x)
-    _shrink(model, factor.stiffness, x, factor.delta)
+    _add_huber_prior(model, factor.stiffness, x, factor.delta)
     if factor.local:  # backprojection onto wide voxels sums neighbouring pixels
         rows, columns = x.shape
         wide = xg.ParallelBeam([0.0], columns, voxel_size=(1, 1, _NEIGHBOURS))
         shape = (rows, 1, columns // _NEIGHBOURS + 2)
-        sums = model.then(xg.backproject, x.reshape((1, rows, columns)), wide, shape=shape)
-        _shrink(model, factor.local / _NEIGHBOURS, sums, delta=_NEIGHBOURS)
-    return model.then(xg.transmit, x, model.array(nominal), allow_negative=True).counts, x
+        sums = model.apply(xg.backproject, x.reshape((1, rows, columns)), wide, shape=shape)
+        _add_huber_prior(model, factor.local / _NEIGHBOURS, sums, delta=_NEIGHBOURS)
+    return model.apply(xg.transmit, x, model.array(nominal), allow_negative=True).counts, x
 
 
 def fit_counts(
     scan: Scan,
-    imaging: Imaging,
+    forward: ForwardModel,
     volume: Array,
-    gain: Factor,
-    exposure: Factor,
+    gain: Multipliers,
+    exposure: Multipliers,
     prior: Prior,
     iterations: int,
     callback: Callback,
     workspace: xg.Workspace,
 ) -> Fitted:
     """Improve a starting volume, each pixel's gain and each view's exposure."""
-    model, volume.requires_grad = Model(workspace), True
+    model, volume.requires_grad = CountModel(workspace), True
     counts, mask = model.array(scan.counts), model.array(scan.mask, wp.bool)
     # The floor keeps the rate positive in deep shadow.
     dark = model.array(np.where(scan.dead, 1, np.maximum(scan.dark, 1e-9 * scan.flat)))
@@ -113,13 +115,13 @@ def fit_counts(
     # region book:fit
     n0, by_pixel = _scaled(model, np.where(scan.dead, 0, scan.flat - scan.dark), gain)
     drift, by_view = _scaled(model, np.ones(len(scan.angles)), exposure)
-    depth = imaging(model, volume)  # project, and with a spectrum transmit_spectral
-    model.add(
+    depth = forward(model, volume)  # project, and with a spectrum transmit_spectral
+    model.add_loss(
         1 / prior.dispersion,
         xg.transmission_nll, depth, counts, n0, exposure=drift, background=dark, mask=mask,
     )  # fmt: skip
-    model.add(prior.weight, xg.total_variation, volume, smoothing=prior.smoothing)
-    fit = _until_settled(model, [volume, *model.unknowns], iterations, callback, workspace)
+    model.add_loss(prior.weight, xg.total_variation, volume, smoothing=prior.smoothing)
+    fit = _minimize(model, [volume, *model.unknowns], iterations, callback, workspace)
     # endregion book:fit
 
     model()  # the last evaluation may have been of a step that was refused

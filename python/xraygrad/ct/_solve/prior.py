@@ -28,12 +28,12 @@ def _dispersion(scan: Scan) -> float:
     rows = slice(None, None, scan.counts.shape[1] // 16 + 1)
     # The square root gives every level of count the same noise: ½·√dispersion.
     root = np.sqrt(np.where(scan.mask[:, rows], scan.counts[:, rows], np.nan))[order]
-    bends = np.abs(np.diff(root, n=2, axis=0))
-    bends = bends[np.isfinite(bends) & (root[1:-1] > 0)]
-    if not bends.size:
+    differences = np.abs(np.diff(root, n=2, axis=0))
+    differences = differences[np.isfinite(differences) & (root[1:-1] > 0)]
+    if not differences.size:
         return 0.0
     # A mean, since whole counts make a median jump; cut off, since edges move between views.
-    typical = np.mean(np.minimum(bends, 4 * np.quantile(bends, 0.68)), dtype=np.float64)
+    typical = np.mean(np.minimum(differences, 4 * np.quantile(differences, 0.68)), dtype=np.float64)
     return float(4 * typical**2 * (np.pi / 2) / 6)
 
 

@@ -16,20 +16,20 @@ from xraygrad._util.errors import allocating
 from xraygrad.ct._preprocess.sinograms import depths, over_views
 from xraygrad.ct._scan import Floats, Scan
 from xraygrad.ct._settings import Settings
-from xraygrad.ct._solve.fbp import Filtered
-from xraygrad.ct._solve.fit import Callback, Factor, Fitted, fit_counts, to_host
-from xraygrad.ct._solve.model import Model, optical_depths
-from xraygrad.ct._solve.survey import Survey, explicable
+from xraygrad.ct._solve.count_model import CountModel, optical_depths
+from xraygrad.ct._solve.fbp import FilteredSinogram
+from xraygrad.ct._solve.fit import Callback, Fitted, Multipliers, fit_counts, to_host
+from xraygrad.ct._solve.survey import Survey, mask_outliers
 
-_turn = threading.RLock()
+_device_lock = threading.RLock()
 #: Elements, below which a slab's scratch is not worth a pass of the garbage collector.
 _WORTH_COLLECTING = 2**18
 
 
 @contextlib.contextmanager
-def device_turn() -> Iterator[None]:
+def exclusive_device() -> Iterator[None]:
     """A slab may fill the device, so threads take turns on it."""
-    with _turn, allocating("the reconstruction"):
+    with _device_lock, allocating("the reconstruction"):
         yield
 
 
@@ -44,39 +44,39 @@ class Slab(NamedTuple):
     summary: dict[str, Any]
 
 
-def _stripes(depth: Floats, survey: Survey) -> Factor:
+def _initial_gains(depth: Floats, survey: Survey) -> Multipliers:
     """The pixels' gains, starting from how each differs from its neighbours in every view."""
     from scipy.ndimage import median_filter
 
-    lit = survey.beam > 0
+    lit = survey.exposures > 0
     mean = sum(over_views(lambda views: depth[views].sum(axis=0), depth.shape)) / lit.sum()
     start = mean - median_filter(mean, (1, 5), mode="nearest")
     # The volume's prior would trade any round feature on the axis for gains, if they came cheap.
     pull = survey.prior.weight
     spread = max(survey.gain_error, 1 / pull)
-    return Factor(start, pull / spread + 1 / spread**2, 2 * spread, local=2 * pull**2)
+    return Multipliers(start, pull / spread + 1 / spread**2, 2 * spread, local=2 * pull**2)
 
 
 def _solve(
     scan: Scan,
-    start: Filtered,
-    gain: Factor,
+    start: FilteredSinogram,
+    gain: Multipliers,
     survey: Survey,
     settings: Settings,
     device: wp.Device,
     callback: Callback,
 ) -> Fitted:
     workspace = xg.Workspace(device)
-    imaging = functools.partial(optical_depths, rays=survey.rays(scan), spectrum=survey.spectrum)
-    volume, exposure = start.backproject(workspace), survey.beam
+    forward = functools.partial(optical_depths, rays=survey.rays(scan), spectrum=survey.spectrum)
+    volume, exposure = start.backproject(workspace), survey.exposures
     if settings.method == "fbp":
-        depth = imaging(Model(workspace), volume)
+        depth = forward(CountModel(workspace), volume)
         fit = xg.MinimizeResult([], 0, True, "filtered backprojection takes no steps")
         return Fitted(to_host(volume), np.exp(-gain.depth), exposure, to_host(depth), fit)
-    drift = Factor(-np.log(np.where(exposure > 0, exposure, 1)))
+    drift = Multipliers(-np.log(np.where(exposure > 0, exposure, 1)))
     prior = survey.prior._replace(weight=settings.tv * survey.prior.weight)
     return fit_counts(
-        scan, imaging, volume, gain, drift, prior, settings.iterations, callback, workspace
+        scan, forward, volume, gain, drift, prior, settings.iterations, callback, workspace
     )
 
 
@@ -89,15 +89,19 @@ def reconstruct_slab(
     callback: Callback,
 ) -> Slab:
     """Reconstruct all of a scan's rows, and keep some."""
-    exposure = survey.beam
-    scan = explicable(scan, exposure, survey.prior.dispersion)
+    exposure = survey.exposures
+    scan = mask_outliers(scan, exposure, survey.prior.dispersion)
     depth = depths(scan, exposure, survey.least)
-    gain = _stripes(depth, survey) if settings.instrument else Factor(np.zeros_like(scan.flat))
+    gain = (
+        _initial_gains(depth, survey)
+        if settings.instrument
+        else Multipliers(np.zeros_like(scan.flat))
+    )
     depth -= gain.depth
     rays, paths = survey.rays(scan), survey.spectrum.paths(depth) if survey.spectrum else depth
-    start = Filtered(paths, rays, exposure > 0, settings.size)
+    start = FilteredSinogram(paths, rays, exposure > 0, settings.size)
     del paths
-    with device_turn():
+    with exclusive_device():
         try:
             fitted = _solve(scan, start, gain, survey, settings, device, callback)
         finally:

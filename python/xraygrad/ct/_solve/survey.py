@@ -9,19 +9,19 @@ import warp as wp
 from xraygrad.ct._preprocess.air import air_transmission
 from xraygrad.ct._preprocess.center import center_of
 from xraygrad.ct._preprocess.sinograms import mean_sinogram, over_views
-from xraygrad.ct._rays import Rays
+from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Bools, Floats, Scan, ScanError
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._solve.calibration import calibrate, fit_flicker
-from xraygrad.ct._solve.model import Spectrum
+from xraygrad.ct._solve.count_model import Spectrum
 from xraygrad.ct._solve.prior import Prior, choose_prior
 
 #: The views and columns that it takes to fit anything of the instrument.
-_FEWEST = 8
+_MIN_SIZE = 8
 #: A view with less than this share of the usual signal was taken with no beam.
-_BLANK = 0.02
+_BLANK_FRACTION = 0.02
 #: The degree of a polynomial in the angle that counts as a slow change.
-_SLOW = 10
+_DRIFT_DEGREE = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Survey:
     angles: list[float] | None = None
     spectrum: Spectrum | None = None
 
-    def rays(self, scan: Scan) -> Rays:
+    def rays(self, scan: Scan) -> ScanRays:
         angles = scan.angles if self.angles is None else np.array(self.angles)
-        return Rays.of(scan)._replace(angles=angles, center=self.center)
+        return ScanRays.of(scan)._replace(angles=angles, center=self.center)
 
     @property
-    def beam(self) -> Floats:
+    def exposures(self) -> Floats:
         """The exposures as an array."""
         return np.array(self.exposure, np.float32)
 
@@ -58,13 +58,13 @@ class Survey:
         return dataclasses.replace(stored, prior=Prior(*stored.prior), spectrum=spectrum)
 
 
-def _lit(scan: Scan) -> Bools:
+def _views_with_beam(scan: Scan) -> Bools:
     """The views that have a beam."""
     signal = np.where(scan.mask, scan.counts - scan.dark, 0).sum(axis=(1, 2), dtype=np.float64)
-    return signal > _BLANK * max(np.quantile(signal, 0.9), 0.0)
+    return signal > _BLANK_FRACTION * max(np.quantile(signal, 0.9), 0.0)
 
 
-def explicable(scan: Scan, exposure: Floats, dispersion: float) -> Scan:
+def mask_outliers(scan: Scan, exposure: Floats, dispersion: float) -> Scan:
     """Without views of no exposure, or readings that no beam explains, such as a direct hit."""
     mask, beam = np.empty_like(scan.mask), scan.flat - scan.dark
 
@@ -80,7 +80,7 @@ def explicable(scan: Scan, exposure: Floats, dispersion: float) -> Scan:
     return scan._replace(mask=mask, _flaws=flaws)
 
 
-def _steadied(scan: Scan, exposure: Floats) -> Scan:
+def _with_steady_beam(scan: Scan, exposure: Floats) -> Scan:
     """The scan as a steady beam of the same mean strength would have given it, flat and all."""
     mean = np.float32(exposure.mean())
     scale = (mean / exposure).astype(np.float32)[:, None, None]
@@ -88,7 +88,7 @@ def _steadied(scan: Scan, exposure: Floats) -> Scan:
     return scan._replace(counts=counts, flat=scan.dark + (scan.flat - scan.dark) * mean)
 
 
-def _centred(sinogram: Floats, rays: Rays, settings: Settings, notes: list[str]) -> Rays:
+def _centred(sinogram: Floats, rays: ScanRays, settings: Settings, notes: list[str]) -> ScanRays:
     """With the centre that was given, or else found. A cone's or a fit's may be the middle."""
     if settings.center is not None:
         return rays._replace(center=settings.center)
@@ -105,33 +105,38 @@ def _centred(sinogram: Floats, rays: Rays, settings: Settings, notes: list[str])
 
 
 def _calibrated(
-    scan: Scan, exposure: Floats, rays: Rays, settings: Settings, widen: float, device: wp.Device
-) -> tuple[Rays, Spectrum | None]:
-    if min(len(rays.angles), rays.columns) < _FEWEST:
-        raise ScanError(f"fitting {settings.fit} takes at least {_FEWEST} views and columns")
+    scan: Scan,
+    exposure: Floats,
+    rays: ScanRays,
+    settings: Settings,
+    widen: float,
+    device: wp.Device,
+) -> tuple[ScanRays, Spectrum | None]:
+    if min(len(rays.angles), rays.columns) < _MIN_SIZE:
+        raise ScanError(f"fitting {settings.fit} takes at least {_MIN_SIZE} views and columns")
     if "hardening" in settings.fitted and not rays.is_cone:  # a mean of unlike rows would hide it
         scan = scan._rows(np.argmax(np.nansum(scan.line_integrals(), axis=(0, 2)), keepdims=True))
     sinogram = mean_sinogram(scan) + np.log(exposure)[:, None]
     return calibrate(sinogram, rays, settings.fitted, widen, device)
 
 
-def _flickering(
-    sinogram: Floats, air: Floats, rays: Rays, widen: float, device: wp.Device
+def _add_flicker(
+    sinogram: Floats, air: Floats, rays: ScanRays, widen: float, device: wp.Device
 ) -> Floats:
     """The exposures that air gave, with the faster changes that only a fit can find."""
     drift = np.log(fit_flicker(sinogram, rays, widen, device))
     # To the fit, a slow change may as well be matter that turns in and out of view.
     turns = np.interp(rays.angles, (rays.angles.min(), rays.angles.max()), (-1, 1))
-    slow = np.polynomial.legendre.legvander(turns, _SLOW)
+    slow = np.polynomial.legendre.legvander(turns, _DRIFT_DEGREE)
     exposure = air * np.exp(drift - slow @ np.linalg.lstsq(slow, drift, rcond=None)[0])
     return exposure * (air.mean() / exposure.mean())
 
 
 def _instrument(
     scan: Scan, settings: Settings, device: wp.Device, notes: list[str]
-) -> tuple[Scan, Floats, Rays, Spectrum | None]:
+) -> tuple[Scan, Floats, ScanRays, Spectrum | None]:
     """The scan under a steady beam, and the exposures, rays and spectrum that it had."""
-    sinogram, rays, spectrum = mean_sinogram(scan), Rays.of(scan), None
+    sinogram, rays, spectrum = mean_sinogram(scan), ScanRays.of(scan), None
     air = air_transmission(scan, sinogram)
     widen = 1.5 if air is None else 1.0
     exposure = air if settings.instrument and air is not None else np.ones(len(sinogram))
@@ -145,11 +150,11 @@ def _instrument(
         notes.append("no air shows at the detector's edges: only the beam's flicker is fitted")
     elif abs(air.mean() - 1) > 0.02:
         notes.append(f"air transmits {air.mean():.3f}: the beam is scaled to match")
-    if min(sinogram.shape) >= _FEWEST:
-        exposure = _flickering(sinogram, exposure, rays, widen, device)
-    scan = _steadied(scan, exposure)
+    if min(sinogram.shape) >= _MIN_SIZE:
+        exposure = _add_flicker(sinogram, exposure, rays, widen, device)
+    scan = _with_steady_beam(scan, exposure)
     if not settings.fit:
-        rays = _centred(mean_sinogram(scan), Rays.of(scan), settings, [])
+        rays = _centred(mean_sinogram(scan), ScanRays.of(scan), settings, [])
     return scan, exposure, rays, spectrum
 
 
@@ -157,21 +162,23 @@ def _gain_error(depth: Floats, mask: Bools) -> float:
     """From second differences along the rows of the mean view, in which the object is smooth."""
     seen = mask.any(axis=0)
     totals = np.where(mask, depth, 0).sum(axis=0, dtype=np.float64)
-    bends = np.abs(np.diff(np.where(seen, totals / np.maximum(mask.sum(axis=0), 1), np.nan), 2))
-    bends = bends[np.isfinite(bends)]
-    return float(np.median(bends) / 0.6745 / np.sqrt(6)) if bends.size else 0.0
+    differences = np.abs(
+        np.diff(np.where(seen, totals / np.maximum(mask.sum(axis=0), 1), np.nan), 2)
+    )
+    differences = differences[np.isfinite(differences)]
+    return float(np.median(differences) / 0.6745 / np.sqrt(6)) if differences.size else 0.0
 
 
 def survey(sample: Scan, settings: Settings, device: wp.Device) -> Survey:
     """Settle the axis, the beam and the priors."""
     sample._require_beam()
-    lit = _lit(sample)
+    lit = _views_with_beam(sample)
     notes = [] if lit.all() else [f"blank views masked: {np.sum(~lit)}"]
     scan = sample._replace(
         counts=sample.counts[lit], mask=sample.mask[lit], angles=sample.angles[lit]
     )
     brightest = np.quantile(np.nan_to_num(scan.transmission()), 0.98, axis=(1, 2))
-    scan = explicable(scan, np.maximum(brightest, 1), choose_prior(scan).dispersion)
+    scan = mask_outliers(scan, np.maximum(brightest, 1), choose_prior(scan).dispersion)
     exposure, angles = lit.astype(np.float64), sample.angles.copy()
     scan, exposure[lit], rays, spectrum = _instrument(scan, settings, device, notes)
     angles[lit] = rays.angles

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from xraygrad._util.text import decode
-from xraygrad.ct._io.formats.layout import Layout
+from xraygrad.ct._io.formats.reader import ScanReader
 from xraygrad.ct._io.formats.units import radians
 from xraygrad.ct._scan import Floats, ScanError
 
-_LARGEST = 2**24
+_MAX_BYTES = 2**24
 _VALUE = re.compile(
     r"'?([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)\s*(°|deg(?:rees?)?|rad(?:ians?)?)?", re.I
 )
@@ -30,7 +30,7 @@ class _Row(NamedTuple):
 def _text(path: Path) -> str:
     if not path.is_file():
         raise ScanError("no such file; give a list of angles, or a range such as 0:180")
-    if path.stat().st_size > _LARGEST or "\0" in (text := decode(path.read_bytes())):
+    if path.stat().st_size > _MAX_BYTES or "\0" in (text := decode(path.read_bytes())):
         raise ScanError("this is not a text list; save it as CSV, in UTF-8")
     text = text.replace("º", "°").replace("−", "-").replace("\x1a", "")
     return unicodedata.normalize("NFKC", re.sub("[\ufeff\u200b]", "", text))
@@ -58,7 +58,7 @@ def _holds_numbers(row: _Row, delimiter: str) -> bool:
     return not row.cells[0].startswith(("#", "%", "//")) and (any(values) if named else values[0])
 
 
-def _commas_part_cells(lines: list[str]) -> bool:
+def _commas_separate_cells(lines: list[str]) -> bool:
     """Whether commas stand between cells, rather than before decimals."""
     numeric = [line.strip() for line in lines if re.match(r"[\s\"'\[,]*[-+.]?\d|.*\d\s*$", line)]
     numeric = numeric[len(numeric) // 4 :]  # past any title
@@ -89,7 +89,7 @@ def _table(text: str) -> tuple[list[_Row], list[_Row]]:
     lines = text.splitlines()
     body = [line for line in lines if re.search(r"\d", line)]
     marks = (mark for mark in ";\t|" if 2 * sum(mark in line.strip() for line in body) > len(body))
-    delimiter = next(marks, None) or ("," if _commas_part_cells(lines) else " ")
+    delimiter = next(marks, None) or ("," if _commas_separate_cells(lines) else " ")
     rows = _split(lines, delimiter)
     numeric = [row for row in rows if _holds_numbers(row, delimiter)]
     if not numeric:
@@ -159,11 +159,11 @@ def _angles(text: str, views: int) -> tuple[Floats, str]:
     return values, unit.lower() or (stated.pop() if len(stated) == 1 else "")
 
 
-def read_angles(path: Path, layout: Layout) -> Floats:
+def read_angles(path: Path, reader: ScanReader) -> Floats:
     """Return one angle in radians for each view of a scan."""
-    layout.files.add(path)
+    reader.files.add(path)
     try:
-        values, unit = _angles(_text(path), layout.counts.shape[0])
+        values, unit = _angles(_text(path), reader.counts.shape[0])
     except (ScanError, csv.Error) as refusal:
         raise ScanError(f"{path.name}: {refusal}") from None
-    return radians(values, unit, path.name, layout.notes)
+    return radians(values, unit, path.name, reader.notes)

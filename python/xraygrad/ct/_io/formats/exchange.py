@@ -4,7 +4,7 @@ from typing import Any
 
 from xraygrad.ct._io.formats import hdf5
 from xraygrad.ct._io.formats.frames import Frames, Joined
-from xraygrad.ct._io.formats.layout import Layout, Missing
+from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._scan import Floats, ScanError
 
 _INSTRUMENT = "measurement/instrument"
@@ -19,7 +19,7 @@ _AT_THE_DETECTOR = tuple(
 )
 
 
-class Exchange(Layout):
+class Exchange(ScanReader):
     format = "Data Exchange"
 
     def __init__(self, file: Any) -> None:

@@ -14,7 +14,7 @@ from xraygrad._util.errors import one_line
 from xraygrad.ct._scan import Indices, ScanError, require_real
 
 #: A header may claim this many bytes that its file does not hold, before it is disbelieved.
-BELIEVABLE = 2**26
+MAX_UNSTORED_BYTES = 2**26
 
 
 def runs(indices: Indices) -> list[tuple[slice, slice]]:

@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from xraygrad._util.libraries import require
 from xraygrad._util.text import decode
-from xraygrad.ct._io.formats.frames import BELIEVABLE, Frames, runs
+from xraygrad.ct._io.formats.frames import MAX_UNSTORED_BYTES, Frames, runs
 from xraygrad.ct._io.formats.units import millimetres, radians
 from xraygrad.ct._scan import Floats, Indices, ScanError, require_real
 
@@ -59,7 +59,7 @@ def angles(dataset: Any, name: str, values: Floats, notes: list[str]) -> Floats:
 def _quantities(group: Any, names: Iterable[str]) -> Iterator[tuple[float, str, str]]:
     """The first number, unit and name of each of these datasets that has one."""
     for dataset, name in filter(None, (find(group, name) for name in names)):
-        if dataset.dtype.kind in "uif" and 0 < dataset.size < BELIEVABLE // 8:
+        if dataset.dtype.kind in "uif" and 0 < dataset.size < MAX_UNSTORED_BYTES // 8:
             yield float(np.ravel(dataset)[0]), attribute(dataset, "units", "unit"), name
 
 
@@ -130,7 +130,7 @@ def _inspect(dataset: Any, name: str, depth: int = 0) -> tuple[int, set[Path]]:
     else:
         stored = dataset.id.get_storage_size()
     claimed = math.prod(dataset.shape) * dataset.dtype.itemsize
-    if claimed > max(2 * stored, BELIEVABLE):
+    if claimed > max(2 * stored, MAX_UNSTORED_BYTES):
         raise ScanError(
             f"{name} claims shape {dataset.shape}, {claimed / 2**30:.3g} GiB, but holds data for "
             f"{stored / claimed:.0%} of that: the scan was aborted, or the header is damaged"

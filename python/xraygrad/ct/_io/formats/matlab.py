@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xraygrad.ct._io.formats.frames import Frames, Held, damaged
-from xraygrad.ct._io.formats.layout import Layout, Missing
+from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._io.formats.units import millimetres, radians
 from xraygrad.ct._scan import Floats, ScanError, check_angles
 
@@ -18,7 +18,7 @@ def is_matlab(path: Path) -> bool:
         return file.read(10) == b"MATLAB 5.0"
 
 
-class Matlab(Layout):
+class Matlab(ScanReader):
     logged = True
 
     def __init__(self, path: Path, entry: str | None) -> None:

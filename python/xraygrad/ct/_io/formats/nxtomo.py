@@ -9,7 +9,7 @@ import numpy as np
 
 from xraygrad.ct._io.formats import hdf5
 from xraygrad.ct._io.formats.frames import Frames
-from xraygrad.ct._io.formats.layout import Layout, Missing
+from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._scan import Floats, ScanError
 
 #: The values of ``image_key``. An alignment view repeats an angle after the scan has ended.
@@ -32,7 +32,7 @@ def _paths(entry: Any, kind: str) -> list[str]:
     return sorted(found, key=lambda path: (path.count("/"), not path.endswith(kind)))
 
 
-def _holder(entry: Any) -> str | None:
+def _key_group(entry: Any) -> str | None:
     """The group in which an entry keeps its frames' keys."""
     detectors = (path for path in _paths(entry, "detector") if "/" in path)
     others = (path for path in _paths(entry, "data") if "/" not in path)
@@ -43,24 +43,28 @@ def entries(file: Any) -> dict[str, Any]:
     """Every entry or subentry that has an ``image_key``, each under one name."""
     found: dict[str, Any] = {}
     for name, entry in _groups(file):
-        inner = {f"{name}/{part}": group for part, group in _groups(entry) if _holder(group)}
-        for path, group in (inner or ({name: entry} if _holder(entry) else {})).items():
+        inner = {f"{name}/{part}": group for part, group in _groups(entry) if _key_group(group)}
+        for path, group in (inner or ({name: entry} if _key_group(entry) else {})).items():
             if group not in found.values():
                 found[path] = group
     return found
 
 
-class NXtomo(Layout):
+class NXtomo(ScanReader):
     def __init__(self, name: str, entry: Any) -> None:
         super().__init__()
-        self.format, self._entry, self._holder = f"NXtomo, entry {name}", entry, _holder(entry)
-        if not (data := hdf5.find(entry, f"{self._holder}/data", "data/data")):
-            raise ScanError(f"there is no dataset {name}/{self._holder}/data (the frames)")
+        self.format, self._entry, self._key_group = (
+            f"NXtomo, entry {name}",
+            entry,
+            _key_group(entry),
+        )
+        if not (data := hdf5.find(entry, f"{self._key_group}/data", "data/data")):
+            raise ScanError(f"there is no dataset {name}/{self._key_group}/data (the frames)")
         self._frames = hdf5.Dataset(*data)
-        keys, self._key_name = self._per_frame(f"{self._holder}/image_key")
+        keys, self._key_name = self._per_frame(f"{self._key_group}/image_key")
         if unknown := set(keys.tolist()) - set(range(_ALIGNMENT, _INVALID + 1)):
             raise ScanError(f"{self._key_name} holds {min(unknown):g}, not one of 0, 1, 2 and 3")
-        if hdf5.find(entry, control := f"{self._holder}/image_key_control"):
+        if hdf5.find(entry, control := f"{self._key_group}/image_key_control"):
             keys[self._per_frame(control)[0] == _ALIGNMENT] = _ALIGNMENT
         self._keys = keys
         if unused := np.isin(keys, (_ALIGNMENT, _INVALID)).sum():
@@ -88,13 +92,15 @@ class NXtomo(Layout):
 
     def _note_flips(self) -> None:
         names = ("x_flipped", "y_flipped", *(f"transformations/r{axis}" for axis in "xyz"))
-        for found in filter(None, (hdf5.find(self._entry, f"{self._holder}/{n}") for n in names)):
+        for found in filter(
+            None, (hdf5.find(self._entry, f"{self._key_group}/{n}") for n in names)
+        ):
             if found[0].size == 1 and found[0].dtype.kind in "buif" and np.any(found[0][()]):
                 self.notes.append(f"{found[1]} is not applied, so the volume may be mirrored")
 
     def flat(self) -> Frames:
         flat = self._keyed(_FLAT, "flat")
-        found = hdf5.find(self._entry, path := f"{self._holder}/count_time")
+        found = hdf5.find(self._entry, path := f"{self._key_group}/count_time")
         if found and found[0].size == len(self._keys):
             times = self._per_frame(path)[0]
             ratio = np.mean(times[self._keys == _FLAT]) / (times[self._keys == _PROJECTION] + 1e-30)
@@ -120,16 +126,16 @@ class NXtomo(Layout):
         return hdf5.angles(*found, values, self.notes)
 
     def pixel_size(self) -> float | None:
-        homes = (*_paths(self._entry, "sample"), self._holder)
+        homes = (*_paths(self._entry, "sample"), self._key_group)
         names = tuple(f"{home}/x_pixel_size" for home in homes)
         return hdf5.length(self._entry, names, self.notes)
 
     def pitch(self, magnification: float) -> float | None:
-        if size := hdf5.length(self._entry, (f"{self._holder}/x_pixel_size",), self.notes):
+        if size := hdf5.length(self._entry, (f"{self._key_group}/x_pixel_size",), self.notes):
             return size
         return (size := self.pixel_size()) and size * magnification
 
     def distances(self) -> tuple[float | None, float | None]:
         source = next(iter(_paths(self._entry, "source")), "source")
-        names = f"{source}/distance", f"{self._holder}/distance"
+        names = f"{source}/distance", f"{self._key_group}/distance"
         return hdf5.distances(self._entry, *names, self.notes)

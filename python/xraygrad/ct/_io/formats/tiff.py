@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import tifffile
 
-from xraygrad.ct._io.formats.frames import BELIEVABLE, Frames, Raw, Stretch, damaged
+from xraygrad.ct._io.formats.frames import MAX_UNSTORED_BYTES, Frames, Raw, Stretch, damaged
 from xraygrad.ct._io.formats.units import millimetres
 from xraygrad.ct._scan import Indices, ScanError
 
@@ -66,7 +66,9 @@ def _pages(file: Any, size: int) -> list[Any]:
         stored = sum(page.databytecounts)
         ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
         claimed = page.size * page.bitspersample // 8
-        most = stored if page.compression == 1 else max(stored * _MOST_COMPRESSION, BELIEVABLE)
+        most = (
+            stored if page.compression == 1 else max(stored * _MOST_COMPRESSION, MAX_UNSTORED_BYTES)
+        )
         if max(ends, default=0) > size or claimed > most or not claimed:
             raise ScanError(
                 f"claims shape {page.shape} in page {page.index}, but is {size} bytes long: "

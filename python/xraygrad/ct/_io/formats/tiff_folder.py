@@ -14,7 +14,7 @@ import numpy as np
 from xraygrad.ct._io.formats import tiff
 from xraygrad.ct._io.formats.angle_list import read_angles
 from xraygrad.ct._io.formats.frames import Frames, Joined
-from xraygrad.ct._io.formats.layout import Layout, Missing
+from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._scan import Floats, ScanError
 
 _NUMBER = re.compile(r"((?:(?<![^_ /])-)?\d+(?:\.\d+)?)")
@@ -46,7 +46,7 @@ def _words(path: Path) -> list[str]:
     return re.findall("[a-z]+", re.sub(r"open\W?_?beam|\bi0\b|(?<=_)i0(?!\d)", " openbeam ", name))
 
 
-def _sort_out(series: dict[str, list[Path]]) -> dict[str, dict[str, list[Path]]]:
+def _classify(series: dict[str, list[Path]]) -> dict[str, dict[str, list[Path]]]:
     """Each series by its kind. Words that all share, such as the sample's name, tell nothing."""
     words = {name: _words(paths[0]) for name, paths in series.items()}
     for shared in next(iter(words.values()), [])[:]:
@@ -84,7 +84,7 @@ def _likeness(paths: Iterable[Path]) -> Callable[[Path], int]:
     return likeness
 
 
-class TiffScan(Layout):
+class TiffScan(ScanReader):
     """A folder, one stack, or the files that a pattern matches. The rest is sought beside them."""
 
     format = "TIFF"
@@ -93,7 +93,7 @@ class TiffScan(Layout):
         super().__init__()
         self._whole_folder = path.is_dir()
         if self._whole_folder:
-            self._folder, self._kinds = path, _sort_out(_listed(path))
+            self._folder, self._kinds = path, _classify(_listed(path))
             views = self._kinds["views"]
         else:
             matched = [path] if path.exists() else map(Path, glob.glob(str(path)))
@@ -102,7 +102,7 @@ class TiffScan(Layout):
             self._folder = Path(os.path.commonpath([p.absolute().parent for p in chosen]))
             own = {p.absolute().relative_to(self._folder) for p in chosen}
             beside = {p for paths in _listed(self._folder).values() for p in paths}
-            self._kinds = _sort_out(_series(own | beside))
+            self._kinds = _classify(_series(own | beside))
             views = _series(own)
             if len(views) > 1:  # a loose pattern may have caught the flats and darks too
                 views = {

@@ -8,14 +8,14 @@ import numpy as np
 import warp as wp
 
 import xraygrad as xg
-from xraygrad.ct._rays import Rays
+from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Floats
 from xraygrad_kernels.ct.calibration import from_units
 
 Array: TypeAlias = "wp.array[Any, Any]"
 
 
-class Model:
+class CountModel:
     """Planned operators that run in order, the weighted losses among them, and the unknowns."""
 
     def __init__(self, workspace: xg.Workspace) -> None:
@@ -27,13 +27,13 @@ class Model:
     def array(self, values: Any, dtype: type = wp.float32, fitted: bool = False) -> Array:
         return wp.array(values, dtype=dtype, device=self.workspace.device, requires_grad=fitted)
 
-    def then(self, operator: Any, *inputs: Any, **keywords: Any) -> Any:
+    def apply(self, operator: Any, *inputs: Any, **keywords: Any) -> Any:
         self._steps.append(xg.plan(operator, *inputs, workspace=self.workspace, **keywords).run)
         return self._steps[-1]()
 
-    def add(self, weight: float, operator: Any, *inputs: Any, **keywords: Any) -> None:
+    def add_loss(self, weight: float, operator: Any, *inputs: Any, **keywords: Any) -> None:
         out = self.array([0], wp.float64, fitted=True)
-        self._losses.append((weight, self.then(operator, *inputs, out=out, **keywords)))
+        self._losses.append((weight, self.apply(operator, *inputs, out=out, **keywords)))
 
     def launch(self, kernel: wp.Kernel, size: int, *inputs: Any) -> Array:
         """The output of a Warp kernel, which is its last argument."""
@@ -70,10 +70,12 @@ class Spectrum(NamedTuple):
         return np.interp(depth, self.depth(table), table).astype(np.float32)
 
 
-def optical_depths(model: Model, volume: Array, rays: Rays, spectrum: Spectrum | None) -> Array:
+def optical_depths(
+    model: CountModel, volume: Array, rays: ScanRays, spectrum: Spectrum | None
+) -> Array:
     """What a settled instrument measures of a volume."""
     pose = rays.pose(volume.shape[-1])
-    paths = model.then(xg.project, volume, rays.geometry(), pose=pose and model.array(pose))
+    paths = model.apply(xg.project, volume, rays.geometry(), pose=pose and model.array(pose))
     if spectrum is None:
         return paths
-    return model.then(xg.transmit_spectral, paths, *map(model.array, spectrum), logged=True)
+    return model.apply(xg.transmit_spectral, paths, *map(model.array, spectrum), logged=True)

@@ -12,7 +12,7 @@ class Missing(ScanError):
     """The file lacks a part that the caller could supply. The message says where it was sought."""
 
 
-class Layout(abc.ABC):
+class ScanReader(abc.ABC):
     """One scan in a file or folder. A part is looked for only if the caller has not supplied it."""
 
     #: The format's name, as users know it.
