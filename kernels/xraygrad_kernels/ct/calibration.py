@@ -22,14 +22,14 @@ def softmax(logarithms: wp.array[float], weights: wp.array[float]) -> None:
 
 @wp.kernel
 def attenuations(
-    weights: wp.array[float], softness: wp.array[float], typical: float, mu: wp.array[float]
+    weights: wp.array[float], excess: wp.array[float], typical: float, mu: wp.array[float]
 ) -> None:
     """Three energies' μ, from the extra depth that each sees along a typical path.
 
     The volume could shrink as every μ grows, so that path is made to keep its length as its depth.
     """
     k = wp.tid()
-    left = float(0.0)
+    transmitted = float(0.0)
     for e in range(3):
-        left += weights[e] * wp.exp(-softness[e])
-    mu[k] = 1.0 + (softness[k] + wp.log(left)) / typical
+        transmitted += weights[e] * wp.exp(-excess[e])
+    mu[k] = 1.0 + (excess[k] + wp.log(transmitted)) / typical

@@ -36,7 +36,7 @@ def add_to(commands: Any) -> None:
         help="the volume, .tif or .h5, with a .png and a .json beside it (default: %(default)s)",
     )
     add_device(command)
-    add("--center", type=float, metavar="X", help="the axis's column (default: find it)")
+    add("--center", type=float, metavar="X", help="the rotation centre's column (default: find it)")
     add("--size", type=int, metavar="N", help="voxels a side (default: the detector's width)")
     add("--slices", type=_slices, metavar="A:B", help="detector rows A to B-1 (default: all)")
     add("--iterations", type=int, metavar="N", default=100, help="at most (default: %(default)s)")
@@ -45,11 +45,10 @@ def add_to(commands: Any) -> None:
         type=float,
         metavar="W",
         default=1.0,
-        help="the prior's weight, as a multiple of the one chosen from the data; 0 for none",
+        help="the total-variation weight, as a multiple of the automatic one; 0 for none",
     )
-    add(
-        "--method", choices=("fit", "fbp"), default="fit", help="fbp is a quick look (default: fit)"
-    )
+    methods = ("fit", "fbp")
+    add("--method", choices=methods, default="fit", help="fbp is FBP or FDK alone (default: fit)")
     add("--bin", type=int, metavar="K", default=1, help="average K × K pixels first")
     add(
         "--no-instrument",
@@ -126,9 +125,7 @@ def _reconstruct(scan: Any, options: argparse.Namespace, settings: dict[str, Any
     print(f"Rotation centre: column {report['center']:.2f}")
     if report["angles"]:
         changes = np.degrees(np.subtract(report["angles"], scan.angles))
-        print(
-            f"Angles: moved by {changes.std():.3f}° rms, and {np.abs(changes).max():.3f}° at most"
-        )
+        print(f"Angles: moved by {changes.std():.3f}° rms, and {abs(changes).max():.3f}° at most")
     if spectrum := report["spectrum"]:
         energies = (f"{w:.0%} at {mu:.3g}" for w, mu in zip(*spectrum.values(), strict=True))
         print(f"Spectrum: {', '.join(energies)} times the volume's attenuation")

@@ -34,31 +34,17 @@ def add_to(commands: Any) -> None:
         default=[],
         help="a restraint dictionary; may be repeated",
     )
-    add(
-        "--cycles",
-        type=int,
-        metavar="N",
-        default=6,
-        help="0 only scores the model (default: %(default)s)",
-    )
+    add("--cycles", type=int, metavar="N", default=6, help="0 only scores the model (default: 6)")
     add("--labels", metavar="F,SIGF,FREE", help="the data's columns (default: find them by type)")
-    add(
-        "--target",
-        choices=("rice", "gaussian"),
-        default="rice",
-        help="the X-ray loss (default: %(default)s)",
-    )
-    add(
-        "--weight",
-        type=float,
-        metavar="W",
-        help="of the X-ray loss beside the restraints (default: automatic)",
-    )
+    targets = ("rice", "gaussian")
+    add("--target", choices=targets, default="rice", help="the X-ray loss (default: rice)")
+    add("--weight", type=float, metavar="W", help="the X-ray loss's weight (default: automatic)")
     add_device(command)
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)
+    listed = ", ".join(names[:6])
+    return f"{listed} and {len(names) - 6} more" if len(names) > 6 else listed
 
 
 def _show(cycle: "Cycle") -> None:
@@ -74,15 +60,13 @@ def _show(cycle: "Cycle") -> None:
 
 def _warn(first: "Cycle", last: "Cycle") -> None:
     if (before := first.geometry) and (after := last.geometry):
+        lost = [name for name in before.cis if name not in after.cis]
         for what, names in (
             ("Inverted centres in the input", before.inverted if last is not first else []),
             ("Inverted centres", after.inverted),
             ("Cis peptides, at", [name for name in after.cis if name in before.cis]),
             ("New cis peptides, at", [name for name in after.cis if name not in before.cis]),
-            (
-                "Cis peptides that became trans, at",
-                [name for name in before.cis if name not in after.cis],
-            ),
+            ("Cis peptides that became trans, at", lost),
             ("Bonds over 0.3 Å from their length", after.broken),
         ):
             if names:

@@ -16,7 +16,7 @@ def add_scan_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("what the scan does not say").add_argument
     add("--entry", metavar="NAME", help="which NXtomo entry, if there are several")
     add("--flat", metavar="PATH", help="the flat fields, named like SCAN, or one number")
-    add("--dark", metavar="PATH", help="the dark fields, likewise")
+    add("--dark", metavar="PATH", help="the dark fields, named like SCAN, or one number")
     add(
         "--angles",
         metavar="FILE|A:B|A..B",
@@ -29,13 +29,8 @@ def add_scan_options(command: argparse.ArgumentParser) -> None:
         help="such as 0.65um or 0.1mm, or 'none': at the sample, or for a cone on the detector",
     )
     add("--source-to-axis", metavar="LENGTH", help="for a cone or fan beam; 'none' for parallel")
-    add("--source-to-detector", metavar="LENGTH", help="likewise")
-    add(
-        "--center-row",
-        type=float,
-        metavar="Y",
-        help="the row in the source's plane (default: the middle)",
-    )
+    add("--source-to-detector", metavar="LENGTH", help="for a cone or fan beam")
+    add("--center-row", type=float, metavar="Y", help="the central ray's row (default: the middle)")
 
 
 def given(options: argparse.Namespace) -> dict[str, Any]:
@@ -47,5 +42,5 @@ def given(options: argparse.Namespace) -> dict[str, Any]:
 def open_scan(options: argparse.Namespace) -> Any:
     from xraygrad import ct
 
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # what matters becomes our error
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # we report its failures ourselves
     return ct.open_scan(options.scan, **given(options))

@@ -13,16 +13,8 @@ import gemmi
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad._util.files import check_destinations, writing, written_with
-from xraygrad.crystal._files import (
-    CrystalError,
-    PathLike,
-    as_text,
-    blaming,
-    is_cif,
-    parse_cif,
-    read_bytes,
-)
+from xraygrad._util.files import PathLike, check_destinations, writing, written_with
+from xraygrad.crystal._files import CrystalError, as_text, blaming, is_cif, parse_cif, read_bytes
 
 Floats = npt.NDArray[np.float64]
 _NUMBER = re.compile(r" *[-+]?(\d+\.?\d*|\.\d+) *")
@@ -47,7 +39,7 @@ class Model:
         #: The ``gemmi.Structure``. Treat it as read-only.
         self.structure = structure.clone()
         self.structure.setup_entities()
-        #: What a reader should know of how it was understood.
+        #: One sentence for each thing that was assumed or changed in reading it.
         self.notes = list(notes)
         self._sites = list(self.structure[0].all())
         self._atoms = [site.atom for site in self._sites]

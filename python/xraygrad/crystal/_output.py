@@ -95,16 +95,12 @@ def _draw(result: Refinement, path: Path) -> None:
     fit.set(title="Fit to the data", xlabel="cycle")
     shape.set(title="Rms deviation from ideal geometry", xlabel="cycle")
 
-    misfit, shell = (
-        np.abs(data.amplitudes - np.abs(result.coefficients["model"])),
-        shells_of(data._squares, 100, 12),
-    )
+    misfit = np.abs(data.amplitudes - np.abs(result.coefficients["model"]))
+    shell = shells_of(data._squares, 100, 12)
     centres = 4 * np.bincount(shell, data._squares) / np.bincount(shell)
     for rows, label in ((~data.free, "R"), (data.free, "R-free")):
-        missed, total = (
-            np.bincount(shell, misfit * rows),
-            np.bincount(shell, data.amplitudes * rows),
-        )
+        missed = np.bincount(shell, misfit * rows)
+        total = np.bincount(shell, data.amplitudes * rows)
         shells.plot(centres[total > 0], missed[total > 0] / total[total > 0], "o-", label=label)
     ticks = np.linspace(centres[0], centres[-1], min(5, len(centres)))
     shells.set_xticks(ticks, [f"{tick**-0.5:.2f}" for tick in ticks])

@@ -47,12 +47,8 @@ def simulate_scan(
             along = (x - x0) * np.cos(tilt) + (y - y0) * np.sin(tilt)
             across = (y - y0) * np.cos(tilt) - (x - x0) * np.sin(tilt)
             inside = (along / a) ** 2 + (across / b) ** 2 <= 1
-            truth[row] += (
-                mu
-                * 2
-                / size
-                * inside.reshape(size, _OVERSAMPLING, size, _OVERSAMPLING).mean(axis=(1, 3))
-            )
+            covered = inside.reshape(size, _OVERSAMPLING, size, _OVERSAMPLING).mean(axis=(1, 3))
+            truth[row] += mu * 2 / size * covered
     rng, dark = np.random.default_rng(seed), photons / 100
     counts = rng.poisson(photons * np.exp(-depth) + dark)
     flats, darks = (rng.poisson(level, (50, rows, size)) for level in (photons + dark, dark))

@@ -20,7 +20,7 @@ class ScanRays(NamedTuple):
     rows: int
     columns: int
     center: float
-    #: From the source to the axis.
+    #: The distance from the source to the axis.
     distance: float = math.inf
     center_row: float = 0.0
 
@@ -70,9 +70,8 @@ class ScanRays(NamedTuple):
         count = min(self.rows, _SAMPLE_ROWS)
         if not self.is_cone:
             return ((np.arange(count) + 0.5) * self.rows / count).astype(int)
-        return np.arange(count) + min(
-            max(round(self.center_row - (count - 1) / 2), 0), self.rows - count
-        )
+        first = round(self.center_row - (count - 1) / 2)
+        return np.arange(count) + min(max(first, 0), self.rows - count)
 
     def pose(self, size: int) -> list[float] | None:
         """The shift that puts those slices at their height, if there is one."""

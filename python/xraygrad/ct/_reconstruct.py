@@ -23,9 +23,9 @@ class Reconstruction:
 
     #: float32 (slices, N, N), in attenuation per pixel of the scan, centred on the axis.
     volume: Floats
-    #: The column on which the axis falls.
+    #: The centre of rotation: the detector column on which the axis falls.
     center: float
-    #: Measured minus fitted line integrals, like the counts; NaN where masked.
+    #: Measured minus fitted line integrals, float32 (views, rows, columns); NaN where masked.
     residual: Floats
     #: The loss at each iteration, and why the fit stopped.
     fit: xg.MinimizeResult
@@ -33,7 +33,7 @@ class Reconstruction:
     report: dict[str, object]
     #: (rows, columns), each pixel's response relative to the flat field.
     gain: Floats | None = None
-    #: The scan's at the axis, in millimetres. :func:`save` divides the volume by it.
+    #: A voxel's side in millimetres, or None if unknown. :func:`save` divides the volume by it.
     pixel_size: float | None = None
     _files: frozenset[Path] = dataclasses.field(default=frozenset(), init=False, repr=False)
 
@@ -81,20 +81,8 @@ def reconstruct(
     with exclusive_device():
         found = survey(scan._rows(rays.sample_rows()), settings, device)
     slab = reconstruct_slab(scan, slice(None), found, settings, device, callback)
-    report = make_report(
-        found,
-        settings,
-        [slab.summary],
-        slices=rows,
-        factor=1,
-        device=str(device),
-        notes=scan.notes,
-        cone=scan.cone,
-    )
-    steps = xg.MinimizeResult(
-        *(report[field.name] for field in dataclasses.fields(xg.MinimizeResult))
-    )
+    report = make_report(found, settings, [slab.summary], scan, rows, 1, str(device))
     voxel, center = at_the_axis(scan.pixel_size, scan.cone), found.center
-    result = Reconstruction(slab.volume, center, slab.residual, steps, report, slab.gain, voxel)
+    result = Reconstruction(slab.volume, center, slab.residual, slab.fit, report, slab.gain, voxel)
     object.__setattr__(result, "_files", scan._files)
     return result

@@ -16,7 +16,7 @@ import xraygrad as xg
 Floats: TypeAlias = npt.NDArray[np.floating[Any]]
 Bools: TypeAlias = npt.NDArray[np.bool_]
 Indices: TypeAlias = npt.NDArray[np.integer[Any]]
-#: What may be done to a pixel or a reading, as the notes put it.
+#: The corrections that a pixel or a reading may need, in the words of the notes.
 FLAWS = (
     "dead pixels masked",
     "non-finite readings masked",
@@ -99,9 +99,9 @@ def _stuck(counts: Floats) -> Bools:
 class Cone:
     """A point source that circles the axis, facing a flat detector. See :doc:`/cone-scans`."""
 
-    #: In millimetres.
+    #: The distance from the source to the rotation axis, in millimetres.
     source_to_axis: float
-    #: Likewise.
+    #: The distance from the source to the detector, in millimetres.
     source_to_detector: float
     #: The detector row in the source's plane; the middle by default.
     center_row: float | None = None
@@ -209,7 +209,7 @@ class Scan:
         self.mask: Bools = finite & ~self.dead
         negative = self.mask & (self.counts < 0)
         self.counts[negative] = 0
-        #: How many of each flaw each row has.
+        #: The number of flaws of each kind in each row.
         self._flaws = np.zeros((len(FLAWS), frame[0]), np.int64)
         self._flaws[0] = self.dead.sum(axis=1)
         for kind, found in ((1, ~finite & ~self.dead), (2, negative)):

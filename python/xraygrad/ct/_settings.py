@@ -21,7 +21,7 @@ class Settings:
     tv: float
     method: str
     instrument: bool
-    #: What else is fitted, in the order of ``FITTABLE`` and joined by commas; None for nothing.
+    #: The names from ``FITTABLE`` that are fitted, in that order and joined by commas, or None.
     fit: str | None = None
 
     @property

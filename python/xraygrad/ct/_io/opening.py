@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy.typing as npt
 
@@ -43,31 +44,31 @@ def _reader(path: Path, entry: str | None) -> Iterator[ScanReader]:
         raise ScanError("no such file")
     if not path.is_file() or (tiff_folder.is_tiff(path) and not _is_hdf5(path)):
         yield tiff_folder.TiffScan(path)
-        return
-    if matlab.is_matlab(path):
+    elif matlab.is_matlab(path):
         yield matlab.Matlab(path, entry)
-        return
-    if not _is_hdf5(path):
+    elif _is_hdf5(path):
+        with require("h5py", "an HDF5 scan").File(path, "r") as file:
+            yield _hdf5_reader(file, entry)
+    else:
         raise ScanError(
             "not an HDF5 file or a TIFF; scans are NXtomo, Data Exchange, TIFF or MATLAB"
         )
-    h5py = require("h5py", "an HDF5 scan")
+
+
+def _hdf5_reader(file: Any, entry: str | None) -> ScanReader:
     from xraygrad.ct._io.formats import exchange, nxtomo
 
-    with h5py.File(path, "r") as file:
-        if entry is None and "exchange" in list(file):
-            yield exchange.Exchange(file)
-            return
-        found = nxtomo.entries(file)
-        chosen = [n for n in found if entry is None or f"{n}/".startswith(f"{entry.strip('/')}/")]
-        if not found:
-            raise ScanError(
-                "there is no dataset exchange/data (Data Exchange), and no entry with an "
-                "image_key (NXtomo)"
-            )
-        if len(chosen) != 1:
-            raise ScanError(f"choose one of its entries with --entry: {', '.join(found)}")
-        yield nxtomo.NXtomo(chosen[0], found[chosen[0]])
+    if entry is None and "exchange" in list(file):
+        return exchange.Exchange(file)
+    if not (found := nxtomo.entries(file)):
+        raise ScanError(
+            "there is no dataset exchange/data (Data Exchange), and no entry with an "
+            "image_key (NXtomo)"
+        )
+    chosen = [n for n in found if entry is None or f"{n}/".startswith(f"{entry.strip('/')}/")]
+    if len(chosen) != 1:
+        raise ScanError(f"choose one of its entries with --entry: {', '.join(found)}")
+    return nxtomo.NXtomo(chosen[0], found[chosen[0]])
 
 
 def _given(field: PathLike | float | None, kind: str) -> Frames | float | None:

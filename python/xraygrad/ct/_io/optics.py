@@ -8,7 +8,7 @@ from xraygrad.ct._io.formats.units import parse_length
 from xraygrad.ct._scan import Cone, ScanError
 
 Length = float | str | None
-#: Half of a fan that is narrower than this counts as parallel, unless the caller gives a distance.
+#: A beam whose half fan angle is below this counts as parallel, unless the caller gives a distance.
 _MIN_HALF_FAN = math.radians(0.5)
 
 
@@ -31,13 +31,13 @@ def _cone(
     radius, distance = (dict(zip(flags, reader.distances(), strict=True)) | given).values()
     if radius is None or distance is None:
         if asked:
-            raise ScanError(f"a cone beam needs {[*flags][radius is not None]} too")
+            absent = "--source-to-axis" if radius is None else "--source-to-detector"
+            raise ScanError(f"a cone beam needs {absent} too")
         return None
     notes, pitch = list(reader.notes), None if size is None else parse_length(size)
     known = pitch or _recorded(reader, lambda: reader.pitch(distance / radius))
-    if not asked and (
-        not known or known * max(reader.counts.shape[1:]) < 2 * _MIN_HALF_FAN * distance
-    ):
+    width = (known or 0) * max(reader.counts.shape[1:])
+    if not asked and width < 2 * _MIN_HALF_FAN * distance:
         why = "the source is far" if known else "the pixel size is unknown"
         reader.notes[:] = [*notes, f"{why}: the beam is taken as parallel (--source-to-axis)"]
         return None

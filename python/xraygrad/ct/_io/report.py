@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from xraygrad.ct._io.scan_file import ScanFile
 from xraygrad.ct._preprocess.binning import from_binned
-from xraygrad.ct._scan import FLAWS, Cone, flaw_notes
+from xraygrad.ct._scan import FLAWS, Scan, flaw_notes
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._solve.survey import Survey
 
@@ -19,12 +20,10 @@ def make_report(
     survey: Survey,
     settings: Settings,
     summaries: Sequence[dict[str, Any]],
-    *,
+    scan: Scan | ScanFile,
     slices: int,
     factor: int,
     device: str,
-    notes: Sequence[str],
-    cone: Cone | None,
 ) -> dict[str, Any]:
     """Sums over the slabs. One that stopped early keeps its last loss."""
     misfit, measured = np.sum([slab["squares"] for slab in summaries], axis=0).tolist()
@@ -32,7 +31,7 @@ def make_report(
     last = min(summaries, key=lambda slab: (slab["converged"], -slab["iterations"]))
     steps = max(len(slab["losses"]) for slab in summaries)
     losses = [sum(slab["losses"][: k + 1][-1] for slab in summaries) for k in range(steps)]
-    said = [note for note in notes if note.rpartition(":")[0] not in FLAWS]
+    said = [note for note in scan.notes if note.rpartition(":")[0] not in FLAWS]
     return {
         "center": from_binned(survey.center, factor),
         "shape": [slices, settings.size, settings.size],
@@ -56,5 +55,5 @@ def make_report(
         "fit": settings.fitted,
         "angles": survey.angles,
         "spectrum": survey.spectrum and survey.spectrum._asdict(),
-        "cone": cone and dataclasses.asdict(cone),
+        "cone": scan.cone and dataclasses.asdict(scan.cone),
     }

@@ -36,11 +36,11 @@ class ScanFile:
 
     #: The file, folder or pattern, as given.
     path: str
-    #: Each view's angle in radians.
+    #: Each view's angle in radians, float64, (views,).
     angles: Floats
     #: A pixel's width in millimetres, at the sample or for a cone on the detector; or None.
     pixel_size: float | None
-    #: What was assumed, a sentence each.
+    #: One sentence for each thing that had to be assumed.
     notes: list[str]
     _format: str
     #: The views, then the flats and darks, unless the views are line integrals.
@@ -73,14 +73,10 @@ class ScanFile:
         with blaming(self.path):
             counts, *fields = (stack.read(rows) for stack in self._frames)
             if not fields:
-                counts, fields = (
-                    _to_transmission(counts),
-                    [np.full(counts.shape[1:], v) for v in (1, 0)],
-                )
+                counts = _to_transmission(counts)
+                fields = [np.ones(counts.shape[1:]), np.zeros(counts.shape[1:])]
             scan = Scan._unchecked(counts, self.angles, *fields, self.notes, self.pixel_size)
-            return scan._replace(
-                cone=self.cone and self.cone._from_row(rows[0]), _files=self._files
-            )
+        return scan._replace(cone=self.cone and self.cone._from_row(rows[0]), _files=self._files)
 
     def _sample_frames(self) -> Iterator[Floats]:
         """The first, middle and last of each stack."""
@@ -95,22 +91,19 @@ class ScanFile:
         degrees = np.degrees(self.angles)
         steps = np.diff(degrees) if len(degrees) > 1 else np.zeros(1)
         even = np.ptp(steps) <= 0.1 * np.abs(steps).max()
+        spacing = f"steps of {steps.mean():.5g}°" if even else "uneven steps"
+        size = self.pixel_size
         lines = {
             "Format": self._format,
             "Views": "{} of {} × {} pixels, ".format(*self.shape) + f"{views.dtype}: {views.name}",
-            "Angles": f"{degrees[0]:.6g}° to {degrees[-1]:.6g}°, in "
-            + (f"steps of {steps.mean():.5g}°" if even else "uneven steps"),
-            **{
-                name: stack.name
-                if isinstance(stack, Uniform)
-                else f"{stack.shape[0]}: {stack.name}"
-                for name, stack in zip(("Flats", "Darks"), fields, strict=False)
-            },
-            **({} if fields else {"Values": "line integrals, already logged"}),
-            "Pixel": f"{self.pixel_size:g} mm"
-            if self.pixel_size
-            else "size unknown (--pixel-size)",
+            "Angles": f"{degrees[0]:.6g}° to {degrees[-1]:.6g}°, in {spacing}",
         }
+        for label, stack in zip(("Flats", "Darks"), fields, strict=False):
+            count = "" if isinstance(stack, Uniform) else f"{stack.shape[0]}: "
+            lines[label] = count + stack.name
+        if not fields:
+            lines["Values"] = "line integrals, already logged"
+        lines["Pixel"] = f"{size:g} mm" if size else "size unknown (--pixel-size)"
         if cone := self.cone:
             lines["Fan" if self.shape[1] == 1 else "Cone"] = (
                 f"source {cone.source_to_axis:g} mm from the axis and {cone.source_to_detector:g} "

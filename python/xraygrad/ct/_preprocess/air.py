@@ -11,7 +11,7 @@ def _is_air(edge: Floats, sinogram: Floats) -> bool:
     profile = sinogram.mean(axis=0)
     contrast = np.quantile(profile, 0.9) - edge.mean()
     tilt = edge[:, half:].mean(axis=1) - edge[:, :half].mean(axis=1)
-    # What pixels' own errors and counting noise would make of a level edge.
+    # The scatter that gain errors and counting noise would give to a level edge.
     fixed = np.median(np.abs(np.diff(profile, 2))) * 0.6
     noise = np.median(np.abs(np.diff(edge - edge.mean(axis=0), axis=1))) * 1.5 / np.sqrt(half)
     return bool(

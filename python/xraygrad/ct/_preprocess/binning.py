@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad.ct._scan import Floats, Scan, ScanError, require_whole
+from xraygrad.ct._scan import Bools, Floats, Scan, ScanError, require_whole
+from xraygrad_kernels.math.integers import ceil_div
 
 
 def binned_shape(shape: tuple[int, ...], factor: int) -> tuple[int, int, int]:
@@ -14,7 +15,7 @@ def binned_shape(shape: tuple[int, ...], factor: int) -> tuple[int, int, int]:
     views, rows, columns = shape
     if factor > columns:
         raise ScanError(f"bin={factor} is more than the detector's {columns} columns")
-    return views, -(-rows // factor), columns // factor
+    return views, ceil_div(rows, factor), columns // factor
 
 
 def to_binned(column: float, factor: int) -> float:
@@ -28,7 +29,7 @@ def from_binned(column: float, factor: int) -> float:
 
 def _sums(values: npt.NDArray[Any], factor: int) -> Floats:
     *_, rows, columns = values.shape
-    total = np.zeros((*values.shape[:-2], -(-rows // factor), columns // factor), np.float32)
+    total = np.zeros((*values.shape[:-2], ceil_div(rows, factor), columns // factor), np.float32)
     for down, across in np.ndindex(min(factor, rows), factor):
         part = values[..., down::factor, across : columns - columns % factor : factor]
         total[..., : part.shape[-2], :] += part
@@ -41,18 +42,14 @@ def binned(scan: Scan, factor: int) -> Scan:
     if factor == 1:
         return scan
     live = _sums(~scan.dead, factor)
-    counts, flat, dark = (
-        _sums(np.where(good, values, 0), factor) / np.maximum(live, 1)
-        for values, good in (
-            (scan.counts, scan.mask),
-            (scan.flat, ~scan.dead),
-            (scan.dark, ~scan.dead),
-        )
-    )
+
+    def mean(values: Floats, good: Bools) -> Floats:
+        return _sums(np.where(good, values, 0), factor) / np.maximum(live, 1)
+
     return scan._replace(
-        counts=counts,
-        flat=flat,
-        dark=dark,
+        counts=mean(scan.counts, scan.mask),
+        flat=mean(scan.flat, ~scan.dead),
+        dark=mean(scan.dark, ~scan.dead),
         dead=live == 0,
         mask=(_sums(scan.mask, factor) == live) & (live > 0),
         pixel_size=scan.pixel_size and scan.pixel_size * factor,

@@ -95,9 +95,8 @@ def find_center(scan: Scan) -> float:
     """
     scan = scan._rows(ScanRays.of(scan).sample_rows()) if scan.cone else scan
     seen = scan.mask.any(axis=(1, 2))
-    return center_of(
-        mean_sinogram(scan)[seen], ScanRays.of(scan)._replace(angles=scan.angles[seen])
-    )
+    rays = ScanRays.of(scan)._replace(angles=scan.angles[seen])
+    return center_of(mean_sinogram(scan)[seen], rays)
 
 
 def _rebinned(sinogram: Floats, rays: ScanRays) -> tuple[Floats, Floats]:

@@ -70,9 +70,7 @@ class Checkpoint:
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise ScanError(
-                f"{self.folder} is in use: another run is writing this output"
-            ) from None
+            raise ScanError(f"{self.folder} is in use: another run is writing there") from None
         disposable = False
         try:
             self._resume()
@@ -118,14 +116,13 @@ class Checkpoint:
                 f"{self.folder} is in format {stored.get('format')}, and this xraygrad reads "
                 f"{_FORMAT}: upgrade it, or delete the folder to start anew"
             )
-        if changed := [
-            k for k, value in self._request.items() if stored["request"].get(k) != value
-        ]:
-            if records:
-                raise ScanError(
-                    f"{self.folder} holds {len(records)} finished slabs of a run with another "
-                    f"{' and '.join(changed)}: repeat that run to finish it, or delete the folder"
-                )
+        changed = [k for k, value in self._request.items() if stored["request"].get(k) != value]
+        if changed and records:
+            raise ScanError(
+                f"{self.folder} holds {len(records)} finished slabs of a run with another "
+                f"{' and '.join(changed)}: repeat that run to finish it, or delete the folder"
+            )
+        if changed:
             return
         slabs = [SlabBounds(*bounds) for bounds in stored["slabs"]]
         self.plan = SlabPlan(slabs, Survey.from_json(stored["survey"]), stored["device"])

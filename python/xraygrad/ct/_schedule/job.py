@@ -15,14 +15,9 @@ from xraygrad.ct._io.volume_file import Scale, require_space
 from xraygrad.ct._preprocess.binning import binned
 from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Floats, Indices, Scan, at_the_axis
+from xraygrad.ct._schedule import split
 from xraygrad.ct._schedule.checkpoint import SlabPlan
-from xraygrad.ct._schedule.split import (
-    IN_FLIGHT,
-    MemoryNeeds,
-    SlabBounds,
-    require_whole_cone,
-    split,
-)
+from xraygrad.ct._schedule.split import IN_FLIGHT, MemoryNeeds, SlabBounds
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._solve.fit import Callback
 from xraygrad.ct._solve.slab import exclusive_device, reconstruct_slab
@@ -35,7 +30,7 @@ class Finished(NamedTuple):
     """A slab as it is stored."""
 
     slices: Floats
-    #: That of the volume's middle slice, if it is here.
+    #: The residual sinogram of the volume's middle slice, if this slab holds it.
     residual: Floats | None
     summary: dict[str, Any]
 
@@ -63,7 +58,7 @@ class Job:
     rows: range
     factor: int
     settings: Settings
-    #: The slices that a slab keeps, if the caller has chosen.
+    #: The number of slices that a slab keeps, if the caller has chosen it.
     slab: int | None
 
     @property
@@ -102,22 +97,23 @@ class Job:
         rows = (self.rows.start + slices[:, None] * self.factor + np.arange(self.factor)).ravel()
         return binned(self.scan._rows(rows[rows < self.rows.stop]), self.factor)
 
-    def split(
+    def slabs(
         self, device: wp.Device, sharing: int, stored: list[SlabBounds] | None
-    ) -> list[SlabBounds]:
+    ) -> tuple[list[SlabBounds], str]:
         """The slabs, once it is clear that this many processes can each work on one."""
         needs = MemoryNeeds.of(self.scan.shape, self.factor, self.settings)
         if self.scan.cone:
-            require_whole_cone(self._rays, needs, self.settings.size, device, self.slab)
-            return [SlabBounds(0, 0, self.shape[0], self.shape[0])]
-        slabs = stored or split(self.shape[0], self.slab, needs, self.settings, device)
+            split.require_whole_cone(self._rays, needs, self.settings.size, device, self.slab)
+            return [SlabBounds(0, 0, self.shape[0], self.shape[0])], str(device)
+        slabs = stored or split.into_slabs(self.shape[0], self.slab, needs, self.settings, device)
         height = max(bounds.end - bounds.first for bounds in slabs)
         sharing = min(sharing, len(slabs))
         what = "a slab of {} × {} × {} voxels".format(height, *self.shape[1:])
-        what += f" in each of {sharing} workers" * (sharing > 1)
+        if sharing > 1:
+            what += f" in each of {sharing} workers"
         remedy = "take fewer slices (--slab), or smaller ones (--bin, --size)"
         needs.require(height, device, what, remedy, min(len(slabs), IN_FLIGHT), sharing)
-        return slabs
+        return slabs, str(device)
 
     def decoded(self, slabs: list[SlabBounds], folder: Path) -> "Job":
         """The same job, from a plain copy of any frames that each slab would decode anew."""
@@ -140,8 +136,7 @@ class Job:
     ) -> Finished:
         first, start, stop, end = plan.slabs[index]
         kept, middle = slice(start - first, stop - first), self.shape[0] // 2
-        slab = reconstruct_slab(
-            self._read(np.arange(first, end)), kept, plan.survey, self.settings, device, callback
-        )
+        scan = self._read(np.arange(first, end))
+        slab = reconstruct_slab(scan, kept, plan.survey, self.settings, device, callback)
         residual = slab.residual[:, middle - start].copy() if start <= middle < stop else None
         return Finished(self.scale.apply(slab.volume), residual, slab.summary)

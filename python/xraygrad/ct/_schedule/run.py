@@ -26,10 +26,6 @@ Progress = Callable[[float, int], object]
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def _split(device: wp.Device, job: Job, local: int, stored: SlabPlan | None) -> tuple[Any, str]:
-    return job.split(device, local, stored.slabs if stored else None), str(device)
-
-
 def _fill(job: Job, checkpoint: Checkpoint, workers: Workers, progress: Progress) -> None:
     """Finish the missing slabs, with no more of them under way than there are threads."""
     plan = checkpoint.plan
@@ -51,7 +47,7 @@ def _fill(job: Job, checkpoint: Checkpoint, workers: Workers, progress: Progress
                 callback = functools.partial(step, index) if workers.in_process else None
                 running[workers.submit(job.reconstruct, plan, index, callback)] = index
             done = wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done
-            while done:  # those that succeeded first, so that a failure loses none of them
+            while done:  # store the slabs that succeeded first, so that a failure loses none
                 future = min(done, key=lambda future: future.exception() is not None)
                 done.remove(future)
                 checkpoint.finish(index := running.pop(future), *future.result())
@@ -66,7 +62,7 @@ def _run(
     job: Job, checkpoint: Checkpoint, workers: Workers, paths: list[Path], progress: Progress
 ) -> dict[str, Any]:
     stored = checkpoint.plan
-    slabs, device = workers.submit(_split, job, workers.local, stored).result()
+    slabs, device = workers.submit(job.slabs, workers.local, stored and stored.slabs).result()
     volume = checkpoint.allocate(job.shape, job.scale)
     if len(checkpoint.finished) < len(slabs):
         job = job.decoded(slabs, checkpoint.folder)
@@ -77,10 +73,8 @@ def _run(
 
     summaries = [checkpoint.finished[k] for k in range(len(slabs))]
     report = make_report(
-        plan.survey, job.settings, summaries,
-        slices=job.shape[0], factor=job.factor, device=plan.device, notes=job.scan.notes,
-        cone=job.scan.cone,
-    )  # fmt: skip
+        plan.survey, job.settings, summaries, job.scan, job.shape[0], job.factor, plan.device
+    )
     name = Path(job.scan.path).name if isinstance(job.scan, ScanFile) else None
     report |= {**job.scale.labels, "scan": name, "slabs": [[b.start, b.stop] for b in slabs]}
     with writing(paths, is_ours, first_draft=volume.path) as (_, *companions):
@@ -125,10 +119,9 @@ def reconstruct_to(
     paths = output_paths(path, scan._files)
     binned_shape(scan.shape, bin)
     require_whole(slab=slab)
-    settings = check_settings(
-        scan.shape[2], bin, center, size, iterations, tv, method, instrument, fit
-    )
-    rows = range(scan.shape[1])[choose_rows(slices, scan.shape[1])]
+    _, height, columns = scan.shape
+    settings = check_settings(columns, bin, center, size, iterations, tv, method, instrument, fit)
+    rows = range(height)[choose_rows(slices, height)]
     job = Job(scan, rows, int(bin), settings, slab and int(slab))
     checkpoint = Checkpoint(paths[0], job.request())
     try:
@@ -137,6 +130,7 @@ def reconstruct_to(
     except OSError as failure:
         if failure.errno not in _DISK_FULL:
             raise
-        kept = f". {len(checkpoint.finished)} finished slabs are kept in {checkpoint.folder}"
-        advice = kept * bool(checkpoint.finished) + ": make room, and run this again"
-        raise OSError(failure.errno, f"cannot write {path}: {failure.strerror}{advice}") from None
+        message = f"cannot write {path}: {failure.strerror}"
+        if kept := len(checkpoint.finished):
+            message += f". {kept} finished slabs are kept in {checkpoint.folder}"
+        raise OSError(failure.errno, f"{message}: make room, and run this again") from None

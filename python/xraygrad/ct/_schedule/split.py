@@ -8,10 +8,11 @@ from xraygrad.ct._memory import host_memory, require_host_memory, require_memory
 from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import ScanError
 from xraygrad.ct._settings import Settings
+from xraygrad_kernels.math.integers import ceil_div
 
 #: Slices fitted and dropped on each side of a slab, so that the prior sees across its ends.
 HALO = 4
-#: Larger slabs are no faster, and an interruption loses more.
+#: The most slices in a slab. Larger slabs are no faster, and an interruption loses more.
 _MAX_HEIGHT = {"cpu": 64, "cuda": 128}
 #: Slabs in one process at once: while one has the device, the other is read or written.
 IN_FLIGHT = 2
@@ -48,9 +49,11 @@ class MemoryNeeds(NamedTuple):
         """Refuse slabs that do not fit, with each process holding some and fitting one."""
         on_device, on_host = height * self.device, height * held * self.host
         if device.is_cuda:
-            sharing = -(-processes // wp.get_cuda_device_count())
+            sharing = ceil_div(processes, wp.get_cuda_device_count())
             require_memory(what, sharing * on_device, device.free_memory, str(device), remedy)
-        require_host_memory(what, processes * (on_host + on_device * device.is_cpu), remedy)
+        else:
+            on_host += on_device
+        require_host_memory(what, processes * on_host, remedy)
 
 
 def require_whole_cone(
@@ -70,26 +73,21 @@ def require_whole_cone(
 def _max_height(needs: MemoryNeeds, device: wp.Device) -> int:
     """From the memory installed rather than that free, so that every run decides alike."""
     if device.is_cuda:
-        fits = min(
-            0.8 * device.total_memory / needs.device, host_memory() / 2 / IN_FLIGHT / needs.host
-        )
-    else:
-        fits = 0.4 * host_memory() / (needs.device + IN_FLIGHT * needs.host)
-    return min(int(fits), _MAX_HEIGHT["cuda" if device.is_cuda else "cpu"])
+        on_host = host_memory() / 2 / IN_FLIGHT / needs.host
+        return int(min(0.8 * device.total_memory / needs.device, on_host, _MAX_HEIGHT["cuda"]))
+    fits = 0.4 * host_memory() / (needs.device + IN_FLIGHT * needs.host)
+    return min(int(fits), _MAX_HEIGHT["cpu"])
 
 
-def split(
+def into_slabs(
     slices: int, kept: int | None, needs: MemoryNeeds, settings: Settings, device: wp.Device
 ) -> list[SlabBounds]:
     """Slabs that keep this many slices each, or else as many as suit the device."""
     halo = HALO if settings.couples_slices else 0
     if kept is None:
         height = _max_height(needs, device)
+        # The projector works on stacks of 32 or 16 slices, so the height is a multiple of those.
         whole = height - height % (32 if height >= 32 else 16 if height >= 16 else 1)
-        kept = slices if slices <= height else max(whole - 2 * halo, 1)  # the projector's stacks
-    return [
-        SlabBounds(
-            max(start - halo, 0), start, min(start + kept, slices), min(start + kept + halo, slices)
-        )
-        for start in range(0, slices, kept)
-    ]
+        kept = slices if slices <= height else max(whole - 2 * halo, 1)
+    spans = ((start, min(start + kept, slices)) for start in range(0, slices, kept))
+    return [SlabBounds(max(a - halo, 0), a, b, min(b + halo, slices)) for a, b in spans]

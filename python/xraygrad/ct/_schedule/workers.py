@@ -1,6 +1,7 @@
 """Who does a job's pieces: two threads of this process, or the workers of a Dask cluster."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -24,9 +25,9 @@ class Workers(NamedTuple):
     executor: Executor
     #: This process's device; or for Dask, the name that each worker resolves for itself.
     device: wp.Device | str | None
-    #: How many processes there are now.
+    #: Returns the number of processes that there are now.
     processes: Callable[[], int]
-    #: How many of them share this machine.
+    #: The number of them that share this machine.
     local: int = 1
 
     @property
@@ -36,17 +37,11 @@ class Workers(NamedTuple):
     def submit(self, function: Callable[..., T], *arguments: Any) -> "Future[T]":
         if self.in_process:
             return self.executor.submit(function, self.device, *arguments)
-        return self.executor.submit(_on_worker, self.device, _Call(function, arguments))
+        # The partial hides the arguments from Dask, which would take their tuples and lists apart.
+        return self.executor.submit(functools.partial(_on_worker, self.device, function, arguments))
 
 
-class _Call:
-    """Hides the arguments from Dask, which would take their tuples and lists apart."""
-
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self.function, self.arguments = function, arguments
-
-
-def _on_worker(name: Any, call: _Call) -> Any:
+def _on_worker(name: Any, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
     """Workers that are numbered, as a local cluster's are, take the GPUs in turn."""
     from distributed import get_worker
 
@@ -54,7 +49,7 @@ def _on_worker(name: Any, call: _Call) -> Any:
     device, number = xg.Workspace(name).device, get_worker().name
     if device.is_cuda and name in (None, "cuda") and isinstance(number, int):
         device = wp.get_cuda_device(number % wp.get_cuda_device_count())
-    return call.function(device, *call.arguments)
+    return function(device, *arguments)
 
 
 @contextlib.contextmanager

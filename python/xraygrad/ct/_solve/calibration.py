@@ -16,11 +16,12 @@ from xraygrad.ct._solve.fbp import FilteredSinogram
 from xraygrad.ct._solve.fit import Fitted, ForwardModel, Multipliers, fit_counts
 from xraygrad.ct._solve.prior import choose_prior
 from xraygrad_kernels.ct.calibration import attenuations, softmax
+from xraygrad_kernels.math.integers import ceil_div
 
 _FLICKER_COLUMNS = 128
 #: The most columns at each stage of a calibration.
 _STAGES = (48, 96, 192, 512)
-#: How far a view's angle is expected to be from the one recorded.
+#: The standard deviation of the prior on each angle, about its recorded value.
 _ANGLE_ERROR = math.radians(1)
 _FIRST_SPECTRUM = Spectrum([0.45, 0.45, 0.1], [0.8, 1.1, 2.0])
 
@@ -42,12 +43,10 @@ class _CoarseSlice:
     ) -> Fitted:
         views, workspace = len(self.depth), xg.Workspace(device)
         paths = spectrum.paths(self.depth) if spectrum else self.depth.astype(np.float32)
-        start = FilteredSinogram(paths, self.rays, np.ones(views, bool), self._size).backproject(
-            workspace
-        )
+        filtered = FilteredSinogram(paths, self.rays, np.ones(views, bool), self._size)
         gain = Multipliers(np.zeros((1, self.rays.columns)))
         exposure = Multipliers(np.zeros(views), stiffness=1.0 if flicker else None)
-        steps = 30 if flicker else 60
+        start, steps = filtered.backproject(workspace), 30 if flicker else 60
         return fit_counts(
             self._scan, forward, start, gain, exposure, self.prior, steps, None, workspace
         )
@@ -55,7 +54,7 @@ class _CoarseSlice:
 
 def fit_flicker(sinogram: Floats, rays: ScanRays, widen: float, device: wp.Device) -> Floats:
     """Each view's exposure."""
-    coarse = _CoarseSlice(sinogram, rays, -(-rays.columns // _FLICKER_COLUMNS), widen)
+    coarse = _CoarseSlice(sinogram, rays, ceil_div(rays.columns, _FLICKER_COLUMNS), widen)
     forward = functools.partial(optical_depths, rays=coarse.rays, spectrum=None)
     return coarse.fit(forward, None, True, device).exposure.astype(np.float64)
 
@@ -95,12 +94,14 @@ class _Unknowns:
             return paths
         weights, mu = self._spectrum
         typical = max(float(np.sum(depth**2) / (np.sum(np.abs(depth)) + 1e-30)), 1e-3)
-        # Most of a change in every energy cancels, so these steps are longer.
+        # A change common to all energies mostly cancels, so the spectrum takes longer steps.
         unit = 10 * _step_unit(depth)
-        softness = model.unknown(typical * np.array(mu), typical * unit)
-        arrays["weights"] = left = model.launch(softmax, 3, model.unknown(np.log(weights), unit))
-        arrays["mu"] = model.launch(attenuations, 3, left, softness, typical)
-        return model.apply(xg.transmit_spectral, paths, left, arrays["mu"], logged=True)
+        excess = model.unknown(typical * np.array(mu), typical * unit)
+        arrays["weights"] = model.launch(softmax, 3, model.unknown(np.log(weights), unit))
+        arrays["mu"] = model.launch(attenuations, 3, arrays["weights"], excess, typical)
+        return model.apply(
+            xg.transmit_spectral, paths, arrays["weights"], arrays["mu"], logged=True
+        )
 
 
 def calibrate(
@@ -108,8 +109,8 @@ def calibrate(
 ) -> tuple[ScanRays, Spectrum | None]:
     """The rays, with the ``center`` and ``angles`` if wanted, and a spectrum for ``hardening``."""
     recorded, spectrum = rays.angles, _FIRST_SPECTRUM if "hardening" in wanted else None
-    *coarser, finest = sorted({-(-rays.columns // most) for most in _STAGES}, reverse=True)
-    # On a coarse grid, the angles would wander off to explain the grid's own error.
+    *coarser, finest = sorted({ceil_div(rays.columns, most) for most in _STAGES}, reverse=True)
+    # The angles are fitted last, as on a coarse grid they would absorb the discretisation error.
     early = set(wanted) - {"angles"}
     for factor, free in [*((k, early) for k in coarser if early), (finest, set(wanted))]:
         coarse = _CoarseSlice(sinogram, rays, factor, widen)
@@ -118,7 +119,7 @@ def calibrate(
         found = {name: a.numpy().astype(np.float64) for name, a in unknowns.arrays.items()}
         if "center" in found:
             rays = rays._replace(center=from_binned(float(found["center"][0]), factor))
-        if "angles" in found:  # a turn of them all would only turn the volume
+        if "angles" in found:  # a shift common to all angles would only rotate the volume
             rays = rays._replace(angles=found["angles"] - np.mean(found["angles"] - recorded))
         if spectrum:
             weights, mu = np.maximum(found["weights"], 1e-6), np.maximum(found["mu"], 0.02)

@@ -45,7 +45,7 @@ def _weights(rays: ScanRays) -> tuple[Floats, Floats]:
     near, side = min(center, columns - 1 - center), np.sign(columns - 1 - 2 * center)
     turn = _view_weights(angles, 2 * np.pi)
     whole = turn.sum() >= 1.99 * np.pi
-    if whole and near <= 0.4 * columns and len(angles) > 16:  # an offset axis
+    if whole and near <= 0.4 * columns and len(angles) > 16:  # an offset axis (half acquisition)
         across = np.clip(side * (np.arange(columns) - center) / max(near, 0.5), -1, 1)
         return turn, (1 + np.sin(np.pi / 2 * across)) / 2
     if not rays.is_cone:
@@ -74,11 +74,11 @@ class FilteredSinogram:
         farthest = radius + max(center, columns - center)
         length = fft.next_fast_len(max(math.ceil(2 * farthest), 2 * columns) + 2, real=True)
         lags = np.minimum(np.arange(length), length - np.arange(length))
-        # The ramp is sampled in space, so that it has no offset. Hann's window tames the noise.
+        # The ramp filter is sampled in space to avoid an offset. A Hann window limits the noise.
         taps = np.where(lags % 2, -1 / (np.pi * np.maximum(lags, 1)) ** 2, (lags == 0) / 4)
         window = np.cos(np.pi * fft.rfftfreq(length)) ** 2
         ramp = (fft.rfft(taps).real * window).astype(np.float32)
-        # An object that leaves the detector fades out beyond it, rather than ending in a step.
+        # Truncated projections are padded with a smooth fade, so that they do not end in a step.
         fade = (np.cos(np.linspace(0, np.pi / 2, columns // 2)) ** 2).astype(np.float32)
         kept, edge = (np.arange(width) - left) % length, max(1, columns // 64)
 

@@ -15,7 +15,7 @@ from xraygrad.ct._solve.prior import Prior
 #: Adds to a model the steps from a volume to its optical depths.
 ForwardModel: TypeAlias = Callable[[CountModel, Array], Array]
 Callback: TypeAlias = Callable[[int, float], object] | None
-#: A fit ends once five steps together gain less than this share of the loss.
+#: A fit ends once five iterations together lower the loss by less than this fraction.
 _TOLERANCE = 2e-5
 _NEIGHBOURS = 16
 
@@ -26,7 +26,7 @@ class Multipliers(NamedTuple):
     depth: Floats
     #: The prior's curvature; None holds the multipliers fixed.
     stiffness: float | None = None
-    #: Where the prior turns from a square into a straight line.
+    #: The size at which the Huber prior turns from quadratic to linear.
     delta: float = 1.0
     #: The curvature of a second prior, on the mean of every few neighbours.
     local: float = 0.0
@@ -38,7 +38,7 @@ class Fitted(NamedTuple):
     volume: Floats
     gain: Floats
     exposure: Floats
-    #: The volume's line integrals.
+    #: The line integrals that the volume predicts.
     depth: Floats
     fit: xg.MinimizeResult
 
@@ -74,9 +74,8 @@ def _minimize(
 
 
 def _add_huber_prior(model: CountModel, weight: float, x: Array, delta: float) -> None:
-    model.add_loss(
-        weight, xg.huber, x, model.array(np.zeros(x.shape)), delta=delta, reduction="sum"
-    )
+    zeros = model.array(np.zeros(x.shape))
+    model.add_loss(weight, xg.huber, x, zeros, delta=delta, reduction="sum")
 
 
 def _scaled(model: CountModel, nominal: Floats, factor: Multipliers) -> tuple[Array, Array]:
@@ -115,7 +114,7 @@ def fit_counts(
     # region book:fit
     n0, by_pixel = _scaled(model, np.where(scan.dead, 0, scan.flat - scan.dark), gain)
     drift, by_view = _scaled(model, np.ones(len(scan.angles)), exposure)
-    depth = forward(model, volume)  # project, and with a spectrum transmit_spectral
+    depth = forward(model, volume)  # project, then transmit_spectral if there is a spectrum
     model.add_loss(
         1 / prior.dispersion,
         xg.transmission_nll, depth, counts, n0, exposure=drift, background=dark, mask=mask,
@@ -124,7 +123,7 @@ def fit_counts(
     fit = _minimize(model, [volume, *model.unknowns], iterations, callback, workspace)
     # endregion book:fit
 
-    model()  # the last evaluation may have been of a step that was refused
+    model()  # the last evaluation may have been of a trial step that the line search rejected
     gains, exposures = (np.exp(-x.numpy()) for x in (by_pixel, by_view))
     return Fitted(to_host(volume), gains, exposures, to_host(depth), fit)
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from xraygrad.ct._scan import Scan
 
-#: Steps below this share of the mean attenuation are smoothed rather than flattened.
+#: Total variation is quadratic for differences below this fraction of the mean attenuation.
 _SMOOTHING = 0.01
-#: Even perfect counts miss a voxel grid's projections by about this share of their depth.
+#: The discretisation error of a voxel grid, as a fraction of the line integrals.
 _MODEL_ERROR = 0.004
 
 
@@ -32,7 +32,7 @@ def _dispersion(scan: Scan) -> float:
     differences = differences[np.isfinite(differences) & (root[1:-1] > 0)]
     if not differences.size:
         return 0.0
-    # A mean, since whole counts make a median jump; cut off, since edges move between views.
+    # Integer counts would make a median jump, so take a mean, clipped since edges move.
     typical = np.mean(np.minimum(differences, 4 * np.quantile(differences, 0.68)), dtype=np.float64)
     return float(4 * typical**2 * (np.pi / 2) / 6)
 

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import gc
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +11,7 @@ import warp as wp
 
 import xraygrad as xg
 from xraygrad._util.errors import allocating
+from xraygrad._util.threads import ForkSafeLock
 from xraygrad.ct._preprocess.sinograms import depths, over_views
 from xraygrad.ct._scan import Floats, Scan
 from xraygrad.ct._settings import Settings
@@ -21,9 +20,7 @@ from xraygrad.ct._solve.fbp import FilteredSinogram
 from xraygrad.ct._solve.fit import Callback, Fitted, Multipliers, fit_counts, to_host
 from xraygrad.ct._solve.survey import Survey, mask_outliers
 
-_device_lock = threading.RLock()
-#: Elements, below which a slab's scratch is not worth a pass of the garbage collector.
-_WORTH_COLLECTING = 2**18
+_device_lock = ForkSafeLock()
 
 
 @contextlib.contextmanager
@@ -42,6 +39,7 @@ class Slab(NamedTuple):
     residual: Floats
     #: What the report needs, as plain numbers.
     summary: dict[str, Any]
+    fit: xg.MinimizeResult
 
 
 def _initial_gains(depth: Floats, survey: Survey) -> Multipliers:
@@ -51,7 +49,7 @@ def _initial_gains(depth: Floats, survey: Survey) -> Multipliers:
     lit = survey.exposures > 0
     mean = sum(over_views(lambda views: depth[views].sum(axis=0), depth.shape)) / lit.sum()
     start = mean - median_filter(mean, (1, 5), mode="nearest")
-    # The volume's prior would trade any round feature on the axis for gains, if they came cheap.
+    # With a weak prior on the gains, they would absorb real features that are centred on the axis.
     pull = survey.prior.weight
     spread = max(survey.gain_error, 1 / pull)
     return Multipliers(start, pull / spread + 1 / spread**2, 2 * spread, local=2 * pull**2)
@@ -92,21 +90,15 @@ def reconstruct_slab(
     exposure = survey.exposures
     scan = mask_outliers(scan, exposure, survey.prior.dispersion)
     depth = depths(scan, exposure, survey.least)
-    gain = (
-        _initial_gains(depth, survey)
-        if settings.instrument
-        else Multipliers(np.zeros_like(scan.flat))
-    )
+    gain = Multipliers(np.zeros_like(scan.flat))
+    if settings.instrument:
+        gain = _initial_gains(depth, survey)
     depth -= gain.depth
     rays, paths = survey.rays(scan), survey.spectrum.paths(depth) if survey.spectrum else depth
     start = FilteredSinogram(paths, rays, exposure > 0, settings.size)
     del paths
     with exclusive_device():
-        try:
-            fitted = _solve(scan, start, gain, survey, settings, device, callback)
-        finally:
-            if max(depth.size, len(gain.depth) * settings.size**2) > _WORTH_COLLECTING:
-                gc.collect()  # the workspace's scratch is held in a cycle
+        fitted = _solve(scan, start, gain, survey, settings, device, callback)
     correction = (gain.depth + np.log(fitted.gain))[kept]
 
     def subtract(views: slice) -> list[float]:
@@ -121,4 +113,4 @@ def reconstruct_slab(
         **dataclasses.asdict(fitted.fit),
     }
     level = fitted.volume[rays.heights(settings.size)[2]]
-    return Slab(level[kept], fitted.gain[kept], depth[:, kept], summary)
+    return Slab(level[kept], fitted.gain[kept], depth[:, kept], summary, fitted.fit)

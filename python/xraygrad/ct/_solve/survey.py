@@ -16,11 +16,11 @@ from xraygrad.ct._solve.calibration import calibrate, fit_flicker
 from xraygrad.ct._solve.count_model import Spectrum
 from xraygrad.ct._solve.prior import Prior, choose_prior
 
-#: The views and columns that it takes to fit anything of the instrument.
+#: The fewest views and columns from which the instrument is calibrated.
 _MIN_SIZE = 8
-#: A view with less than this share of the usual signal was taken with no beam.
+#: A view with less than this fraction of the usual signal was taken with no beam.
 _BLANK_FRACTION = 0.02
-#: The degree of a polynomial in the angle that counts as a slow change.
+#: The beam's slow drift is a polynomial of this degree in the angle. The rest is flicker.
 _DRIFT_DEGREE = 10
 
 
@@ -28,17 +28,17 @@ _DRIFT_DEGREE = 10
 class Survey:
     """Plain numbers, so that JSON stores them exactly."""
 
-    #: In binned columns.
+    #: The centre of rotation, in binned columns.
     center: float
     #: The beam in each view, relative to the flat field; 0 for a blank view.
     exposure: list[float]
     #: The spread of the pixels' gains about the flat field's.
     gain_error: float
     prior: Prior
-    #: The least transmission that a line integral is taken from.
+    #: Transmissions below this are raised to it before the logarithm is taken.
     least: float
     notes: list[str]
-    #: Each view's, if they were fitted.
+    #: Each view's angle in radians, if the angles were fitted.
     angles: list[float] | None = None
     spectrum: Spectrum | None = None
 
@@ -95,12 +95,11 @@ def _centred(sinogram: Floats, rays: ScanRays, settings: Settings, notes: list[s
     try:
         return rays._replace(center=center_of(sinogram, rays))
     except ScanError:
-        if "center" not in settings.fitted:
-            if not rays.is_cone:
-                raise
-            notes.append(
-                "the axis is taken to fall on the detector's middle (--center, --fit center)"
-            )
+        if "center" in settings.fitted:
+            return rays
+        if not rays.is_cone:
+            raise
+        notes.append("the axis is taken to fall on the detector's middle (--center, --fit center)")
         return rays
 
 
@@ -114,7 +113,7 @@ def _calibrated(
 ) -> tuple[ScanRays, Spectrum | None]:
     if min(len(rays.angles), rays.columns) < _MIN_SIZE:
         raise ScanError(f"fitting {settings.fit} takes at least {_MIN_SIZE} views and columns")
-    if "hardening" in settings.fitted and not rays.is_cone:  # a mean of unlike rows would hide it
+    if "hardening" in settings.fitted and not rays.is_cone:  # averaging unlike rows would hide it
         scan = scan._rows(np.argmax(np.nansum(scan.line_integrals(), axis=(0, 2)), keepdims=True))
     sinogram = mean_sinogram(scan) + np.log(exposure)[:, None]
     return calibrate(sinogram, rays, settings.fitted, widen, device)
@@ -125,7 +124,7 @@ def _add_flicker(
 ) -> Floats:
     """The exposures that air gave, with the faster changes that only a fit can find."""
     drift = np.log(fit_flicker(sinogram, rays, widen, device))
-    # To the fit, a slow change may as well be matter that turns in and out of view.
+    # The fit cannot tell slow drift from matter that turns in and out of view, so remove it.
     turns = np.interp(rays.angles, (rays.angles.min(), rays.angles.max()), (-1, 1))
     slow = np.polynomial.legendre.legvander(turns, _DRIFT_DEGREE)
     exposure = air * np.exp(drift - slow @ np.linalg.lstsq(slow, drift, rcond=None)[0])
@@ -162,9 +161,8 @@ def _gain_error(depth: Floats, mask: Bools) -> float:
     """From second differences along the rows of the mean view, in which the object is smooth."""
     seen = mask.any(axis=0)
     totals = np.where(mask, depth, 0).sum(axis=0, dtype=np.float64)
-    differences = np.abs(
-        np.diff(np.where(seen, totals / np.maximum(mask.sum(axis=0), 1), np.nan), 2)
-    )
+    mean_view = np.where(seen, totals / np.maximum(mask.sum(axis=0), 1), np.nan)
+    differences = np.abs(np.diff(mean_view, 2))
     differences = differences[np.isfinite(differences)]
     return float(np.median(differences) / 0.6745 / np.sqrt(6)) if differences.size else 0.0
 

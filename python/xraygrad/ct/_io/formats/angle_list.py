@@ -152,9 +152,8 @@ def _angles(text: str, views: int) -> tuple[Floats, str]:
             f"but there are {views} views"
             + "".join(f"; line {line}, {' '.join(cells)!r}, is not one" for line, cells in skipped)
         )
-    nearest = (
-        heading[column] if width > 1 and heading else " ".join(c for t in titles for c in t[1])
-    )
+    title = " ".join(cell for row in titles for cell in row.cells)
+    nearest = heading[column] if width > 1 and heading else title
     stated = {found[0].lower()[:3].replace("°", "deg") for found in _UNIT.finditer(nearest)}
     return values, unit.lower() or (stated.pop() if len(stated) == 1 else "")
 

@@ -13,7 +13,7 @@ import numpy.typing as npt
 from xraygrad._util.errors import one_line
 from xraygrad.ct._scan import Indices, ScanError, require_real
 
-#: A header may claim this many bytes that its file does not hold, before it is disbelieved.
+#: A header that claims more bytes than this, which its file does not hold, is taken as damaged.
 MAX_UNSTORED_BYTES = 2**26
 
 
@@ -34,8 +34,9 @@ class Frames(abc.ABC):
         require_real(name, self.dtype)
         self._chosen: range | Indices = range(shape[0])
         self._frame = shape[1], shape[2]
-        #: Reading any row costs as much as reading this many.
+        #: The rows that are stored together, and so are all decoded when one is read.
         self.band = band
+        #: The files that the frames and their metadata come from.
         self.files: set[Path] = set()
 
     @property

@@ -17,6 +17,7 @@ from xraygrad._util.text import decode
 from xraygrad.ct._io.formats.frames import MAX_UNSTORED_BYTES, Frames, runs
 from xraygrad.ct._io.formats.units import millimetres, radians
 from xraygrad.ct._scan import Floats, Indices, ScanError, require_real
+from xraygrad_kernels.math.integers import ceil_div
 
 
 def attribute(item: Any, *names: str) -> str:
@@ -73,7 +74,7 @@ def distances(
         return None, None
     before, behind = (millimetres(abs(value), unit) for value, unit, _ in found)
     if all(value for value, _, _ in found) and not (before and behind):
-        name = found[bool(before)][2]
+        name = detector if before else source
         notes.append(f"{name} has no known unit: give a cone's distances with --source-to-axis")
     return before, before and behind and before + behind
 
@@ -164,7 +165,7 @@ class Dataset(Frames):
         self._order = [k for k in range(dataset.ndim) if k not in within] + within
         shape = (1, *(dataset.shape[k] for k in self._order))[-3:]
         chunk, files = _inspect(dataset, name)
-        band = dataset.chunks[within[0]] if dataset.chunks else -(-chunk // shape[2])
+        band = dataset.chunks[within[0]] if dataset.chunks else ceil_div(chunk, shape[2])
         super().__init__(name, shape, dataset.dtype, min(band, shape[1]))
         self._path, self._inner = Path(dataset.file.filename).resolve(), dataset.name
         self.files = files

@@ -29,9 +29,7 @@ class Matlab(ScanReader):
             variables = matlab.loadmat(path, simplify_cells=True)
         except (matlab.MatReadError, TypeError, IndexError, zlib.error, struct.error) as failure:
             raise damaged(failure) from None
-        found = [
-            k for k, value in variables.items() if isinstance(value, dict) and "sinogram" in value
-        ]
+        found = [k for k, v in variables.items() if isinstance(v, dict) and "sinogram" in v]
         if not found:
             raise ScanError("there is no struct with a sinogram, as in the Helsinki CT data")
         if len(chosen := [name for name in found if entry in (None, name)]) != 1:
@@ -39,11 +37,10 @@ class Matlab(ScanReader):
         self.format, self._name = f"MATLAB, struct {chosen[0]}", chosen[0]
         scan = variables[self._name]
         sinogram, parameters = np.asarray(scan["sinogram"]), scan.get("parameters")
+        name = f"{self._name}.sinogram"
         if sinogram.ndim != 2 or not sinogram.size:
-            raise ScanError(
-                f"{self._name}.sinogram has shape {sinogram.shape}, not (views, columns)"
-            )
-        self.counts = Held(f"{self._name}.sinogram", sinogram[:, None])
+            raise ScanError(f"{name} has shape {sinogram.shape}, not (views, columns)")
+        self.counts = Held(name, sinogram[:, None])
         self._parameters: dict[str, Any] = parameters if isinstance(parameters, dict) else {}
 
     def flat(self) -> Frames:

@@ -53,18 +53,15 @@ def entries(file: Any) -> dict[str, Any]:
 class NXtomo(ScanReader):
     def __init__(self, name: str, entry: Any) -> None:
         super().__init__()
-        self.format, self._entry, self._key_group = (
-            f"NXtomo, entry {name}",
-            entry,
-            _key_group(entry),
-        )
-        if not (data := hdf5.find(entry, f"{self._key_group}/data", "data/data")):
-            raise ScanError(f"there is no dataset {name}/{self._key_group}/data (the frames)")
+        self.format = f"NXtomo, entry {name}"
+        self._entry, self._detector = entry, _key_group(entry)
+        if not (data := hdf5.find(entry, f"{self._detector}/data", "data/data")):
+            raise ScanError(f"there is no dataset {name}/{self._detector}/data (the frames)")
         self._frames = hdf5.Dataset(*data)
-        keys, self._key_name = self._per_frame(f"{self._key_group}/image_key")
+        keys, self._key_name = self._per_frame(f"{self._detector}/image_key")
         if unknown := set(keys.tolist()) - set(range(_ALIGNMENT, _INVALID + 1)):
             raise ScanError(f"{self._key_name} holds {min(unknown):g}, not one of 0, 1, 2 and 3")
-        if hdf5.find(entry, control := f"{self._key_group}/image_key_control"):
+        if hdf5.find(entry, control := f"{self._detector}/image_key_control"):
             keys[self._per_frame(control)[0] == _ALIGNMENT] = _ALIGNMENT
         self._keys = keys
         if unused := np.isin(keys, (_ALIGNMENT, _INVALID)).sum():
@@ -92,15 +89,14 @@ class NXtomo(ScanReader):
 
     def _note_flips(self) -> None:
         names = ("x_flipped", "y_flipped", *(f"transformations/r{axis}" for axis in "xyz"))
-        for found in filter(
-            None, (hdf5.find(self._entry, f"{self._key_group}/{n}") for n in names)
-        ):
-            if found[0].size == 1 and found[0].dtype.kind in "buif" and np.any(found[0][()]):
+        for name in names:
+            found = hdf5.find(self._entry, f"{self._detector}/{name}")
+            if found and found[0].size == 1 and found[0].dtype.kind in "buif" and found[0][()]:
                 self.notes.append(f"{found[1]} is not applied, so the volume may be mirrored")
 
     def flat(self) -> Frames:
         flat = self._keyed(_FLAT, "flat")
-        found = hdf5.find(self._entry, path := f"{self._key_group}/count_time")
+        found = hdf5.find(self._entry, path := f"{self._detector}/count_time")
         if found and found[0].size == len(self._keys):
             times = self._per_frame(path)[0]
             ratio = np.mean(times[self._keys == _FLAT]) / (times[self._keys == _PROJECTION] + 1e-30)
@@ -126,16 +122,16 @@ class NXtomo(ScanReader):
         return hdf5.angles(*found, values, self.notes)
 
     def pixel_size(self) -> float | None:
-        homes = (*_paths(self._entry, "sample"), self._key_group)
+        homes = (*_paths(self._entry, "sample"), self._detector)
         names = tuple(f"{home}/x_pixel_size" for home in homes)
         return hdf5.length(self._entry, names, self.notes)
 
     def pitch(self, magnification: float) -> float | None:
-        if size := hdf5.length(self._entry, (f"{self._key_group}/x_pixel_size",), self.notes):
+        if size := hdf5.length(self._entry, (f"{self._detector}/x_pixel_size",), self.notes):
             return size
         return (size := self.pixel_size()) and size * magnification
 
     def distances(self) -> tuple[float | None, float | None]:
         source = next(iter(_paths(self._entry, "source")), "source")
-        names = f"{source}/distance", f"{self._key_group}/distance"
+        names = f"{source}/distance", f"{self._detector}/distance"
         return hdf5.distances(self._entry, *names, self.notes)

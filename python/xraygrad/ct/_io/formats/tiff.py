@@ -13,7 +13,7 @@ from xraygrad.ct._io.formats.frames import MAX_UNSTORED_BYTES, Frames, Raw, Stre
 from xraygrad.ct._io.formats.units import millimetres
 from xraygrad.ct._scan import Indices, ScanError
 
-#: More than measurements ever compress by.
+#: A compression ratio that no real measurement reaches.
 _MOST_COMPRESSION = 5000
 
 
@@ -66,9 +66,8 @@ def _pages(file: Any, size: int) -> list[Any]:
         stored = sum(page.databytecounts)
         ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
         claimed = page.size * page.bitspersample // 8
-        most = (
-            stored if page.compression == 1 else max(stored * _MOST_COMPRESSION, MAX_UNSTORED_BYTES)
-        )
+        decoded = max(stored * _MOST_COMPRESSION, MAX_UNSTORED_BYTES)
+        most = stored if page.compression == 1 else decoded
         if max(ends, default=0) > size or claimed > most or not claimed:
             raise ScanError(
                 f"claims shape {page.shape} in page {page.index}, but is {size} bytes long: "

@@ -6,7 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -101,21 +101,17 @@ class TiffScan(ScanReader):
                 raise ScanError("no TIFF file matches this pattern")
             self._folder = Path(os.path.commonpath([p.absolute().parent for p in chosen]))
             own = {p.absolute().relative_to(self._folder) for p in chosen}
-            beside = {p for paths in _listed(self._folder).values() for p in paths}
+            beside = set(chain(*_listed(self._folder).values()))
             self._kinds = _classify(_series(own | beside))
             views = _series(own)
             if len(views) > 1:  # a loose pattern may have caught the flats and darks too
-                views = {
-                    name: views[name] for name in views if name in self._kinds["views"]
-                } or views
-            others = {p for paths in self._kinds["views"].values() for p in paths} - own
-            ours, theirs = (
-                _likeness(p for paths in views.values() for p in paths),
-                _likeness(others),
-            )
-            for kind in _KINDS:  # not those named after another scan
+                projections = {name: views[name] for name in views if name in self._kinds["views"]}
+                views = projections or views
+            others = set(chain(*self._kinds["views"].values())) - own
+            ours, theirs = _likeness(chain(*views.values())), _likeness(others)
+            for kind in _KINDS:  # leave out flats and darks that are named after another scan
                 found = (paths for name, paths in self._kinds[kind].items() if name not in views)
-                self._kinds[kind] = _series(p for ps in found for p in ps if ours(p) >= theirs(p))
+                self._kinds[kind] = _series(p for p in chain(*found) if ours(p) >= theirs(p))
         self._views = views
         if not views:
             raise ScanError("this is a folder, but it holds no TIFF files of projections")
@@ -137,10 +133,8 @@ class TiffScan(ScanReader):
         self.counts = self._join(rest)
 
     def _join(self, series: dict[str, list[Path]]) -> Frames:
-        names = (
-            f"{paths[0]}" + f" to {paths[-1].name}" * (len(paths) > 1) for paths in series.values()
-        )
-        parts = [tiff.read_header(self._folder / p) for paths in series.values() for p in paths]
+        names = (f"{s[0]} to {s[-1].name}" if len(s) > 1 else str(s[0]) for s in series.values())
+        parts = [tiff.read_header(self._folder / p) for p in chain(*series.values())]
         return Joined(parts, ", ".join(names))
 
     def as_field(self, kind: str) -> Frames:
