@@ -1,4 +1,4 @@
-"""The steps of a scanner's calibration before the operators. Warp's own adjoints serve."""
+"""Kernels that map a calibration's unknowns to the operators' inputs. Warp derives the adjoints."""
 
 import warp as wp
 
@@ -7,14 +7,14 @@ import warp as wp
 def from_units(
     start: wp.array[float], unit: float, change: wp.array[float], values: wp.array[float]
 ) -> None:
-    """Parameters, from their changes in a unit that suits the optimiser."""
+    """Compute start + unit · change, where the optimiser varies the change."""
     k = wp.tid()
     values[k] = start[k] + unit * change[k]
 
 
 @wp.kernel
 def softmax(logarithms: wp.array[float], weights: wp.array[float]) -> None:
-    """Three weights that add up to 1."""
+    """Turn three logarithms into three spectral weights that sum to 1."""
     k = wp.tid()
     total = wp.exp(logarithms[0]) + wp.exp(logarithms[1]) + wp.exp(logarithms[2])
     weights[k] = wp.exp(logarithms[k]) / total
@@ -24,9 +24,10 @@ def softmax(logarithms: wp.array[float], weights: wp.array[float]) -> None:
 def attenuations(
     weights: wp.array[float], excess: wp.array[float], typical: float, mu: wp.array[float]
 ) -> None:
-    """Three energies' μ, from the extra depth that each sees along a typical path.
+    """Compute three energies' relative μ, from the excess depth of each along a typical path.
 
-    The volume could shrink as every μ grows, so that path is made to keep its length as its depth.
+    Scaling the volume down and every μ up would change nothing. To fix the scale, the typical
+    path's polychromatic line integral is made equal to its monochromatic one.
     """
     k = wp.tid()
     transmitted = float(0.0)

@@ -70,7 +70,7 @@ def add_to(commands: Any) -> None:
 
 
 class _Progress:
-    """A bar, which appears once the slabs are known."""
+    """A progress bar, which appears once the number of slabs is known."""
 
     def __init__(self) -> None:
         self._bar: Any = None

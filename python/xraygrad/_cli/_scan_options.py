@@ -1,4 +1,4 @@
-"""The flags that say what a scan's files do not."""
+"""The flags that supply what a scan's files lack."""
 
 import argparse
 import logging
@@ -34,7 +34,7 @@ def add_scan_options(command: argparse.ArgumentParser) -> None:
 
 
 def given(options: argparse.Namespace) -> dict[str, Any]:
-    """Those that were used."""
+    """Return the flags that were given, as keywords of ``open_scan``."""
     values = {name: getattr(options, name) for name in _NAMES}
     return {name: value for name, value in values.items() if value or isinstance(value, float)}
 

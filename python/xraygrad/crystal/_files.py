@@ -1,4 +1,4 @@
-"""Opening crystallographic files by what they hold, whatever they are called."""
+"""Reading crystallographic files, whose format is told from their contents and not their names."""
 
 import contextlib
 import gzip
@@ -24,7 +24,7 @@ class CrystalError(xg.ContractError):
 
 
 def read_bytes(path: PathLike) -> bytes:
-    """A file's contents, unzipped."""
+    """Read a file, and decompress it if it is gzipped."""
     try:
         contents = Path(path).read_bytes()
     except OSError as failure:
@@ -46,12 +46,12 @@ def as_text(contents: bytes) -> str:
 
 
 def is_cif(text: str) -> bool:
-    """Whether a text opens a CIF data block."""
+    """Return whether a text has a CIF data block."""
     return _BLOCK.search(text) is not None
 
 
 def parse_cif(text: str, path: PathLike) -> gemmi.cif.Document:
-    """The CIF document in a file's text. What precedes the first block is passed over."""
+    """Parse a CIF document, skipping any text before its first block."""
     if not (first := _BLOCK.search(text)):
         raise CrystalError(f"{path}: not a CIF file: it has no data_ block")
     try:
@@ -65,7 +65,7 @@ def parse_cif(text: str, path: PathLike) -> gemmi.cif.Document:
 
 @contextlib.contextmanager
 def blaming(path: PathLike) -> Iterator[None]:
-    """Name a file in any complaint about its contents, ours or gemmi's."""
+    """Put a file's name before any error about its contents, whether ours or gemmi's."""
     try:
         yield
     except GEMMI_ERRORS as failure:

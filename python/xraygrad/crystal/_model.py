@@ -24,11 +24,14 @@ _SIGNATURE = re.compile(r"(?m)^(?:REMARK 999|#) WRITTEN BY XRAYGRAD, CRC-32 (\w{
 
 
 class Model:
-    """One model's atoms, in a fixed order. See :doc:`/restraints`.
+    """An atomic model, whose atoms keep a fixed order and are exposed as read-only arrays.
 
     Args:
         structure: A ``gemmi.Structure`` with one model. It is copied.
-        notes: What a reader should know of how it was understood.
+        notes: One sentence for each thing that was assumed or changed in reading it.
+
+    Raises:
+        CrystalError: There are several models or no atoms, or an atom lacks a value or an element.
     """
 
     def __init__(self, structure: gemmi.Structure, notes: Sequence[str] = ()) -> None:
@@ -59,27 +62,27 @@ class Model:
 
     @cached_property
     def xyz(self) -> Floats:
-        """The positions in Å, (atoms, 3)."""
+        """The Cartesian positions in Å, float64 (atoms, 3)."""
         return self._column([atom.pos.tolist() for atom in self._atoms])
 
     @cached_property
     def b_factors(self) -> Floats:
-        """Each atom's B in Å², or the equivalent of its U if it has one."""
+        """Each atom's B in Å², or B_eq if its ADP is anisotropic; float64 (atoms,)."""
         return self._column([a.b_eq() if a.aniso.nonzero() else a.b_iso for a in self._atoms])
 
     @cached_property
     def u_tensors(self) -> Floats:
-        """Each atom's anisotropic U in Å², as 11, 22, 33, 12, 13, 23; zeros if it has none."""
+        """The anisotropic U in Å², float64 (atoms, 6): 11, 22, 33, 12, 13, 23; 0 if isotropic."""
         return self._column([atom.aniso.elements_pdb() for atom in self._atoms])
 
     @cached_property
     def occupancies(self) -> Floats:
-        """Each atom's occupancy."""
+        """Each atom's occupancy, float64 (atoms,)."""
         return self._column([atom.occ for atom in self._atoms])
 
     @cached_property
     def elements(self) -> npt.NDArray[np.str_]:
-        """Each atom's chemical symbol."""
+        """Each atom's chemical symbol, (atoms,)."""
         return self._column([atom.element.name for atom in self._atoms])
 
     @cached_property
@@ -91,11 +94,20 @@ class Model:
         return self._column([ord(atom.altloc) for atom in self._atoms])
 
     def label(self, atom: int | np.integer[Any]) -> str:
-        """An atom's name in full, such as ``A/GLU 213/CA``."""
+        """Return the full name of the atom with this index, such as ``A/GLU 213/CA``."""
         return str(self._sites[atom])
 
     def moved(self, xyz: npt.ArrayLike, b_factors: npt.ArrayLike | None = None) -> "Model":
-        """A copy with these positions, and these B. A U swells alike in all directions to match."""
+        """Copy the model with new positions, and optionally new B factors.
+
+        Args:
+            xyz: Cartesian positions in Å, (atoms, 3).
+            b_factors: B in Å², (atoms,). An anisotropic ADP gains the isotropic part that makes
+                its B_eq match.
+
+        Returns:
+            A new model with the same atoms in the same order.
+        """
         positions = np.asarray(xyz, np.float64)
         if positions.shape != self.xyz.shape:
             raise CrystalError(f"xyz has shape {positions.shape}, not {self.xyz.shape}")
@@ -114,7 +126,7 @@ class Model:
 
 
 def _name_elements(structure: gemmi.Structure) -> None:
-    """With no element column gemmi goes by where a name starts, which programs get wrong."""
+    """Set standard residues' elements from the atom names, which programs often misalign."""
     for site in (site for model in structure for site in model.all()):
         kind = gemmi.find_tabulated_residue(site.residue.name)
         if kind is not None and (kind.is_standard() or kind.is_water()):
@@ -122,7 +134,7 @@ def _name_elements(structure: gemmi.Structure) -> None:
 
 
 def _parse_pdb(text: str) -> tuple[gemmi.Structure, list[str]]:
-    """gemmi reads a field that is no number as 0, so look at them first."""
+    """Parse PDB text. Its numbers are checked first, as gemmi reads a malformed one as 0."""
     lines = text.split("\n")
     records = [(n, line) for n, line in enumerate(lines, 1) if line.startswith(("ATOM", "HETATM"))]
     for number, line in records:
@@ -156,10 +168,17 @@ def _parse_mmcif(document: gemmi.cif.Document) -> gemmi.Structure:
 
 
 def read_model(path: PathLike, *, hydrogens: bool = True) -> Model:
-    """Read a PDB or mmCIF file, gzipped or not. See :doc:`/restraints`.
+    """Read an atomic model.
 
     Args:
+        path: A PDB or mmCIF file with one model, gzipped or not. Its contents tell the format.
         hydrogens: Whether to keep the file's hydrogen atoms.
+
+    Returns:
+        A :class:`Model`, with positions in Å and ADPs in Å².
+
+    Raises:
+        CrystalError: With the file's name and the cause, if it is missing, truncated or malformed.
     """
     text = as_text(read_bytes(path))
     document = parse_cif(text, path) if is_cif(text) else None

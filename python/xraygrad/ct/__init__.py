@@ -1,4 +1,4 @@
-"""CT from counts, built on the public operators. See :doc:`/reconstruction`."""
+"""CT reconstruction from photon counts. See :doc:`/reconstruction`."""
 
 from xraygrad.ct._io.opening import open_scan, read_scan
 from xraygrad.ct._io.output import save

@@ -1,4 +1,4 @@
-"""How much memory there is, and refusing work that cannot fit before any of it is done."""
+"""Finding how much memory there is, and refusing at the start work that cannot fit."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 def host_memory() -> int:
-    """The machine's bytes, or the lower limit of its container or of this process."""
+    """Return the machine's memory in bytes, or any lower limit on its container or this process."""
     limits = [sys.maxsize]
     if sys.platform != "win32":
         import resource
@@ -25,7 +25,7 @@ def host_memory() -> int:
 
 
 def require_memory(what: str, needed: int, available: int, where: str, remedy: str) -> None:
-    """Refuse more bytes than there are."""
+    """Refuse work that needs more bytes than are available."""
     if needed > available:
         raise ScanError(
             f"{what} needs about {needed / 2**30:.1f} GiB, and {where} has "

@@ -26,11 +26,21 @@ _OVERSAMPLING = 4
 def simulate_scan(
     size: int = 192, *, views: int = 180, rows: int = 4, photons: float = 5000.0, seed: int = 0
 ) -> tuple[Scan, Floats]:
-    """A noisy half-turn scan of a phantom, and its true (rows, size, size) attenuation per pixel.
+    """Simulate a noisy parallel-beam scan of a phantom of ellipsoids, over half a turn.
 
-    The detector is ``size`` pixels wide, the axis is 1.7% of that right of its middle, and each
-    pixel expects ``photons`` from the open beam and 1% of that from the dark.
-    See :doc:`/reconstruction`.
+    The line integrals are computed in closed form, and the counts have Poisson noise. The rotation
+    axis lies 1.7% of the detector's width to the right of its middle.
+
+    Args:
+        size: The detector's columns, and the voxels along each side of a slice.
+        views: The number of evenly spaced projections.
+        rows: The detector's rows, each of which sees one slice.
+        photons: A pixel's expected count in the open beam. The dark field adds 1% of it.
+        seed: Seeds the noise.
+
+    Returns:
+        The scan, whose counts are (views, rows, size), and the true attenuation per pixel,
+        float32 (rows, size, size).
     """
     angles = np.linspace(0, np.pi, views, endpoint=False)[:, None]
     fine = (np.arange(size * _OVERSAMPLING) + 0.5) / (size * _OVERSAMPLING) * 2 - 1
@@ -56,7 +66,7 @@ def simulate_scan(
 
 
 def score(path: str, report: dict[str, Any], truth: Floats) -> float:
-    """A saved volume's relative L2 error on its own grid, which is added to its saved report."""
+    """Return a saved volume's relative L2 error on its own grid, and add that to its report."""
     volume, factor = read_volume(Path(path)), report["bin"]
     size, width = volume.shape[-1], truth.shape[-1]
     offsets = factor * (np.arange(size)[:, None] - (size - 1) / 2) - np.arange(width)

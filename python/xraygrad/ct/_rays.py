@@ -1,4 +1,4 @@
-"""Where a scan's rays run, with lengths in pixels at the axis, which are also the voxels."""
+"""The geometry of a scan. The unit of length is a voxel, which is a pixel's width at the axis."""
 
 import math
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class ScanRays(NamedTuple):
 
     @classmethod
     def of(cls, scan: Scan | ScanFile, rows: range | None = None, factor: int = 1) -> "ScanRays":
-        """Those of all a scan's rows or some, once binned, with the axis in the middle."""
+        """Describe all of a scan's rows or some, after binning, with the axis in the middle."""
         views, height, columns = scan.shape
         rows = rows or range(height)
         _, height, columns = binned_shape((views, len(rows), columns), factor)
@@ -43,30 +43,32 @@ class ScanRays(NamedTuple):
 
     @property
     def fan_angles(self) -> Floats:
-        """Each column's angle to the ray through the axis."""
+        """The angle in radians between each column's ray and the ray through the axis."""
         return np.arctan((np.arange(self.columns) - self.center) / self.distance)
 
     def arc(self) -> tuple[Floats, float]:
-        """Each view's angle from the end of the widest gap between them, and that gap."""
+        """Return each view's angle from the start of the scanned arc, and the unscanned gap."""
         order = np.sort(self.angles % (2 * np.pi))
         gaps = np.diff(order, prepend=order[-1] - 2 * np.pi)
         return (self.angles % (2 * np.pi) - order[np.argmax(gaps)]) % (2 * np.pi), gaps.max()
 
     def central_row(self, factor: int) -> "ScanRays":
-        """One row in the source's plane, with its columns binned."""
+        """Return the fan or parallel beam in the source's plane, with its columns binned."""
         center, distance = to_binned(self.center, factor), self.distance / factor
         return ScanRays(self.angles, 1, self.columns // factor, center, distance)
 
     def heights(self, size: int) -> tuple[float, int, slice]:
-        """The slices that the rays cross: the first's height, their number, and those level with
-        the rows."""
+        """Describe the slices that the rays cross.
+
+        Returns the height of the first, their number, and those that are level with detector rows.
+        """
         low, high = -self.center_row, self.rows - 1 - self.center_row
         spread = min(size / 2 / self.distance, 1)
         below, above = (math.ceil(abs(z) * spread) for z in (low, high))
         return low - below, below + self.rows + above, slice(below, below + self.rows)
 
     def sample_rows(self) -> Indices:
-        """Rows that stand for the scan: spread over it, or in a cone next to the source's plane."""
+        """Choose a few rows: spread over a parallel beam, or next to a cone's central plane."""
         count = min(self.rows, _SAMPLE_ROWS)
         if not self.is_cone:
             return ((np.arange(count) + 0.5) * self.rows / count).astype(int)
@@ -74,13 +76,13 @@ class ScanRays(NamedTuple):
         return np.arange(count) + min(max(first, 0), self.rows - count)
 
     def pose(self, size: int) -> list[float] | None:
-        """The shift that puts those slices at their height, if there is one."""
+        """Return the pose that lifts those slices to their height, or None if they are centred."""
         bottom, slices, _ = self.heights(size)
         middle = bottom + (slices - 1) / 2
         return [0, 0, 0, 0, 0, middle] if self.is_cone and middle else None
 
     def geometry(self, **fitted: Any) -> xg.ParallelBeam | xg.ConeBeam:
-        """With arrays in place of the ``angles`` or the ``center``, if they are given."""
+        """Make the projector's geometry. Warp arrays may replace ``angles`` or ``center``."""
         placing: dict[str, Any] = {"angles": self.angles, "center": self.center} | fitted
         if not self.is_cone:
             return xg.ParallelBeam(columns=self.columns, **placing)

@@ -19,7 +19,7 @@ from xraygrad.ct._solve.survey import survey
 
 @dataclasses.dataclass(frozen=True)
 class Reconstruction:
-    """A fitted volume and how it came about. See :doc:`/reconstruction`."""
+    """The volume from :func:`reconstruct`, with its residual and report."""
 
     #: float32 (slices, N, N), in attenuation per pixel of the scan, centred on the axis.
     volume: Floats
@@ -51,23 +51,34 @@ def reconstruct(
     fit: str | Sequence[str] = (),
     callback: Callback = None,
 ) -> Reconstruction:
-    """Fit a non-negative volume to the counts, under a total-variation prior.
+    """Reconstruct a scan in memory, by Poisson likelihood with total-variation regularisation.
 
-    It works on all rows at once; :func:`reconstruct_to` takes scans of any size.
-    See :doc:`/reconstruction`.
+    The fit starts from filtered backprojection (FDK for a cone beam), and keeps the volume
+    non-negative. It works on all rows at once; :func:`reconstruct_to` takes scans of any size.
+    See :doc:`/reconstruction` for the method.
 
     Args:
-        scan: From :func:`read_scan`, or made from arrays.
+        scan: From :func:`read_scan`, or made from arrays. Its counts are (views, rows, columns).
         device: Warp's current device by default, which is a GPU if there is one.
-        center: The axis's column; by default, found as by :func:`find_center`.
+        center: The centre of rotation as a detector column, with pixel centres at integers. By
+            default it is found as by :func:`find_center`.
         size: Voxels along each side of a slice; the detector's width by default.
-        iterations: The most steps to take.
-        tv: The prior's weight, as a multiple of the one chosen from the data; 0 for no prior.
-        method: ``"fbp"`` stops at the filtered backprojection from which the fit starts.
-        instrument: Whether to fit each view's exposure and each pixel's gain too.
-        fit: What to fit first, with one slice: any of ``"center"``, ``"angles"`` and
-            ``"hardening"``. A ``center`` that is given is then only the start.
-        callback: As for :func:`xraygrad.minimize`.
+        iterations: The most iterations of the optimiser.
+        tv: The weight of total variation, as a multiple of the one chosen from the noise; 0 for
+            no regularisation.
+        method: ``"fit"``, or ``"fbp"`` to stop at the filtered backprojection.
+        instrument: Whether to fit each view's exposure and each pixel's gain too, which corrects
+            beam drift and ring artefacts.
+        fit: What to calibrate first, on one slice: any of ``"center"``, ``"angles"`` and
+            ``"hardening"``. A ``center`` that is given is then only the starting value.
+        callback: Called as ``callback(iteration, loss)``. It may raise ``StopIteration``.
+
+    Returns:
+        A :class:`Reconstruction`, whose volume is float32 (rows, size, size), in attenuation per
+        pixel.
+
+    Raises:
+        ScanError: A setting is out of range, the centre cannot be found, or memory is too small.
     """
     _, rows, columns = scan.shape
     settings = check_settings(columns, 1, center, size, iterations, tv, method, instrument, fit)

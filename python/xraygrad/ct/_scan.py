@@ -26,7 +26,7 @@ FLAWS = (
 
 
 class ScanError(xg.ContractError):
-    """A scan cannot be read or reconstructed as it is. See :doc:`/reconstruction`."""
+    """A scan cannot be read or reconstructed. The message gives the cause."""
 
 
 def require_whole(**counts: object) -> None:
@@ -37,12 +37,12 @@ def require_whole(**counts: object) -> None:
 
 
 def flaw_notes(flaws: Sequence[int]) -> list[str]:
-    """A sentence for each kind of flaw that was found."""
+    """Return a note for each kind of flaw that was found."""
     return [f"{what}: {number}" for what, number in zip(FLAWS, flaws, strict=True) if number]
 
 
 def choose_rows(slices: slice | None, rows: int) -> slice:
-    """The rows asked for, which must all exist."""
+    """Resolve a slice of detector rows, all of which must exist."""
     chosen = slice(None) if slices is None else slices
     if not isinstance(chosen, slice) or chosen.step not in (None, 1):
         raise ScanError(f"slices must be a slice with no step, such as slice(0, 2), not {chosen!r}")
@@ -66,7 +66,7 @@ def _numbers(name: str, values: npt.ArrayLike) -> npt.NDArray[Any]:
 
 
 def check_angles(angles: npt.ArrayLike, views: int) -> Floats:
-    """One finite angle for each view."""
+    """Return the angles as float64, if there is one finite angle for each view."""
     radians = _numbers("angles", angles).astype(np.float64)
     if radians.shape != (views,):
         raise ScanError(f"angles has shape {radians.shape}, but there are {views} views")
@@ -76,7 +76,7 @@ def check_angles(angles: npt.ArrayLike, views: int) -> Floats:
 
 
 def _mean_frame(name: str, frames: npt.ArrayLike, shape: tuple[int, ...]) -> Floats:
-    """One frame, or the mean of a stack's finite values."""
+    """Average the finite values of one frame or a stack."""
     stack = _numbers(name, frames)
     if stack.ndim not in (2, 3) or stack.shape[-2:] != shape or stack.size == 0:
         raise ScanError(f"{name} has shape {stack.shape}, but each view has shape {shape}")
@@ -88,7 +88,7 @@ def _mean_frame(name: str, frames: npt.ArrayLike, shape: tuple[int, ...]) -> Flo
 
 
 def _stuck(counts: Floats) -> Bools:
-    """Pixels that read the same in every view, while most of their neighbours do not."""
+    """Find pixels that read the same in every view, while most of their neighbours vary."""
     constant: Bools = (counts == counts[0]).all(axis=0)
     windows = sliding_window_view(np.pad(constant, ((0, 0), (7, 7)), "reflect"), 15, axis=1)
     alone: Bools = windows.sum(axis=-1) <= 4
@@ -97,7 +97,7 @@ def _stuck(counts: Floats) -> Bools:
 
 @dataclasses.dataclass(frozen=True)
 class Cone:
-    """A point source that circles the axis, facing a flat detector. See :doc:`/cone-scans`."""
+    """A circular cone-beam geometry with a flat detector. See :doc:`/cone-scans`."""
 
     #: The distance from the source to the rotation axis, in millimetres.
     source_to_axis: float
@@ -116,20 +116,20 @@ class Cone:
             raise ScanError(f"center_row={self.center_row} must be finite")
 
     def _for_detector(self, rows: int, pitch: float | None) -> Self:
-        """With its row settled for a detector."""
+        """Return a copy whose central row defaults to the middle of this detector."""
         if pitch is None:
             raise ScanError("a cone beam needs pixel_size, the detector's pitch")
         row = (rows - 1) / 2 if self.center_row is None else float(self.center_row)
         return dataclasses.replace(self, center_row=row)
 
     def _from_row(self, first: float, factor: int = 1) -> Self:
-        """With rows counted from this one, and so many to a step."""
+        """Return a copy whose rows are counted from ``first``, and binned by ``factor``."""
         assert self.center_row is not None
         return dataclasses.replace(self, center_row=(self.center_row - float(first)) / factor)
 
 
 def at_the_axis(pixel_size: float | None, cone: Cone | None) -> float | None:
-    """The width that a pixel sees at the axis."""
+    """Return a pixel's width at the rotation axis, where a cone beam demagnifies it."""
     if pixel_size is None or cone is None:
         return pixel_size
     return float(f"{pixel_size * cone.source_to_axis / cone.source_to_detector:.7g}")
@@ -182,7 +182,7 @@ class Scan:
 
     @classmethod
     def _unchecked(cls, *arguments: Any) -> Self:
-        """Some rows of a larger scan, which may well lie outside the beam."""
+        """Make a scan without requiring a beam, as some rows of a larger scan may have none."""
         scan = cls.__new__(cls)
         scan._assess(*arguments)
         return scan
@@ -239,20 +239,27 @@ class Scan:
         return scan
 
     def _rows(self, rows: Indices) -> Self:
-        """A copy of some rows, masked as they are here."""
+        """Return a copy of some rows, with their masks."""
         stacks = {name: getattr(self, name).take(rows, 1) for name in ("counts", "mask", "_flaws")}
         frames = {name: getattr(self, name)[rows] for name in ("flat", "dark", "dead")}
         return self._replace(**stacks, **frames, cone=self.cone and self.cone._from_row(rows[0]))
 
     def transmission(self) -> Floats:
-        """(counts - dark) / (flat - dark), and NaN where masked."""
+        """Correct the counts for the flat and dark fields: (counts − dark) / (flat − dark).
+
+        Returns:
+            The transmitted fraction, float32 (views, rows, columns), and NaN where masked.
+        """
         with np.errstate(invalid="ignore", divide="ignore"):
             return np.where(self.mask, (self.counts - self.dark) / (self.flat - self.dark), np.nan)
 
     def line_integrals(self) -> Floats:
-        """-log of the transmission, and NaN where masked.
+        """Compute the sinograms: −log of the flat-field-corrected transmission.
 
         A reading at or below the dark level counts as half the least transmission measured.
+
+        Returns:
+            Dimensionless line integrals, float32 (views, rows, columns), and NaN where masked.
         """
         fraction = self.transmission()
         least = np.min(fraction, where=fraction > 0, initial=1.0)

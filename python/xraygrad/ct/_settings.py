@@ -1,4 +1,4 @@
-"""What the caller asks of a reconstruction."""
+"""The settings of a reconstruction, and their checks."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ FITTABLE = ("center", "angles", "hardening")
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The arguments that shape the result, with ``center`` in binned columns."""
+    """The arguments that determine the result, with ``center`` in binned columns."""
 
     center: float | None
     size: int
@@ -44,7 +44,7 @@ def check_settings(
     instrument: bool,
     fit: str | Sequence[str],
 ) -> Settings:
-    """The settings for a detector of this many columns, once it is binned by this factor."""
+    """Check the arguments, for a detector of this many columns that is binned by ``factor``."""
     require_whole(size=size, iterations=0 if iterations is None else iterations)
     if not 0 <= tv < math.inf:
         raise ScanError(f"tv={tv} must be finite and non-negative")

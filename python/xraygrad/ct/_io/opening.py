@@ -1,4 +1,4 @@
-"""Opening a scan: which format it is in, and what the caller adds to that."""
+"""Opening a scan: choosing its reader, and adding what the caller supplies."""
 
 import contextlib
 import glob
@@ -24,7 +24,7 @@ from xraygrad.ct._scan import Floats, Scan, ScanError, check_angles
 
 
 def _is_hdf5(path: Path) -> bool:
-    """The signature follows a user's block of 0, 512, 1024, … bytes. TIFFs must not need h5py."""
+    """Look for HDF5's signature at byte 0, 512, 1024, …, so that reading TIFFs needs no h5py."""
     with path.open("rb") as file:
         start, size = 0, path.stat().st_size
         while start < size:
@@ -37,7 +37,7 @@ def _is_hdf5(path: Path) -> bool:
 
 @contextlib.contextmanager
 def _reader(path: Path, entry: str | None) -> Iterator[ScanReader]:
-    """The scan at a path, for as long as its file must stay open."""
+    """Choose the reader for a path's format, and keep the file open while it is in use."""
     from xraygrad.ct._io.formats import matlab, tiff_folder
 
     if not path.exists() and not glob.has_magic(str(path)):
@@ -72,7 +72,7 @@ def _hdf5_reader(file: Any, entry: str | None) -> ScanReader:
 
 
 def _given(field: PathLike | float | None, kind: str) -> Frames | float | None:
-    """A flat or dark field that the caller names: a number, TIFFs, or another HDF5 scan's."""
+    """Open a flat or dark field that the caller names: a number, TIFFs, or another HDF5 scan."""
     if field is None or isinstance(field, numbers.Real) or re.fullmatch(NUMBER, str(field)):
         return field if field is None else float(str(field))
     with blaming(f"--{kind} {field}"), _reader(Path(str(field)), None) as reader:
@@ -137,24 +137,31 @@ def open_scan(
     source_to_detector: float | str | None = None,
     center_row: float | None = None,
 ) -> ScanFile:
-    """Understand a scan from its headers, and leave its frames on disk. See :doc:`/your-data`.
+    """Read a scan's headers, and leave its frames on disk.
 
-    The keywords supply what the scan lacks, or override what it has.
+    The keywords supply what the files lack, or override what they have. See :doc:`/your-data` for
+    where each format keeps its parts.
 
     Args:
-        path: An NXtomo, Data Exchange or MATLAB file, a folder of TIFFs, a stack, or a pattern
-            with ``*``.
-        entry: Which NXtomo entry or MATLAB struct, if there are several.
-        flat: TIFFs named as for ``path``, another HDF5 scan, or one number for every pixel.
-        dark: Likewise.
+        path: An NXtomo, Data Exchange or MATLAB file, a folder of TIFFs, a TIFF stack, or a
+            pattern with ``*``.
+        entry: The NXtomo entry or MATLAB struct to read, if there are several.
+        flat: The flat field: TIFFs named as for ``path``, another HDF5 scan, or one number for
+            every pixel.
+        dark: The dark field, in any of the same forms.
         angles: A text or CSV file; a range in degrees, ``"0:180"`` without its end or
-            ``"0..180"`` with it; or an array of radians.
-        logged: The views hold line integrals, -log(transmission), and need no flat or dark.
-        pixel_size: At the sample, or for a cone on the detector: millimetres, text such as
-            ``"0.65um"``, or ``"none"``.
-        source_to_axis: For a cone or fan beam, a length like that. ``"none"`` makes it parallel.
-        source_to_detector: Likewise.
+            ``"0..180"`` with it; or an array of radians, (views,).
+        logged: The views hold line integrals, −log(transmission), and need no flat or dark.
+        pixel_size: A pixel's width at the sample, or for a cone on the detector: millimetres,
+            text such as ``"0.65um"``, or ``"none"`` to ignore the file's.
+        source_to_axis: For a cone or fan beam, the distance from the source to the rotation axis,
+            in the same forms. ``"none"`` makes the beam parallel.
+        source_to_detector: The distance from the source to the detector, in the same forms.
         center_row: The detector row in the source's plane; the middle by default.
+
+    Returns:
+        A :class:`ScanFile`. Print it to see what was understood, load rows with its ``read``, or
+        pass it to :func:`reconstruct_to`.
 
     Raises:
         ScanError: With the file's name, the cause, and the flag that would supply what is missing.
@@ -175,11 +182,17 @@ def open_scan(
 
 
 def read_scan(path: PathLike, *, slices: slice | None = None) -> Scan:
-    """Load a scan that needs no explaining, or some rows of it: ``open_scan(path).read(slices)``.
+    """Load a scan whose files hold its flat field and angles: ``open_scan(path).read(slices)``.
 
-    See :doc:`/your-data`.
+    Args:
+        path: An NXtomo, Data Exchange or MATLAB file, a folder of TIFFs, a TIFF stack, or a
+            pattern with ``*``.
+        slices: The detector rows to load, such as ``slice(0, 2)``; all by default.
+
+    Returns:
+        A :class:`Scan`, with float32 counts of shape (views, rows, columns) and angles in radians.
 
     Raises:
-        ScanError: With the file's name and the cause.
+        ScanError: With the file's name and the cause. :func:`open_scan` can supply missing parts.
     """
     return open_scan(path).read(slices)

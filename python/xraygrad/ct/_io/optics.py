@@ -1,4 +1,4 @@
-"""Whether a scan's beam is parallel or a cone, and the size of its pixels."""
+"""Deciding whether a scan's beam is parallel or a cone, and the size of its pixels."""
 
 import math
 from collections.abc import Callable
@@ -49,7 +49,7 @@ def _cone(
 def optics(
     reader: ScanReader, size: Length, to_axis: Length, to_detector: Length, center_row: float | None
 ) -> tuple[float | None, Cone | None]:
-    """The pixel size and the cone, from the caller or else from the file."""
+    """Return the pixel size and the cone, from the caller or else from the file."""
     if found := _cone(reader, size, to_axis, to_detector, center_row):
         return found
     if center_row is not None:

@@ -25,7 +25,7 @@ def make_report(
     factor: int,
     device: str,
 ) -> dict[str, Any]:
-    """Sums over the slabs. One that stopped early keeps its last loss."""
+    """Sum the slabs' figures. A slab that stopped early keeps contributing its last loss."""
     misfit, measured = np.sum([slab["squares"] for slab in summaries], axis=0).tolist()
     flaws = np.sum([slab["flaws"] for slab in summaries], axis=0).tolist()
     last = min(summaries, key=lambda slab: (slab["converged"], -slab["iterations"]))

@@ -1,4 +1,4 @@
-"""A scan on disk: what its files say, and its rows on demand."""
+"""A scan on disk, whose rows are read on demand."""
 
 import contextlib
 import dataclasses
@@ -19,6 +19,7 @@ _MAX_LINE_INTEGRAL = 30
 
 @contextlib.contextmanager
 def blaming(path: PathLike) -> Iterator[None]:
+    """Put a file's name before any error that reading it raises."""
     try:
         yield
     except ScanError as refusal:
@@ -58,7 +59,19 @@ class ScanFile:
         return frozenset().union(*(stack.files for stack in self._frames))
 
     def read(self, slices: slice | None = None, *, bin: int = 1) -> Scan:
-        """Load all detector rows or some, and average ``bin`` × ``bin`` pixels."""
+        """Load detector rows into memory.
+
+        Args:
+            slices: The rows to load, counted before binning; all by default.
+            bin: Average squares of ``bin`` × ``bin`` pixels. Spare columns on the right are
+                dropped, and spare rows make a thinner last row.
+
+        Returns:
+            A :class:`Scan`, with float32 counts of shape (views, rows, columns) after binning.
+
+        Raises:
+            ScanError: The file is damaged, the rows show no beam, or they do not fit in memory.
+        """
         with blaming(self.path):
             rows = choose_rows(slices, self.shape[1])
             frames = sum(stack.shape[0] for stack in self._frames)
@@ -79,7 +92,7 @@ class ScanFile:
         return scan._replace(cone=self.cone and self.cone._from_row(rows[0]), _files=self._files)
 
     def _sample_frames(self) -> Iterator[Floats]:
-        """The first, middle and last of each stack."""
+        """Yield the first, middle and last frame of each stack."""
         for stack in self._frames:
             for index in sorted({0, stack.shape[0] // 2, stack.shape[0] - 1}):
                 with blaming(self.path):

@@ -1,6 +1,6 @@
-"""A volume's file, made whole and empty so that slabs can be written into it in any order.
+"""The output volume, which is allocated whole so that slabs can be written in any order.
 
-TIFF and HDF5 alike hold the voxels as one run of little-endian float32.
+TIFF and HDF5 alike hold the voxels as one contiguous block of little-endian float32.
 """
 
 import errno
@@ -25,7 +25,7 @@ _FLOAT = np.dtype("<f4")
 
 
 class Scale(NamedTuple):
-    """How a voxel relates to the detector."""
+    """The size of a voxel, in detector pixels and in millimetres."""
 
     #: Pixels binned along each side.
     factor: int
@@ -40,7 +40,7 @@ class Scale(NamedTuple):
         }
 
     def apply(self, volume: Floats) -> Floats:
-        """From attenuation per voxel to the unit stored."""
+        """Convert attenuation per voxel to the unit that is stored."""
         length = self.factor * (self.pixel_size or 1)
         return volume if length == 1 else volume / np.float32(length)
 
@@ -85,7 +85,7 @@ def _create_hdf5(path: Path, shape: tuple[int, ...], scale: Scale) -> int:
 
 
 def read_volume(path: Path) -> Floats:
-    """All of a finished volume."""
+    """Read all of a finished volume."""
     import tifffile
 
     if path.suffix.lower() in TIFF:
@@ -106,7 +106,7 @@ def is_our_volume(path: Path) -> bool:
 
 
 class VolumeFile(NamedTuple):
-    """Where a volume's voxels lie."""
+    """A volume's file, and the byte at which its voxels start."""
 
     path: Path
     shape: tuple[int, ...]
@@ -114,7 +114,7 @@ class VolumeFile(NamedTuple):
 
     @classmethod
     def create(cls, path: Path, shape: tuple[int, ...], scale: Scale) -> "VolumeFile":
-        """Claim all the space now, where the file system can."""
+        """Write the header, and reserve the voxels' space if the file system can."""
         size = _FLOAT.itemsize * math.prod(shape)
         path.unlink(missing_ok=True)
         require_space(path.parent, size, "a volume of {} × {} × {}".format(*shape))
@@ -133,7 +133,7 @@ class VolumeFile(NamedTuple):
         return self.offset + index * _FLOAT.itemsize * math.prod(self.shape[1:])
 
     def write(self, start: int, slices: Floats) -> int:
-        """Put slices safely on the disk, and return their checksum."""
+        """Write and sync some slices, and return their checksum."""
         values = np.ascontiguousarray(slices, _FLOAT)
         with self.path.open("r+b") as file:
             file.seek(self._at(start))
@@ -142,7 +142,7 @@ class VolumeFile(NamedTuple):
         return zlib.crc32(values.data)
 
     def read(self, index: int) -> Floats:
-        """One slice."""
+        """Read one slice."""
         values = np.fromfile(self.path, _FLOAT, math.prod(self.shape[1:]), offset=self._at(index))
         return values.reshape(self.shape[1:])
 

@@ -1,4 +1,4 @@
-"""The beam's strength, from air at the detector's edges."""
+"""Measuring the beam's intensity in each view, from air at the detector's edges."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from xraygrad.ct._scan import Floats, Scan
 
 
 def _is_air(edge: Floats, sinogram: Floats) -> bool:
-    """Whether these columns, outermost first, are level in every view, and as clear as any."""
+    """Return whether these columns, outermost first, are level in every view and absorb least."""
     half = edge.shape[1] // 2
     profile = sinogram.mean(axis=0)
     contrast = np.quantile(profile, 0.9) - edge.mean()
@@ -23,7 +23,7 @@ def _is_air(edge: Floats, sinogram: Floats) -> bool:
 
 
 def air_transmission(scan: Scan, sinogram: Floats) -> Floats | None:
-    """What air transmits in each view, or None if neither edge shows air throughout."""
+    """Return the transmission of air in each view, or None if neither edge always shows air."""
     columns = np.arange(sinogram.shape[1])
     margin = max(4, len(columns) // 16)
     if len(columns) < 4 * margin:

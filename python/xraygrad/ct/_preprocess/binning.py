@@ -1,4 +1,4 @@
-"""Averaging squares of pixels."""
+"""Binning the detector: averaging squares of pixels."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from xraygrad_kernels.math.integers import ceil_div
 
 
 def binned_shape(shape: tuple[int, ...], factor: int) -> tuple[int, int, int]:
-    """Spare columns on the right are dropped; spare rows make a thinner last slice."""
+    """Return the binned shape. Spare columns are dropped; spare rows make a thinner last row."""
     require_whole(bin=factor)
     views, rows, columns = shape
     if factor > columns:
@@ -19,7 +19,7 @@ def binned_shape(shape: tuple[int, ...], factor: int) -> tuple[int, int, int]:
 
 
 def to_binned(column: float, factor: int) -> float:
-    """A position on the detector, counted in binned pixels."""
+    """Convert a position on the detector from unbinned to binned pixels."""
     return (column - (factor - 1) / 2) / factor
 
 
@@ -37,7 +37,7 @@ def _sums(values: npt.NDArray[Any], factor: int) -> Floats:
 
 
 def binned(scan: Scan, factor: int) -> Scan:
-    """Means over each square's live pixels. One masked reading masks its square in that view."""
+    """Average each square's live pixels. One masked reading masks its square in that view."""
     _, rows, _ = binned_shape(scan.shape, factor)
     if factor == 1:
         return scan

@@ -1,4 +1,4 @@
-"""Finding the detector column on which the rotation axis falls."""
+"""Finding the centre of rotation: the detector column on which the axis falls."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from xraygrad.ct._scan import Floats, Scan, ScanError
 
 
 def _by_centroid(sinogram: Floats, angles: Floats) -> float | None:
-    """An object's centre of mass circles the axis. None unless air shows on both sides of it."""
+    """Fit a sinusoid to each view's centre of mass. Return None unless both edges show air."""
     design = np.stack([np.ones_like(angles), np.cos(angles), np.sin(angles)], axis=1)
     if len(angles) < 3 or np.linalg.cond(design) > 100:
         return None
@@ -37,7 +37,7 @@ def _wrapped(angles: Floats) -> Floats:
 
 
 def _view_at(sinogram: Floats, angles: Floats, angle: float, near: float) -> Floats:
-    """The projection at any angle, from a line through the views nearest to it."""
+    """Estimate the projection at any angle, by a linear fit to the nearest views."""
     offsets = _wrapped(angles - angle)
     nearest = np.argsort(np.abs(offsets), kind="stable")[: max(2, (np.abs(offsets) <= near).sum())]
     design = np.stack([np.ones(len(nearest)), offsets[nearest]], axis=1)
@@ -46,7 +46,7 @@ def _view_at(sinogram: Floats, angles: Floats, angle: float, near: float) -> Flo
 
 
 def _by_mirror(sinogram: Floats, angles: Floats) -> float | None:
-    """Opposite views mirror each other about the axis. None unless there are such views."""
+    """Match views half a turn apart as mirror images. Return None if there are no such views."""
     order = np.sort(angles % (2 * np.pi))
     after = order[np.searchsorted(order, (order + np.pi) % (2 * np.pi)) % len(order)]
     misses = np.abs(_wrapped(after - order - np.pi))
@@ -63,7 +63,7 @@ def _by_mirror(sinogram: Floats, angles: Floats) -> float | None:
 
 
 def _match(sinogram: Floats, angles: Floats, seams: Floats, spread: int) -> float | None:
-    """The mirror that best maps the views at ``seams`` onto their opposites, if one does."""
+    """Find the column about which the views at ``seams`` best mirror their opposites, if any."""
     width, near, pad = sinogram.shape[1], np.radians(2.5 * spread), 4 * spread
     blur = np.exp(-0.5 * (np.arange(-pad, pad + 1) / (1.5 * spread)) ** 2)
     ones = np.ones(width)
@@ -88,10 +88,20 @@ def _match(sinogram: Floats, angles: Floats, seams: Floats, spread: int) -> floa
 
 
 def find_center(scan: Scan) -> float:
-    """The column on which the rotation axis falls. See :doc:`/reconstruction`.
+    """Find a scan's centre of rotation.
+
+    If air shows on both sides of the object, the centre is the offset of the sinusoid that its
+    centre of mass traces. Otherwise views half a turn apart are matched as mirror images. A cone
+    beam's central rows are first rebinned to parallel views, and matching is tried first.
+
+    Args:
+        scan: The counts, (views, rows, columns). The rows' sinograms are averaged.
+
+    Returns:
+        The detector column on which the rotation axis falls, with pixel centres at integers.
 
     Raises:
-        ScanError: The scan does not tell.
+        ScanError: Neither method applies to the scan.
     """
     scan = scan._rows(ScanRays.of(scan).sample_rows()) if scan.cone else scan
     seen = scan.mask.any(axis=(1, 2))
@@ -100,7 +110,7 @@ def find_center(scan: Scan) -> float:
 
 
 def _rebinned(sinogram: Floats, rays: ScanRays) -> tuple[Floats, Floats]:
-    """A fan's rays, sorted into the parallel views that they fill, and those views' angles."""
+    """Rebin a fan-beam sinogram to parallel views, and return those with their angles."""
     (angles, gap), fan = rays.arc(), rays.fan_angles
     order = np.argsort(angles, kind="stable")
     angles = angles[order]
@@ -115,7 +125,7 @@ def _rebinned(sinogram: Floats, rays: ScanRays) -> tuple[Floats, Floats]:
 
 
 def center_of(sinogram: Floats, rays: ScanRays) -> float:
-    """The same, from line integrals with no gaps."""
+    """Find the centre of rotation from a sinogram with no masked values."""
     sinogram, angles = _rebinned(sinogram, rays) if rays.is_cone else (sinogram, rays.angles)
     methods = (_by_mirror, _by_centroid) if rays.is_cone else (_by_centroid, _by_mirror)
     # A fan's columns are not evenly spaced, which over a short arc would mislead the centroid.

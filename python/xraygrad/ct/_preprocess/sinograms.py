@@ -1,4 +1,4 @@
-"""Line integrals on the host, a block of views at a time on every core."""
+"""Computing sinograms on the host, in blocks of views that share the cores."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ _READINGS_PER_BLOCK = 2**20
 
 
 def over_views(function: Callable[[slice], T], shape: tuple[int, ...]) -> list[T]:
-    """The function of each block of views. The blocks depend on the shape alone."""
+    """Map a function over blocks of views. The blocks depend only on the shape, not the cores."""
     step = max(1, _READINGS_PER_BLOCK // (shape[1] * shape[2]))
     blocks = [slice(start, start + step) for start in range(0, shape[0], step)]
     with ThreadPoolExecutor(min(len(blocks), cpu_threads(), 16)) as pool:
@@ -22,7 +22,7 @@ def over_views(function: Callable[[slice], T], shape: tuple[int, ...]) -> list[T
 
 
 def interpolate_gaps(values: Floats, mask: Bools) -> None:
-    """Replace masked values by a line between their row's nearest good ones, or else by 0."""
+    """Fill masked values in place by linear interpolation along their row, or else with 0."""
     gappy = ~mask.all(axis=-1)
     lines, good, width = values[gappy], mask[gappy], mask.shape[-1]
     columns = np.arange(width, dtype=np.int32)
@@ -38,7 +38,7 @@ def interpolate_gaps(values: Floats, mask: Bools) -> None:
 
 
 def depths(scan: Scan, exposure: Floats, least: float) -> Floats:
-    """Gapless line integrals under each view's exposure, from transmissions over ``least``."""
+    """Compute line integrals, corrected for each view's exposure, with masked ones interpolated."""
     depth, beam = np.empty_like(scan.counts), scan.flat - scan.dark
 
     def fill(views: slice) -> None:
@@ -52,7 +52,7 @@ def depths(scan: Scan, exposure: Floats, least: float) -> Floats:
 
 
 def mean_sinogram(scan: Scan) -> Floats:
-    """The mean of the rows' line integrals, which is itself a sinogram."""
+    """Average the rows' sinograms, which gives the sinogram of the mean slice."""
     depth = scan.line_integrals()
     interpolate_gaps(depth, scan.mask)
     rows = np.maximum(scan.mask.any(axis=-1).sum(axis=1, keepdims=True), 1)

@@ -1,4 +1,4 @@
-"""The folder in which a run keeps what it has finished, so that another can go on from there."""
+"""The ``.partial`` folder, which keeps a run's finished slabs so that it can be resumed."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ _OURS = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class SlabPlan:
-    """All that is decided before the first slab."""
+    """The decisions that are made before the first slab, and that a resumed run must reuse."""
 
     slabs: list[SlabBounds]
     survey: Survey
@@ -43,14 +43,14 @@ def _store(path: Path, contents: dict[str, Any]) -> None:
 
 
 def _load(path: Path) -> dict[str, Any]:
-    """What was stored, or nothing if it is absent or damaged."""
+    """Read a JSON record, or return an empty one if it is absent or damaged."""
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
     return {}
 
 
 class Checkpoint:
-    """``request`` is everything that the result depends on. Only the same request resumes."""
+    """A run's folder. It resumes only if ``request``, which determines the result, is unchanged."""
 
     def __init__(self, output: Path, request: dict[str, Any]) -> None:
         self.folder = output.with_name(f"{output.name}.partial")
@@ -137,7 +137,7 @@ class Checkpoint:
         return self.folder / f"slab-{index:05}.json"
 
     def allocate(self, shape: tuple[int, ...], scale: Scale) -> VolumeFile:
-        """The volume's draft, made now unless it is there."""
+        """Return the unfinished volume's file, creating it unless the run is being resumed."""
         self.volume = self.volume or VolumeFile.create(self._draft, shape, scale)
         return self.volume
 
@@ -151,7 +151,7 @@ class Checkpoint:
     def finish(
         self, index: int, slices: Floats, residual: Floats | None, summary: dict[str, Any]
     ) -> None:
-        """Store a slab. Its record is written last, and is what makes it count."""
+        """Store a slab. Its record is written last, and marks it as finished."""
         assert self.volume is not None
         assert self.plan is not None
         record = summary | {"crc32": self.volume.write(self.plan.slabs[index].start, slices)}
@@ -162,5 +162,5 @@ class Checkpoint:
         self.finished[index] = record
 
     def residual(self) -> Floats:
-        """That of the middle slice."""
+        """Load the residual sinogram of the middle slice."""
         return np.load(self.folder / "residual.npy")

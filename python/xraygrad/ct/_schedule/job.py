@@ -1,4 +1,4 @@
-"""One scan's work, in pieces that a thread or a worker on another machine can do alike."""
+"""A reconstruction divided into tasks, which run alike on a thread or on a Dask worker."""
 
 import dataclasses
 import hashlib
@@ -27,7 +27,7 @@ _BYTES_AT_ONCE = 2**27
 
 
 class Finished(NamedTuple):
-    """A slab as it is stored."""
+    """The part of a reconstructed slab that is stored."""
 
     slices: Floats
     #: The residual sinogram of the volume's middle slice, if this slab holds it.
@@ -36,7 +36,7 @@ class Finished(NamedTuple):
 
 
 def _decoded(stack: Frames, rows: range, path: Path) -> Frames:
-    """An uncompressed copy of some rows, which are still addressed by their old numbers."""
+    """Write an uncompressed scratch copy of some rows, which keep their row numbers."""
     count, _, columns = stack.shape
     line = columns * stack.dtype.itemsize
     size, step = len(rows) * line, max(1, _BYTES_AT_ONCE // (len(rows) * line))
@@ -63,7 +63,7 @@ class Job:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """The volume's."""
+        """The volume's shape."""
         return self._rays.rows, self.settings.size, self.settings.size
 
     @property
@@ -75,7 +75,7 @@ class Job:
         return Scale(self.factor, at_the_axis(self.scan.pixel_size, self.scan.cone))
 
     def request(self) -> dict[str, Any]:
-        """What tells this job from any other. Three whole frames stand for a file's views."""
+        """Describe what determines the result. Only three frames of a stack on disk are hashed."""
         scan, digest = self.scan, hashlib.sha256(repr(self.scan.shape).encode())
         digest.update(np.ascontiguousarray(scan.angles, np.float32).data)
         if isinstance(scan, Scan):
@@ -100,7 +100,7 @@ class Job:
     def slabs(
         self, device: wp.Device, sharing: int, stored: list[SlabBounds] | None
     ) -> tuple[list[SlabBounds], str]:
-        """The slabs, once it is clear that this many processes can each work on one."""
+        """Return the slabs and the device's name, if ``sharing`` processes can each hold one."""
         needs = MemoryNeeds.of(self.scan.shape, self.factor, self.settings)
         if self.scan.cone:
             split.require_whole_cone(self._rays, needs, self.settings.size, device, self.slab)
@@ -116,7 +116,7 @@ class Job:
         return slabs, str(device)
 
     def decoded(self, slabs: list[SlabBounds], folder: Path) -> "Job":
-        """The same job, from a plain copy of any frames that each slab would decode anew."""
+        """Return the job with uncompressed copies of frames that every slab would decode again."""
         if isinstance(self.scan, Scan) or len(slabs) < 3:
             return self
         height = self.factor * math.ceil(self.shape[0] / len(slabs))

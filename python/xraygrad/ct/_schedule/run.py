@@ -27,7 +27,7 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _fill(job: Job, checkpoint: Checkpoint, workers: Workers, progress: Progress) -> None:
-    """Finish the missing slabs, with no more of them under way than there are threads."""
+    """Reconstruct the missing slabs, with no more under way than there are threads."""
     plan = checkpoint.plan
     assert plan is not None
     waiting = [k for k in reversed(range(len(plan.slabs))) if k not in checkpoint.finished]
@@ -101,20 +101,42 @@ def reconstruct_to(
     scheduler: str | None = None,
     progress: Callable[[float, int], object] | None = None,
 ) -> dict[str, Any]:
-    """Reconstruct a scan of any size into the files that :func:`save` writes. Returns the report.
+    """Reconstruct a scan of any size into a file, a slab of slices at a time.
 
-    If it is interrupted, the same call goes on from the slabs that were finished.
-    The keywords not listed here are those of :func:`reconstruct`. See :doc:`/your-data`.
+    It uses the method of :func:`reconstruct`, and writes the three files of :func:`save`: a
+    float32 volume (slices, size, size), a PNG picture and a JSON report. The volume is in 1/mm if
+    the pixel size is known, and otherwise in attenuation per unbinned detector pixel.
+
+    After an interruption, the same call resumes from the slabs in the folder ``PATH.partial``.
+    Earlier results are replaced, and any other file in the way is moved to a numbered backup.
+    See :doc:`/your-data`.
 
     Args:
-        path: The volume's file, ending in ``.tif`` or ``.h5``.
-        scan: From :func:`open_scan`, or in memory.
-        slices: The detector rows to take. Like ``center``, they count unbinned pixels.
-        bin: Pixels to average along each side of a square, which then is a voxel's size.
-        slab: Slices to finish at a time; by default, as many as suit the device.
-        workers: Start a local Dask cluster of this many processes.
-        scheduler: The address of a running Dask cluster whose workers can read the scan.
+        path: The volume's file, ending in ``.tif``, ``.tiff``, ``.h5`` or ``.hdf5``.
+        scan: From :func:`open_scan`, or a :class:`Scan` in memory.
+        device: Warp's current device by default, which is a GPU if there is one.
+        center: The centre of rotation as an unbinned detector column; found by default.
+        size: Voxels along each side of a slice; the binned detector's width by default.
+        iterations: The most iterations of the optimiser for each slab.
+        tv: The weight of total variation, as a multiple of the one chosen from the noise; 0 for
+            no regularisation.
+        method: ``"fit"``, or ``"fbp"`` to stop at the filtered backprojection (FDK for a cone).
+        instrument: Whether to fit each view's exposure and each pixel's gain too, which corrects
+            beam drift and ring artefacts.
+        fit: What to calibrate first: any of ``"center"``, ``"angles"`` and ``"hardening"``.
+        slices: The unbinned detector rows to take; all by default.
+        bin: Average squares of ``bin`` × ``bin`` pixels. A voxel is as wide as one square.
+        slab: The slices to finish at a time; by default, as many as suit the device.
+        workers: Share the slabs among a local Dask cluster of this many processes.
+        scheduler: Share them among a running Dask cluster, whose workers can read the scan.
         progress: Called as ``progress(finished, slabs)``, with a fraction for slabs under way.
+
+    Returns:
+        The report. :doc:`/reconstruction` lists its keys.
+
+    Raises:
+        ScanError: A setting is out of range, a slab does not fit in memory, or an output is
+            read-only or is one of the scan's files.
     """
     paths = output_paths(path, scan._files)
     binned_shape(scan.shape, bin)

@@ -1,4 +1,4 @@
-"""How much memory slices take, and how a scan's are split into slabs that fit."""
+"""Estimating the memory that slices need, and splitting a volume into slabs that fit."""
 
 from typing import NamedTuple
 
@@ -28,14 +28,14 @@ class SlabBounds(NamedTuple):
 
 
 class MemoryNeeds(NamedTuple):
-    """Bytes for each slice of a slab."""
+    """The bytes that each slice of a slab needs, on the device and on the host."""
 
     device: int
     host: int
 
     @classmethod
     def of(cls, shape: tuple[int, ...], factor: int, settings: Settings) -> "MemoryNeeds":
-        """For a scan of this shape before binning."""
+        """Estimate them for a scan that has this shape before binning."""
         views, _, columns = shape
         voxels, readings = settings.size**2, views * (columns // factor)
         filtered = views * 6 * settings.size
@@ -46,7 +46,7 @@ class MemoryNeeds(NamedTuple):
     def require(
         self, height: int, device: wp.Device, what: str, remedy: str, held: int, processes: int = 1
     ) -> None:
-        """Refuse slabs that do not fit, with each process holding some and fitting one."""
+        """Refuse slabs that do not fit, when each process holds ``held`` and solves one."""
         on_device, on_host = height * self.device, height * held * self.host
         if device.is_cuda:
             sharing = ceil_div(processes, wp.get_cuda_device_count())
@@ -59,7 +59,7 @@ class MemoryNeeds(NamedTuple):
 def require_whole_cone(
     rays: ScanRays, needs: MemoryNeeds, size: int, device: wp.Device, slab: int | None = None
 ) -> None:
-    """A cone's rays cross the slices, so all of those must fit at once."""
+    """Refuse a cone-beam volume that does not fit whole. Its rays cross the slices."""
     if slab is not None and slab < rays.rows:
         raise ScanError("a cone's rays cross the slices, so it cannot be split: leave out --slab")
     slices = rays.heights(size)[1]
@@ -71,7 +71,7 @@ def require_whole_cone(
 
 
 def _max_height(needs: MemoryNeeds, device: wp.Device) -> int:
-    """From the memory installed rather than that free, so that every run decides alike."""
+    """Size a slab from the memory installed, not that free, so that every run decides alike."""
     if device.is_cuda:
         on_host = host_memory() / 2 / IN_FLIGHT / needs.host
         return int(min(0.8 * device.total_memory / needs.device, on_host, _MAX_HEIGHT["cuda"]))
@@ -82,7 +82,7 @@ def _max_height(needs: MemoryNeeds, device: wp.Device) -> int:
 def into_slabs(
     slices: int, kept: int | None, needs: MemoryNeeds, settings: Settings, device: wp.Device
 ) -> list[SlabBounds]:
-    """Slabs that keep this many slices each, or else as many as suit the device."""
+    """Split the slices into slabs that keep ``kept`` each, or else as many as suit the device."""
     halo = HALO if settings.couples_slices else 0
     if kept is None:
         height = _max_height(needs, device)

@@ -1,4 +1,4 @@
-"""Who does a job's pieces: two threads of this process, or the workers of a Dask cluster."""
+"""Running a job's tasks on two threads of this process, or on a Dask cluster."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ class Workers(NamedTuple):
 
 
 def _on_worker(name: Any, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-    """Workers that are numbered, as a local cluster's are, take the GPUs in turn."""
+    """Run a task. Numbered workers, as in a local cluster, are given the GPUs in rotation."""
     from distributed import get_worker
 
     wp.config.log_level = wp.LOG_WARNING
@@ -92,7 +92,7 @@ def _dask(device: str | None, workers: int | None, scheduler: str | None) -> Ite
 def start_workers(
     device: wp.DeviceLike, workers: int | None, scheduler: str | None
 ) -> Iterator[Workers]:
-    """Dask is imported only if it is asked for."""
+    """Start threads, or Dask if workers or a scheduler are asked for."""
     require_whole(workers=workers)
     if workers and scheduler:
         raise ScanError("give a number of local workers or a scheduler's address, not both")

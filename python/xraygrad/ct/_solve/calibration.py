@@ -1,4 +1,4 @@
-"""Fitting the instrument together with one coarse slice: its flicker, geometry and spectrum."""
+"""Calibrating the beam's flicker, the geometry and the spectrum, jointly with one coarse slice."""
 
 import functools
 import math
@@ -27,7 +27,7 @@ _FIRST_SPECTRUM = Spectrum([0.45, 0.45, 0.1], [0.8, 1.1, 2.0])
 
 
 class _CoarseSlice:
-    """A sinogram with its columns binned, and a grid so many times as wide as they reach."""
+    """A sinogram with binned columns, and a grid ``widen`` times as wide as its field of view."""
 
     def __init__(self, sinogram: Floats, rays: ScanRays, factor: int, widen: float) -> None:
         self.rays = rays = rays.central_row(factor)
@@ -53,20 +53,22 @@ class _CoarseSlice:
 
 
 def fit_flicker(sinogram: Floats, rays: ScanRays, widen: float, device: wp.Device) -> Floats:
-    """Each view's exposure."""
+    """Fit each view's exposure, relative to the sinogram's present normalisation."""
     coarse = _CoarseSlice(sinogram, rays, ceil_div(rays.columns, _FLICKER_COLUMNS), widen)
     forward = functools.partial(optical_depths, rays=coarse.rays, spectrum=None)
     return coarse.fit(forward, None, True, device).exposure.astype(np.float64)
 
 
 def _step_unit(effect: Floats, unknowns: int = 1) -> float:
-    """A step that weighs like a smooth change of the volume, given a step of 1's effect on the
-    depths, which so many unknowns share."""
+    """Choose a parameter's unit, so that it is conditioned like a smooth change of the volume.
+
+    ``effect`` is the derivative of the line integrals, which ``unknowns`` parameters share.
+    """
     return 0.3 * math.sqrt(unknowns / max(float(np.mean(effect**2)), 1e-30))
 
 
 class _Unknowns:
-    """Makes the optical depths of a slice, with some of the instrument left to the optimiser."""
+    """A forward model in which the centre, the angles or the spectrum are unknowns."""
 
     def __init__(
         self,
@@ -107,7 +109,7 @@ class _Unknowns:
 def calibrate(
     sinogram: Floats, rays: ScanRays, wanted: Collection[str], widen: float, device: wp.Device
 ) -> tuple[ScanRays, Spectrum | None]:
-    """The rays, with the ``center`` and ``angles`` if wanted, and a spectrum for ``hardening``."""
+    """Fit the ``wanted`` ones of ``center``, ``angles`` and ``hardening``, from coarse to fine."""
     recorded, spectrum = rays.angles, _FIRST_SPECTRUM if "hardening" in wanted else None
     *coarser, finest = sorted({ceil_div(rays.columns, most) for most in _STAGES}, reverse=True)
     # The angles are fitted last, as on a coarse grid they would absorb the discretisation error.

@@ -1,4 +1,4 @@
-"""A fit's chain of operators, and what it makes of a volume."""
+"""The forward model: a chain of operators from a volume to the likelihood of its counts."""
 
 import functools
 from collections.abc import Callable
@@ -36,14 +36,14 @@ class CountModel:
         self._losses.append((weight, self.apply(operator, *inputs, out=out, **keywords)))
 
     def launch(self, kernel: wp.Kernel, size: int, *inputs: Any) -> Array:
-        """The output of a Warp kernel, which is its last argument."""
+        """Add a Warp kernel to the chain, and return its last argument, which is its output."""
         out, device = self.array(np.zeros(size), fitted=True), self.workspace.device
         self._steps.append(functools.partial(wp.launch, kernel, size, inputs, [out], device=device))
         self._steps[-1]()
         return out
 
     def unknown(self, start: Any, unit: float) -> Array:
-        """Values that the optimiser moves from their start, in steps of this unit."""
+        """Add parameters that the optimiser moves from their start, in multiples of ``unit``."""
         self.unknowns.append(change := self.array(np.zeros(len(start)), fitted=True))
         return self.launch(from_units, len(start), self.array(start), unit, change)
 
@@ -54,7 +54,7 @@ class CountModel:
 
 
 class Spectrum(NamedTuple):
-    """A few energies that stand for the beam, with attenuation relative to the volume's."""
+    """A beam of a few energies, each with its attenuation relative to the volume's."""
 
     weights: list[float]
     mu: list[float]
@@ -65,7 +65,7 @@ class Spectrum(NamedTuple):
         return -logsumexp(-paths[..., None] * self.mu, b=self.weights, axis=-1)
 
     def paths(self, depth: Floats) -> Floats:
-        """The inverse of ``depth``."""
+        """Correct line integrals for beam hardening. This is the inverse of ``depth``."""
         table = np.sinh(np.linspace(-3, 7, 4001))
         return np.interp(depth, self.depth(table), table).astype(np.float32)
 
@@ -73,7 +73,7 @@ class Spectrum(NamedTuple):
 def optical_depths(
     model: CountModel, volume: Array, rays: ScanRays, spectrum: Spectrum | None
 ) -> Array:
-    """What a settled instrument measures of a volume."""
+    """Predict the line integrals from a volume, with the calibration held fixed."""
     pose = rays.pose(volume.shape[-1])
     paths = model.apply(xg.project, volume, rays.geometry(), pose=pose and model.array(pose))
     if spectrum is None:

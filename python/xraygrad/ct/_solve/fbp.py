@@ -1,4 +1,4 @@
-"""FilteredSinogram backprojection."""
+"""Filtered backprojection: FBP for a parallel beam, and FDK for a cone."""
 
 import math
 from typing import Any
@@ -16,7 +16,10 @@ from xraygrad_kernels.ct.fdk import feldkamp_kernel
 
 
 def _view_weights(angles: Floats, period: float) -> Floats:
-    """The arc that each view stands for. Repeats share theirs, and a missing wedge is no one's."""
+    """Return the arc that each view covers. Repeated views share theirs.
+
+    A gap in the angles, such as a missing wedge, adds only a limited weight to the views beside it.
+    """
     directions, which, repeats = np.unique(
         np.round(angles % period, 6) % np.round(period, 6), return_inverse=True, return_counts=True
     )
@@ -27,7 +30,7 @@ def _view_weights(angles: Floats, period: float) -> Floats:
 
 
 def _parker_weights(rays: ScanRays) -> Floats:
-    """In part of a turn, each ray's share against the ray that runs the other way."""
+    """Weight a short scan's rays as Parker does: smoothly, and so that opposite rays sum to 1."""
     angles = rays.arc()[0][:, None]
     margin = angles.max() / len(angles) / 2 + 1e-6
     half = angles.max() / 2 + margin
@@ -40,7 +43,7 @@ def _parker_weights(rays: ScanRays) -> Floats:
 
 
 def _weights(rays: ScanRays) -> tuple[Floats, Floats]:
-    """For views, and for the columns of all views or of each, so that every line counts once."""
+    """Return a weight for each view and a redundancy weight for each ray, so lines count once."""
     angles, _, columns, center, *_ = rays
     near, side = min(center, columns - 1 - center), np.sign(columns - 1 - 2 * center)
     turn = _view_weights(angles, 2 * np.pi)
@@ -54,7 +57,7 @@ def _weights(rays: ScanRays) -> tuple[Floats, Floats]:
 
 
 class FilteredSinogram:
-    """Line integrals, filtered on the host onto a detector as wide as the grid's diagonal."""
+    """Line integrals after the ramp filter, on a detector as wide as the grid's diagonal."""
 
     def __init__(self, depth: Floats, rays: ScanRays, seen: Bools, size: int) -> None:
         from scipy import fft

@@ -1,4 +1,4 @@
-"""Fitting a volume, and the instrument with it, to counts."""
+"""Fitting a volume to the counts, together with the pixels' gains and the views' exposures."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _NEIGHBOURS = 16
 
 
 class Multipliers(NamedTuple):
-    """Multipliers of the beam, each as the depth of a filter, with a Huber prior about 0."""
+    """Gains or exposures. Each is exp(−depth), with a Huber prior that holds the depth near 0."""
 
     depth: Floats
     #: The prior's curvature; None holds the multipliers fixed.
@@ -50,7 +50,7 @@ def _minimize(
     callback: Callback,
     workspace: xg.Workspace,
 ) -> xg.MinimizeResult:
-    """Minimise, with the first unknown non-negative, for as long as that changes the picture."""
+    """Minimise with the first unknown non-negative, until the loss stops falling."""
     losses: list[float] = []
 
     def settled() -> bool:
@@ -79,7 +79,7 @@ def _add_huber_prior(model: CountModel, weight: float, x: Array, delta: float) -
 
 
 def _scaled(model: CountModel, nominal: Floats, factor: Multipliers) -> tuple[Array, Array]:
-    """nominal · e^-x, and x, which is one of the unknowns unless it is held fixed."""
+    """Return nominal · exp(−x), and x, which is an unknown unless it is held fixed."""
     x = model.array(factor.depth, fitted=factor.stiffness is not None)
     if factor.stiffness is None:
         return model.array(nominal * np.exp(-factor.depth)), x
@@ -105,7 +105,7 @@ def fit_counts(
     callback: Callback,
     workspace: xg.Workspace,
 ) -> Fitted:
-    """Improve a starting volume, each pixel's gain and each view's exposure."""
+    """Fit the volume, gains and exposures by Poisson likelihood with total variation."""
     model, volume.requires_grad = CountModel(workspace), True
     counts, mask = model.array(scan.counts), model.array(scan.mask, wp.bool)
     # The floor keeps the rate positive in deep shadow.
@@ -129,6 +129,6 @@ def fit_counts(
 
 
 def to_host(array: Array) -> Floats:
-    """The values, in memory that does not keep a gradient alive."""
+    """Copy an array to NumPy, in memory that does not keep its gradient alive."""
     values: Floats = array.numpy()
     return values.copy() if array.device == "cpu" else values

@@ -1,4 +1,4 @@
-"""The strength of the total-variation prior, from the scan's own noise and contrast."""
+"""Choosing the weight of the total-variation regularisation from a scan's noise and contrast."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _MODEL_ERROR = 0.004
 
 
 class Prior(NamedTuple):
-    """The numbers that balance the two losses."""
+    """The parameters that balance the likelihood against total variation."""
 
     #: Variance over mean of the counts: 1 for photons, the gain for a detector's own units.
     dispersion: float
@@ -23,7 +23,7 @@ class Prior(NamedTuple):
 
 
 def _dispersion(scan: Scan) -> float:
-    """From second differences between neighbouring views, in which the object nearly cancels."""
+    """Estimate variance over mean from second differences between views, where objects cancel."""
     order = np.argsort(scan.angles, kind="stable")
     rows = slice(None, None, scan.counts.shape[1] // 16 + 1)
     # The square root gives every level of count the same noise: ½·√dispersion.
@@ -38,7 +38,7 @@ def _dispersion(scan: Scan) -> float:
 
 
 def choose_prior(scan: Scan) -> Prior:
-    """Make the prior's pull on a voxel as strong as the pull of the noise."""
+    """Weight total variation so that its gradient at a voxel matches that of the noise."""
     depth = scan.line_integrals()[scan.mask]
     typical_depth = max(float(np.sqrt(np.mean(depth**2, dtype=np.float64))), 1e-6)
     level = max(float(np.mean(scan.counts[scan.mask], dtype=np.float64)), 1e-30)

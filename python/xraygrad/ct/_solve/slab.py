@@ -1,4 +1,4 @@
-"""Reconstructing some slices: the host's work before, the device's, and the host's after."""
+"""Reconstructing one slab: preprocessing on the host, solving on the device, and the residual."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ _device_lock = ForkSafeLock()
 
 @contextlib.contextmanager
 def exclusive_device() -> Iterator[None]:
-    """A slab may fill the device, so threads take turns on it."""
+    """Let one thread at a time use the device, as a slab may fill its memory."""
     with _device_lock, allocating("the reconstruction"):
         yield
 
@@ -43,7 +43,7 @@ class Slab(NamedTuple):
 
 
 def _initial_gains(depth: Floats, survey: Survey) -> Multipliers:
-    """The pixels' gains, starting from how each differs from its neighbours in every view."""
+    """Estimate the pixels' gains from the sinogram's stripes, which would give ring artefacts."""
     from scipy.ndimage import median_filter
 
     lit = survey.exposures > 0
@@ -86,7 +86,7 @@ def reconstruct_slab(
     device: wp.Device,
     callback: Callback,
 ) -> Slab:
-    """Reconstruct all of a scan's rows, and keep some."""
+    """Reconstruct all of a scan's rows, and return the slices in ``kept``."""
     exposure = survey.exposures
     scan = mask_outliers(scan, exposure, survey.prior.dispersion)
     depth = depths(scan, exposure, survey.least)

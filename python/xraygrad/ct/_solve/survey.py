@@ -1,4 +1,4 @@
-"""What holds for a whole scan, settled from a sample of its rows before any slice is fitted."""
+"""Estimating what all slabs share, from a sample of rows: the centre, the beam and the priors."""
 
 import dataclasses
 from typing import Any
@@ -26,7 +26,7 @@ _DRIFT_DEGREE = 10
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """Plain numbers, so that JSON stores them exactly."""
+    """The estimates, as plain numbers that JSON stores exactly."""
 
     #: The centre of rotation, in binned columns.
     center: float
@@ -59,13 +59,13 @@ class Survey:
 
 
 def _views_with_beam(scan: Scan) -> Bools:
-    """The views that have a beam."""
+    """Mark the views that were not taken with the beam off."""
     signal = np.where(scan.mask, scan.counts - scan.dark, 0).sum(axis=(1, 2), dtype=np.float64)
     return signal > _BLANK_FRACTION * max(np.quantile(signal, 0.9), 0.0)
 
 
 def mask_outliers(scan: Scan, exposure: Floats, dispersion: float) -> Scan:
-    """Without views of no exposure, or readings that no beam explains, such as a direct hit."""
+    """Mask views with no exposure, and readings far above the open beam (zingers)."""
     mask, beam = np.empty_like(scan.mask), scan.flat - scan.dark
 
     def fill(views: slice) -> Any:
@@ -81,7 +81,7 @@ def mask_outliers(scan: Scan, exposure: Floats, dispersion: float) -> Scan:
 
 
 def _with_steady_beam(scan: Scan, exposure: Floats) -> Scan:
-    """The scan as a steady beam of the same mean strength would have given it, flat and all."""
+    """Rescale the counts and the flat field to a constant beam of the same mean intensity."""
     mean = np.float32(exposure.mean())
     scale = (mean / exposure).astype(np.float32)[:, None, None]
     counts = np.maximum(scan.dark + (scan.counts - scan.dark) * scale, 0)
@@ -89,7 +89,7 @@ def _with_steady_beam(scan: Scan, exposure: Floats) -> Scan:
 
 
 def _centred(sinogram: Floats, rays: ScanRays, settings: Settings, notes: list[str]) -> ScanRays:
-    """With the centre that was given, or else found. A cone's or a fit's may be the middle."""
+    """Set the given centre, or find it. A cone or a calibration falls back on the middle."""
     if settings.center is not None:
         return rays._replace(center=settings.center)
     try:
@@ -122,7 +122,7 @@ def _calibrated(
 def _add_flicker(
     sinogram: Floats, air: Floats, rays: ScanRays, widen: float, device: wp.Device
 ) -> Floats:
-    """The exposures that air gave, with the faster changes that only a fit can find."""
+    """Refine the exposures that were measured in air, by fitting the beam's fast flicker."""
     drift = np.log(fit_flicker(sinogram, rays, widen, device))
     # The fit cannot tell slow drift from matter that turns in and out of view, so remove it.
     turns = np.interp(rays.angles, (rays.angles.min(), rays.angles.max()), (-1, 1))
@@ -134,7 +134,7 @@ def _add_flicker(
 def _instrument(
     scan: Scan, settings: Settings, device: wp.Device, notes: list[str]
 ) -> tuple[Scan, Floats, ScanRays, Spectrum | None]:
-    """The scan under a steady beam, and the exposures, rays and spectrum that it had."""
+    """Return the scan corrected to a steady beam, with its exposures, rays and spectrum."""
     sinogram, rays, spectrum = mean_sinogram(scan), ScanRays.of(scan), None
     air = air_transmission(scan, sinogram)
     widen = 1.5 if air is None else 1.0
@@ -158,7 +158,7 @@ def _instrument(
 
 
 def _gain_error(depth: Floats, mask: Bools) -> float:
-    """From second differences along the rows of the mean view, in which the object is smooth."""
+    """Estimate the gains' spread from second differences along the mean view, which is smooth."""
     seen = mask.any(axis=0)
     totals = np.where(mask, depth, 0).sum(axis=0, dtype=np.float64)
     mean_view = np.where(seen, totals / np.maximum(mask.sum(axis=0), 1), np.nan)
@@ -168,7 +168,7 @@ def _gain_error(depth: Floats, mask: Bools) -> float:
 
 
 def survey(sample: Scan, settings: Settings, device: wp.Device) -> Survey:
-    """Settle the axis, the beam and the priors."""
+    """Estimate the centre of rotation, each view's exposure and the regularisation."""
     sample._require_beam()
     lit = _views_with_beam(sample)
     notes = [] if lit.all() else [f"blank views masked: {np.sum(~lit)}"]

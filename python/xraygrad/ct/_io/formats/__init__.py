@@ -1,1 +1,1 @@
-"""Where each kind of file keeps a scan's frames, angles and pixel size."""
+"""One reader for each file format, which finds a scan's frames, angles and pixel size."""

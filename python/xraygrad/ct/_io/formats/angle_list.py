@@ -52,14 +52,14 @@ def _split(lines: list[str], delimiter: str) -> list[_Row]:
 
 
 def _holds_numbers(row: _Row, delimiter: str) -> bool:
-    """Titles may have numbers in them too, but then not in place of their first word."""
+    """Tell a row of data from a title, which may hold numbers but does not start with one."""
     values = [bool(_VALUE.fullmatch(cell)) for cell in row.cells if cell]
     named = delimiter != " " or re.search(r"\d\.[a-z]+$", row.cells[0], re.I) is not None
     return not row.cells[0].startswith(("#", "%", "//")) and (any(values) if named else values[0])
 
 
 def _commas_separate_cells(lines: list[str]) -> bool:
-    """Whether commas stand between cells, rather than before decimals."""
+    """Return whether commas separate cells, rather than mark decimals."""
     numeric = [line.strip() for line in lines if re.match(r"[\s\"'\[,]*[-+.]?\d|.*\d\s*$", line)]
     numeric = numeric[len(numeric) // 4 :]  # past any title
     if not any("," in line for line in numeric):
@@ -85,7 +85,7 @@ def _commas_separate_cells(lines: list[str]) -> bool:
 
 
 def _table(text: str) -> tuple[list[_Row], list[_Row]]:
-    """The rows of words, and those of numbers."""
+    """Split a text into its rows of words and its rows of numbers."""
     lines = text.splitlines()
     body = [line for line in lines if re.search(r"\d", line)]
     marks = (mark for mark in ";\t|" if 2 * sum(mark in line.strip() for line in body) > len(body))
@@ -98,7 +98,7 @@ def _table(text: str) -> tuple[list[_Row], list[_Row]]:
 
 
 def _parse(rows: list[_Row], column: int) -> tuple[Floats, str]:
-    """A column's numbers, and the unit written after them."""
+    """Return a column's numbers, and the unit written after them."""
     values, unit = [], ""
     for line, cells in rows:
         cell = cells[column] if column < len(cells) else ""
@@ -110,7 +110,7 @@ def _parse(rows: list[_Row], column: int) -> tuple[Floats, str]:
 
 
 def _column(heading: list[str], rows: list[_Row]) -> int:
-    """The one column that can hold the angles."""
+    """Find the one column that can hold the angles."""
     cells = rows[len(rows) // 2].cells
     columns = [k for k, cell in enumerate(cells) if _VALUE.fullmatch(cell)]
     if len(columns) > 1 and heading:

@@ -18,7 +18,7 @@ MAX_UNSTORED_BYTES = 2**26
 
 
 def runs(indices: Indices) -> list[tuple[slice, slice]]:
-    """Each stretch of consecutive indices: where it is in the list, and what it covers."""
+    """Find the runs of consecutive indices. Each is a slice of the list, and one of its values."""
     edges = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist(), len(indices)]
     return [
         (slice(a, b), slice(int(indices[a]), int(indices[b - 1]) + 1))
@@ -44,13 +44,13 @@ class Frames(abc.ABC):
         return len(self._chosen), *self._frame
 
     def pick(self, frames: Indices, name: str | None = None) -> Self:
-        """Some of the frames."""
+        """Select some of the frames, without reading them."""
         picked = copy.copy(self)
         picked._chosen, picked.name = np.asarray(self._chosen)[frames], name or self.name
         return picked
 
     def read(self, rows: Indices) -> npt.NDArray[Any]:
-        """These rows, which ascend, of every frame."""
+        """Read these rows, given in ascending order, of every frame."""
         out = np.empty((len(self._chosen), len(rows), self._frame[1]), self.dtype)
         try:
             self._fill(out, np.asarray(self._chosen), rows)
@@ -65,7 +65,7 @@ class Frames(abc.ABC):
 
 
 def damaged(failure: Exception, subject: str = "") -> ScanError:
-    """A library's complaint about a file, on one line."""
+    """Turn a library's error about a file into a one-line :class:`ScanError`."""
     reason = one_line(failure)
     return ScanError(f"{subject}cannot be read, and may be truncated or damaged: {reason}")
 
@@ -82,7 +82,7 @@ class Uniform(Frames):
 
 
 class Held(Frames):
-    """Frames of a format that can only be read whole."""
+    """Frames held in memory, for a format that can only be read whole."""
 
     def __init__(self, name: str, values: npt.NDArray[Any]) -> None:
         super().__init__(name, values.shape, values.dtype)
@@ -116,7 +116,7 @@ class Joined(Frames):
 
 
 class Stretch(NamedTuple):
-    """Where uncompressed frames lie in a file."""
+    """The byte offsets of uncompressed frames in a file."""
 
     path: Path
     offsets: Sequence[int]

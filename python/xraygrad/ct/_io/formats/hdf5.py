@@ -21,14 +21,14 @@ from xraygrad_kernels.math.integers import ceil_div
 
 
 def attribute(item: Any, *names: str) -> str:
-    """The first of these attributes that is there, as lower-case text."""
+    """Return the first of these attributes that exists, as lower-case text."""
     values = np.ravel(next((item.attrs[name] for name in names if name in item.attrs), []))
     words = (decode(v) if isinstance(v, bytes) else str(v) for v in values)
     return ":".join(words).strip().lower()
 
 
 def find(group: Any, *names: str) -> tuple[Any, str] | None:
-    """The first of these datasets that is there, with its name. A broken link is refused."""
+    """Return the first of these datasets that exists, with its name. Refuse a broken link."""
     for name in names:
         path = f"{group.name}/{name}".lstrip("/")
         item = group
@@ -53,12 +53,12 @@ def numbers(dataset: Any, name: str, count: int, of: str, files: set[Path]) -> F
 
 
 def angles(dataset: Any, name: str, values: Floats, notes: list[str]) -> Floats:
-    """Some of a dataset's values, in radians."""
+    """Convert some of a dataset's values to radians, by its ``units`` attribute."""
     return radians(values, attribute(dataset, "units", "unit"), name, notes)
 
 
 def _quantities(group: Any, names: Iterable[str]) -> Iterator[tuple[float, str, str]]:
-    """The first number, unit and name of each of these datasets that has one."""
+    """Yield the first number, the unit and the name of each of these datasets that has a number."""
     for dataset, name in filter(None, (find(group, name) for name in names)):
         if dataset.dtype.kind in "uif" and 0 < dataset.size < MAX_UNSTORED_BYTES // 8:
             yield float(np.ravel(dataset)[0]), attribute(dataset, "units", "unit"), name
@@ -67,7 +67,7 @@ def _quantities(group: Any, names: Iterable[str]) -> Iterator[tuple[float, str, 
 def distances(
     group: Any, source: str, detector: str, notes: list[str]
 ) -> tuple[float | None, float | None]:
-    """From the source to the axis and to the detector, given each one's distance to the sample."""
+    """Return the source's distances to the axis and the detector, from theirs to the sample."""
     try:
         found = [next(_quantities(group, [name]), (0.0, "", name)) for name in (source, detector)]
     except ScanError:  # a broken link, to something that a parallel beam does not need
@@ -80,7 +80,7 @@ def distances(
 
 
 def length(group: Any, names: tuple[str, ...], notes: list[str]) -> float | None:
-    """The pixel size in millimetres, from the first of these datasets that has one."""
+    """Return the pixel size in millimetres, from the first of these datasets that has one."""
     for value, unit, name in _quantities(group, names):
         if (size := millimetres(value, unit)) is not None:
             notes.append(f"the pixel size is from {name}")
@@ -92,7 +92,7 @@ def length(group: Any, names: tuple[str, ...], notes: list[str]) -> float | None
 
 
 def _beside(dataset: Any, name: str, filename: str) -> Path:
-    """A file that a dataset refers to, sought where HDF5 seeks it."""
+    """Find a file that a dataset refers to, in the places where HDF5 looks."""
     home = Path(dataset.file.filename)
     places = (home.parent / filename, home.parent / Path(filename).name, Path(filename))
     for path in [home] if filename == "." else places:
@@ -109,7 +109,7 @@ def _load_filters(dataset: Any) -> None:
 
 
 def _inspect(dataset: Any, name: str, depth: int = 0) -> tuple[int, set[Path]]:
-    """Refuse a dataset that is not all there. Returns its chunks' elements, and its files."""
+    """Refuse an incomplete dataset. Return the elements in its largest chunk, and its files."""
     files, chunk = {Path(dataset.file.filename).resolve()}, math.prod(dataset.chunks or ())
     if dataset.is_virtual:
         sources = dataset.virtual_sources()
@@ -140,7 +140,7 @@ def _inspect(dataset: Any, name: str, depth: int = 0) -> tuple[int, set[Path]]:
 
 
 def _reopen(file: Any, name: str) -> Any:
-    """A dataset that can be decoded, and that seeks its raw files beside it."""
+    """Open a dataset with its filters loaded, and its external files sought beside it."""
     dataset = file[name]
     _load_filters(dataset)
     if not dataset.external:

@@ -21,7 +21,7 @@ def _groups(group: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _paths(entry: Any, kind: str) -> list[str]:
-    """The entry's groups of a NeXus class, by their usual name first."""
+    """List the entry's groups of a NeXus class, with the one that has the usual name first."""
     homes = [("", entry), *((f"{name}/", group) for name, group in _groups(entry))]
     found = [
         home + name
@@ -33,14 +33,14 @@ def _paths(entry: Any, kind: str) -> list[str]:
 
 
 def _key_group(entry: Any) -> str | None:
-    """The group in which an entry keeps its frames' keys."""
+    """Find the group that holds an entry's ``image_key``, which is usually the detector."""
     detectors = (path for path in _paths(entry, "detector") if "/" in path)
     others = (path for path in _paths(entry, "data") if "/" not in path)
     return next((path for path in (*detectors, *others) if "image_key" in list(entry[path])), None)
 
 
 def entries(file: Any) -> dict[str, Any]:
-    """Every entry or subentry that has an ``image_key``, each under one name."""
+    """Find every entry or subentry that has an ``image_key``, each under one name."""
     found: dict[str, Any] = {}
     for name, entry in _groups(file):
         inner = {f"{name}/{part}": group for part, group in _groups(entry) if _key_group(group)}

@@ -1,4 +1,4 @@
-"""What every format tells about a scan."""
+"""The interface that the reader of every format implements."""
 
 import abc
 import contextlib
@@ -13,7 +13,7 @@ class Missing(ScanError):
 
 
 class ScanReader(abc.ABC):
-    """One scan in a file or folder. A part is looked for only if the caller has not supplied it."""
+    """Reads one scan. A part is looked for only if the caller has not supplied it."""
 
     #: The format's name, as users know it.
     format: str
@@ -34,28 +34,28 @@ class ScanReader(abc.ABC):
 
     @abc.abstractmethod
     def angles(self) -> Floats:
-        """Radians, one for each frame of ``counts``."""
+        """Return the angle in radians of each frame of ``counts``."""
 
     @abc.abstractmethod
     def pixel_size(self) -> float | None:
-        """A pixel's width at the sample in millimetres, if it is recorded."""
+        """Return a pixel's width at the sample in millimetres, if it is recorded."""
 
     def distances(self) -> tuple[float | None, float | None]:
-        """From the source to the axis and to the detector, in millimetres, if they are recorded."""
+        """Return the source's distances to the axis and the detector in millimetres, if known."""
         return None, None
 
     def pitch(self, magnification: float) -> float | None:
-        """A pixel's width on the detector, for a cone beam."""
+        """Return a pixel's width on the detector, for a cone beam."""
         return self.pixel_size()
 
     def as_field(self, kind: str) -> Frames:
-        """The frames that serve as another scan's ``"flat"`` or ``"dark"``."""
+        """Return the frames to use as another scan's ``"flat"`` or ``"dark"``."""
         with contextlib.suppress(Missing):
             return self.flat() if kind == "flat" else self.dark()
         return self.counts
 
     def leave_out(self, files: set[Path]) -> None:  # noqa: B027 - only folders mix their parts
-        """Settle ``counts``, given the files that serve as something else."""
+        """Choose ``counts``, leaving out the files that the caller named as flats or darks."""
 
     def require_even_steps(self) -> None:  # noqa: B027 - few formats can tell
-        """Refuse frames that are known not to be one unbroken sequence."""
+        """Refuse a range of angles if frames are known to be missing from the sequence."""

@@ -38,7 +38,7 @@ class _Encoded(Frames):
 
 
 def _declared(file: Any, first: Any) -> tuple[int, tuple[int, ...]]:
-    """How many frames the file's own description promises, and their shape."""
+    """Return the number and shape of the frames that the file's description declares."""
     frame = first.imagelength, first.imagewidth
     if file.is_imagej:
         return int(file.imagej_metadata.get("images", 1)), frame
@@ -50,7 +50,7 @@ def _declared(file: Any, first: Any) -> tuple[int, tuple[int, ...]]:
 
 
 def _pages(file: Any, size: int) -> list[Any]:
-    """The full-size pages, once it is clear that all are there."""
+    """Return the full-size pages, after checking that all are complete and alike."""
     pages = [page for page in file.pages if not page.is_reduced]
     file.filehandle.seek(file.pages.next_page_offset)
     if not pages or any(file.filehandle.read(file.tiff.offsetsize)):
@@ -95,7 +95,7 @@ def _frames(path: Path, file: Any) -> Frames:
 
 
 def read_header(path: Path) -> Frames:
-    """The frames of a single image or a stack."""
+    """Locate the frames of a single image or a stack."""
     try:
         with _open(path) as file:
             return _frames(path.resolve(), file)
@@ -106,7 +106,7 @@ def read_header(path: Path) -> Frames:
 
 
 def is_reconstruction(path: Path) -> bool:
-    """Whether this package wrote the file."""
+    """Return whether xraygrad wrote a TIFF."""
     try:
         with _open(path) as file:
             return bool(file.pages[0].software == "xraygrad")
@@ -115,7 +115,7 @@ def is_reconstruction(path: Path) -> bool:
 
 
 def pixel_size(path: Path) -> float | None:
-    """Millimetres, from ImageJ's calibration. A bare resolution tag is usually a printer's."""
+    """Return ImageJ's pixel size in millimetres. A bare resolution tag is usually for printing."""
     with _open(path) as file:
         unit = (file.imagej_metadata or {}).get("unit", "")
         per_unit = file.pages[0].resolution[0]

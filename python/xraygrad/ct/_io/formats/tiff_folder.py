@@ -34,7 +34,7 @@ def _numbers(path: Path) -> list[float]:
 
 
 def _series(paths: Iterable[Path]) -> dict[str, list[Path]]:
-    """Files whose names differ only in their numbers, in the order of those numbers."""
+    """Group files whose names differ only in their numbers, and sort them by those numbers."""
     series = defaultdict(list)
     for path in sorted(paths, key=lambda path: (_numbers(path), path)):
         series[_NUMBER.sub("*", path.with_suffix("").as_posix()).lower()].append(path)
@@ -47,7 +47,7 @@ def _words(path: Path) -> list[str]:
 
 
 def _classify(series: dict[str, list[Path]]) -> dict[str, dict[str, list[Path]]]:
-    """Each series by its kind. Words that all share, such as the sample's name, tell nothing."""
+    """Sort series into views, flats and darks, ignoring words that all their names share."""
     words = {name: _words(paths[0]) for name, paths in series.items()}
     for shared in next(iter(words.values()), [])[:]:
         if all(shared in each for each in words.values()):
@@ -61,7 +61,7 @@ def _classify(series: dict[str, list[Path]]) -> dict[str, dict[str, list[Path]]]
 
 
 def _listed(folder: Path) -> dict[str, list[Path]]:
-    """The series in a folder and in those just below it, apart from reconstructions."""
+    """List the series in a folder and its subfolders, leaving out reconstructions."""
     below = (path for path in folder.iterdir() if path.is_dir() and path.name[0] != ".")
     found = (path for home in (folder, *below) for path in home.glob("*") if is_tiff(path))
     return {
@@ -72,7 +72,7 @@ def _listed(folder: Path) -> dict[str, list[Path]]:
 
 
 def _likeness(paths: Iterable[Path]) -> Callable[[Path], int]:
-    """How many leading characters a name shares with the closest of these."""
+    """Make a function that counts the leading characters that a name shares with any of these."""
     names = sorted(path.as_posix() for path in paths)
 
     def likeness(path: Path) -> int:
@@ -85,7 +85,7 @@ def _likeness(paths: Iterable[Path]) -> Callable[[Path], int]:
 
 
 class TiffScan(ScanReader):
-    """A folder, one stack, or the files that a pattern matches. The rest is sought beside them."""
+    """Reads a folder, a stack or a pattern. Flats, darks and angles are sought beside the views."""
 
     format = "TIFF"
 

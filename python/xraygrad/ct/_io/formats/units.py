@@ -20,7 +20,7 @@ NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 
 
 def millimetres(value: float, unit: str) -> float | None:
-    """A length, or None unless it is positive and in a metric unit."""
+    """Convert a length to millimetres. Return None unless it is positive and in a metric unit."""
     unit = unit.strip().lower()
     for long, short in _SPELLINGS:
         unit = re.sub(long, short, unit)
@@ -30,7 +30,7 @@ def millimetres(value: float, unit: str) -> float | None:
 
 
 def parse_length(size: float | str, what: str = "pixel size") -> float | None:
-    """Millimetres from a number of them, or from text such as ``0.65um``. ``none`` gives None."""
+    """Parse a number of millimetres, or text such as ``0.65um``. ``none`` gives None."""
     if (text := str(size).strip()).lower() == "none":
         return None
     found = re.fullmatch(rf"({NUMBER})\s*(\D*)", text)
@@ -40,7 +40,7 @@ def parse_length(size: float | str, what: str = "pixel size") -> float | None:
 
 
 def radians(angles: Floats, units: str, name: str, notes: list[str]) -> Floats:
-    """Angles in the units stated, or else in those that their span implies."""
+    """Convert angles to radians, from the stated units or else those that their span implies."""
     if not np.isfinite(angles).all():
         raise ScanError(f"{name}: angle {np.argmin(np.isfinite(angles))} is not finite")
     span = np.ptp(angles)
@@ -65,7 +65,7 @@ def radians(angles: Floats, units: str, name: str, notes: list[str]) -> Floats:
 
 
 def angle_range(text: str, views: int) -> Floats | None:
-    """Even steps in degrees: ``A:B`` stops a step short of B, ``A..B`` ends on it. Else None."""
+    """Parse ``A:B`` (without B) or ``A..B`` (with B) in degrees. Other text gives None."""
     if not (found := re.fullmatch(rf"\s*({NUMBER})\s*(:|\.\.)\s*({NUMBER})\s*", text)):
         return None
     degrees = np.linspace(float(found[1]), float(found[3]), views, endpoint=found[2] == "..")
