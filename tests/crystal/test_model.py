@@ -48,11 +48,12 @@ def contents_of(model):
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
         "REMARK at 1.2 Å\n".encode("latin-1") + TEXT.encode(),
+        TEXT.encode("utf-8-sig") + "REMARK at 1.2 Å\n".encode("latin-1"),
         "".join(line[:66].rstrip() + "\n" for line in LINES),
         as_mmcif(TEXT),
         gzip.compress(("A title\n" + as_mmcif(TEXT)).replace("\n", "\r\n").encode()),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_every_usual_form_reads_the_same_whatever_its_name(tmp_path, contents):
     model = read(tmp_path, contents)

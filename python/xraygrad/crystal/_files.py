@@ -41,8 +41,9 @@ def read_bytes(path: PathLike) -> bytes:
 
 def as_text(contents: bytes) -> str:
     """Return ASCII with Unix line ends. Any other character becomes one '?', to keep columns."""
-    text = re.sub(r"\r*\n|\r", "\n", decode(contents).replace("\N{NO-BREAK SPACE}", " "))
-    return text.encode("ascii", "replace").decode()
+    # A file with one Latin-1 byte reads as Latin-1, in which a UTF-8 byte-order mark is "ï»¿".
+    text = decode(contents).removeprefix("ï»¿").replace("\N{NO-BREAK SPACE}", " ")
+    return re.sub(r"\r*\n|\r", "\n", text).encode("ascii", "replace").decode()
 
 
 def is_cif(text: str) -> bool:
