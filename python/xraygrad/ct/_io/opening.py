@@ -77,7 +77,7 @@ def _given(field: PathLike | float | None, kind: str) -> Frames | float | None:
         return field if field is None else float(str(field))
     with blaming(f"--{kind} {field}"), _reader(Path(str(field)), None) as reader:
         frames = reader.as_field(kind)
-        frames.files.add(Path(str(field)).resolve())
+        frames.files |= {file.resolve() for file in (Path(str(field)), *reader.files)}
         return frames
 
 
