@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xraygrad._cli._device import add_device, start
-from xraygrad._util.files import require_apart
 
 if TYPE_CHECKING:
     from xraygrad.crystal import Cycle
@@ -35,31 +34,17 @@ def add_to(commands: Any) -> None:
         default=[],
         help="a restraint dictionary; may be repeated",
     )
-    add(
-        "--cycles",
-        type=int,
-        metavar="N",
-        default=6,
-        help="0 only scores the model (default: %(default)s)",
-    )
+    add("--cycles", type=int, metavar="N", default=6, help="0 only scores the model (default: 6)")
     add("--labels", metavar="F,SIGF,FREE", help="the data's columns (default: find them by type)")
-    add(
-        "--target",
-        choices=("rice", "gaussian"),
-        default="rice",
-        help="the X-ray loss (default: %(default)s)",
-    )
-    add(
-        "--weight",
-        type=float,
-        metavar="W",
-        help="of the X-ray loss beside the restraints (default: automatic)",
-    )
+    targets = ("rice", "gaussian")
+    add("--target", choices=targets, default="rice", help="the X-ray loss (default: rice)")
+    add("--weight", type=float, metavar="W", help="the X-ray loss's weight (default: automatic)")
     add_device(command)
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)
+    listed = ", ".join(names[:6])
+    return f"{listed} and {len(names) - 6} more" if len(names) > 6 else listed
 
 
 def _show(cycle: "Cycle") -> None:
@@ -75,15 +60,13 @@ def _show(cycle: "Cycle") -> None:
 
 def _warn(first: "Cycle", last: "Cycle") -> None:
     if (before := first.geometry) and (after := last.geometry):
+        lost = [name for name in before.cis if name not in after.cis]
         for what, names in (
             ("Inverted centres in the input", before.inverted if last is not first else []),
             ("Inverted centres", after.inverted),
             ("Cis peptides, at", [name for name in after.cis if name in before.cis]),
             ("New cis peptides, at", [name for name in after.cis if name not in before.cis]),
-            (
-                "Cis peptides that became trans, at",
-                [name for name in before.cis if name not in after.cis],
-            ),
+            ("Cis peptides that became trans, at", lost),
             ("Bonds over 0.3 Å from their length", after.broken),
         ):
             if names:
@@ -104,12 +87,16 @@ def _run(options: argparse.Namespace) -> None:
     data = crystal.read_reflections(options.data, options.labels, model=model)
     model = in_crystal(model, data)
     from_pdb = model.structure.input_format.name == "Pdb"
-    outputs = output_paths(options.output or ("refined.pdb" if from_pdb else "refined.cif"))
-    model_bytes(model, outputs[0])  # refuse now what could not be written later
-    inputs = map(Path, (options.model, options.data, *options.ligand))
-    require_apart(outputs, inputs, "it", crystal.CrystalError)
+    output = Path(options.output or ("refined.pdb" if from_pdb else "refined.cif"))
+    inputs = [options.model, options.data, *options.ligand]
+    library, name = options.monomers or os.environ.get("CLIBD_MON"), Path(os.path.realpath(output))
+    dictionaries = ["links_and_mods", "mon_lib_list", *model.structure[0].get_all_residue_names()]
+    if library and name.stem in dictionaries:
+        inputs += Path(library).rglob(f"{name.stem}.cif")
+    output_paths(output, inputs)
+    model_bytes(model, output)  # refuse now what could not be written later
     restraints, notes = None, ["There is no monomer library, so the geometry is not scored"]
-    if options.cycles or options.monomers or os.environ.get("CLIBD_MON"):
+    if options.cycles or library:
         restraints = crystal.build_restraints(model, options.monomers, options.ligand)
         notes = restraints.notes
     device = start(options.device)
@@ -122,4 +109,4 @@ def _run(options: argparse.Namespace) -> None:
     settings = {name: getattr(options, name) for name in ("cycles", "target", "weight")}
     result = crystal.refine(model, data, restraints, device=device, callback=_show, **settings)
     _warn(result.cycles[0], result.cycles[-1])
-    print("Wrote {}, {}, {} and {}".format(*crystal.save(result, outputs[0])))
+    print("Wrote {}, {}, {} and {}".format(*crystal.save(result, output)))

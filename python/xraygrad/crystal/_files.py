@@ -1,21 +1,19 @@
-"""Opening crystallographic files by what they hold, whatever they are called."""
+"""Reading crystallographic files, whose format is told from their contents and not their names."""
 
-import codecs
 import contextlib
 import gzip
-import os
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
 
 import gemmi
 
 import xraygrad as xg
 from xraygrad._util.errors import one_line
+from xraygrad._util.files import PathLike as PathLike
+from xraygrad._util.text import decode
 
-PathLike: TypeAlias = str | os.PathLike[str]
 #: What gemmi raises for input that it cannot use.
 GEMMI_ERRORS = (ValueError, RuntimeError, IndexError)
 _BLOCK = re.compile(r"(?im)^[ \t]*data_")
@@ -26,7 +24,7 @@ class CrystalError(xg.ContractError):
 
 
 def read_bytes(path: PathLike) -> bytes:
-    """A file's contents, unzipped."""
+    """Read a file, and decompress it if it is gzipped."""
     try:
         contents = Path(path).read_bytes()
     except OSError as failure:
@@ -42,22 +40,19 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 def as_text(contents: bytes) -> str:
-    """ASCII text with plain line ends. Any other character becomes one '?', so columns stay."""
-    if contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = contents.decode("utf-16", "replace")
-    else:
-        text = contents.decode("utf-8-sig", "replace")
-    text = re.sub(r"\r*\n|\r", "\n", text.replace("\N{NO-BREAK SPACE}", " "))
-    return text.encode("ascii", "replace").decode()
+    """Return ASCII with Unix line ends. Any other character becomes one '?', to keep columns."""
+    # A file with one Latin-1 byte reads as Latin-1, in which a UTF-8 byte-order mark is "ï»¿".
+    text = decode(contents).removeprefix("ï»¿").replace("\N{NO-BREAK SPACE}", " ")
+    return re.sub(r"\r*\n|\r", "\n", text).encode("ascii", "replace").decode()
 
 
 def is_cif(text: str) -> bool:
-    """Whether a text opens a CIF data block."""
+    """Return whether a text has a CIF data block."""
     return _BLOCK.search(text) is not None
 
 
 def parse_cif(text: str, path: PathLike) -> gemmi.cif.Document:
-    """The CIF document in a file's text. What precedes the first block is passed over."""
+    """Parse a CIF document, skipping any text before its first block."""
     if not (first := _BLOCK.search(text)):
         raise CrystalError(f"{path}: not a CIF file: it has no data_ block")
     try:
@@ -71,7 +66,7 @@ def parse_cif(text: str, path: PathLike) -> gemmi.cif.Document:
 
 @contextlib.contextmanager
 def blaming(path: PathLike) -> Iterator[None]:
-    """Name a file in any complaint about its contents, ours or gemmi's."""
+    """Put a file's name before any error about its contents, whether ours or gemmi's."""
     try:
         yield
     except GEMMI_ERRORS as failure:

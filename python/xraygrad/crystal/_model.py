@@ -1,7 +1,9 @@
 """Atomic models: reading, writing, and their atoms as arrays."""
 
 import gzip
+import json
 import re
+import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,29 +13,25 @@ import gemmi
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad._util.files import drafts, writable
-from xraygrad.crystal._files import (
-    CrystalError,
-    PathLike,
-    as_text,
-    blaming,
-    is_cif,
-    parse_cif,
-    read_bytes,
-)
+from xraygrad._util.files import PathLike, check_destinations, writing, written_with
+from xraygrad.crystal._files import CrystalError, as_text, blaming, is_cif, parse_cif, read_bytes
 
 Floats = npt.NDArray[np.float64]
 _NUMBER = re.compile(r" *[-+]?(\d+\.?\d*|\.\d+) *")
 _COLUMNS = {"x": (30, 38), "y": (38, 46), "z": (46, 54), "occupancy": (54, 60), "B": (60, 66)}
-_SUFFIXES = {".pdb": False, ".ent": False, ".cif": True, ".mmcif": True}
+#: The line that marks a model as ours, with the checksum of all the others.
+_SIGNATURE = re.compile(r"(?m)^(?:REMARK 999|#) WRITTEN BY XRAYGRAD, CRC-32 (\w{8}) *\n")
 
 
 class Model:
-    """One model's atoms, in a fixed order. See :doc:`/restraints`.
+    """An atomic model, whose atoms keep a fixed order and are exposed as read-only arrays.
 
     Args:
         structure: A ``gemmi.Structure`` with one model. It is copied.
-        notes: What a reader should know of how it was understood.
+        notes: One sentence for each thing that was assumed or changed in reading it.
+
+    Raises:
+        CrystalError: There are several models or no atoms, or an atom lacks a value or an element.
     """
 
     def __init__(self, structure: gemmi.Structure, notes: Sequence[str] = ()) -> None:
@@ -44,7 +42,7 @@ class Model:
         #: The ``gemmi.Structure``. Treat it as read-only.
         self.structure = structure.clone()
         self.structure.setup_entities()
-        #: What a reader should know of how it was understood.
+        #: One sentence for each thing that was assumed or changed in reading it.
         self.notes = list(notes)
         self._sites = list(self.structure[0].all())
         self._atoms = [site.atom for site in self._sites]
@@ -64,27 +62,27 @@ class Model:
 
     @cached_property
     def xyz(self) -> Floats:
-        """The positions in Å, (atoms, 3)."""
+        """The Cartesian positions in Å, float64 (atoms, 3)."""
         return self._column([atom.pos.tolist() for atom in self._atoms])
 
     @cached_property
     def b_factors(self) -> Floats:
-        """Each atom's B in Å², or the equivalent of its U if it has one."""
+        """Each atom's B in Å², or B_eq if its ADP is anisotropic; float64 (atoms,)."""
         return self._column([a.b_eq() if a.aniso.nonzero() else a.b_iso for a in self._atoms])
 
     @cached_property
     def u_tensors(self) -> Floats:
-        """Each atom's anisotropic U in Å², as 11, 22, 33, 12, 13, 23; zeros if it has none."""
+        """The anisotropic U in Å², float64 (atoms, 6): 11, 22, 33, 12, 13, 23; 0 if isotropic."""
         return self._column([atom.aniso.elements_pdb() for atom in self._atoms])
 
     @cached_property
     def occupancies(self) -> Floats:
-        """Each atom's occupancy."""
+        """Each atom's occupancy, float64 (atoms,)."""
         return self._column([atom.occ for atom in self._atoms])
 
     @cached_property
     def elements(self) -> npt.NDArray[np.str_]:
-        """Each atom's chemical symbol."""
+        """Each atom's chemical symbol, (atoms,)."""
         return self._column([atom.element.name for atom in self._atoms])
 
     @cached_property
@@ -96,11 +94,20 @@ class Model:
         return self._column([ord(atom.altloc) for atom in self._atoms])
 
     def label(self, atom: int | np.integer[Any]) -> str:
-        """An atom's name in full, such as ``A/GLU 213/CA``."""
+        """Return the full name of the atom with this index, such as ``A/GLU 213/CA``."""
         return str(self._sites[atom])
 
     def moved(self, xyz: npt.ArrayLike, b_factors: npt.ArrayLike | None = None) -> "Model":
-        """A copy with these positions, and these B. A U swells alike in all directions to match."""
+        """Copy the model with new positions, and optionally new B factors.
+
+        Args:
+            xyz: Cartesian positions in Å, (atoms, 3).
+            b_factors: B in Å², (atoms,). An anisotropic ADP gains the isotropic part that makes
+                its B_eq match.
+
+        Returns:
+            A new model with the same atoms in the same order.
+        """
         positions = np.asarray(xyz, np.float64)
         if positions.shape != self.xyz.shape:
             raise CrystalError(f"xyz has shape {positions.shape}, not {self.xyz.shape}")
@@ -119,7 +126,7 @@ class Model:
 
 
 def _name_elements(structure: gemmi.Structure) -> None:
-    """With no element column gemmi goes by where a name starts, which programs get wrong."""
+    """Set standard residues' elements from the atom names, which programs often misalign."""
     for site in (site for model in structure for site in model.all()):
         kind = gemmi.find_tabulated_residue(site.residue.name)
         if kind is not None and (kind.is_standard() or kind.is_water()):
@@ -127,7 +134,7 @@ def _name_elements(structure: gemmi.Structure) -> None:
 
 
 def _parse_pdb(text: str) -> tuple[gemmi.Structure, list[str]]:
-    """gemmi reads a field that is no number as 0, so look at them first."""
+    """Parse PDB text. Its numbers are checked first, as gemmi reads a malformed one as 0."""
     lines = text.split("\n")
     records = [(n, line) for n, line in enumerate(lines, 1) if line.startswith(("ATOM", "HETATM"))]
     for number, line in records:
@@ -161,10 +168,17 @@ def _parse_mmcif(document: gemmi.cif.Document) -> gemmi.Structure:
 
 
 def read_model(path: PathLike, *, hydrogens: bool = True) -> Model:
-    """Read a PDB or mmCIF file, gzipped or not. See :doc:`/restraints`.
+    """Read an atomic model.
 
     Args:
+        path: A PDB or mmCIF file with one model, gzipped or not. Its contents tell the format.
         hydrogens: Whether to keep the file's hydrogen atoms.
+
+    Returns:
+        A :class:`Model`, with positions in Å and ADPs in Å².
+
+    Raises:
+        CrystalError: With the file's name and the cause, if it is missing, truncated or malformed.
     """
     text = as_text(read_bytes(path))
     document = parse_cif(text, path) if is_cif(text) else None
@@ -176,26 +190,61 @@ def read_model(path: PathLike, *, hydrogens: bool = True) -> Model:
         return Model(structure, notes)
 
 
+def without_gz(path: Path) -> Path:
+    """Return a file's name without a final ``.gz``."""
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(_SIGNATURE.sub('', text).encode('ascii', 'replace')):08X}"
+
+
 def model_bytes(model: Model, path: Path) -> bytes:
-    """The model in the format that a file of this name should hold."""
-    zipped = path.suffix.lower() == ".gz"
-    suffix = (path.with_suffix("") if zipped else path).suffix.lower()
-    if suffix not in _SUFFIXES:
-        raise CrystalError(f"{path}: a model's name must end in .pdb or .cif")
-    structure = model.structure.clone()
-    if _SUFFIXES[suffix]:
+    """Return the model, signed, in the format that a file of this name should hold."""
+    structure, suffix = model.structure.clone(), without_gz(path).suffix.lower()
+    if suffix in (".cif", ".mmcif"):
         structure.assign_label_seq_id()
-        text = structure.make_mmcif_document().as_string()
-    else:
+        text, comment, before = structure.make_mmcif_document().as_string(), "#", "^(?!data_)"
+    elif suffix in (".pdb", ".ent"):
         for site in structure[0].all():
             if len(site.chain.name) > 2 or len(site.residue.name) > 3 or len(site.atom.name) > 4:
                 raise CrystalError(f"{path}: {site} has too long a name for PDB: write a .cif")
-        text = structure.make_pdb_string()
-    return gzip.compress(text.encode(), mtime=0) if zipped else text.encode()
+        text, comment = _SIGNATURE.sub("", structure.make_pdb_string()), "REMARK 999"
+        before = "^(?!HEADER|TITLE|KEYWDS|EXPDTA|AUTHOR|REMARK)"
+    else:
+        raise CrystalError(f"{path}: a model's name must end in .pdb or .cif")
+    signature = f"{comment} WRITTEN BY XRAYGRAD, CRC-32 {_checksum(text)}"
+    contents = re.sub(before, f"{signature:80}\n", text, count=1, flags=re.MULTILINE).encode()
+    return contents if path == without_gz(path) else gzip.compress(contents, mtime=0)
+
+
+def is_our_model(path: Path) -> bool:
+    """Return whether xraygrad wrote a model, and nobody has edited it since."""
+    text, report = as_text(read_bytes(path)), without_gz(path).with_suffix(".json")
+    if signature := _SIGNATURE.search(text):
+        return signature[1] == _checksum(text)
+    # An unsigned model is ours if it is as gemmi formats it, and came with an unsigned report.
+    if not written_with(path, report) or "signed" in json.loads(report.read_bytes()):
+        return False
+    if is_cif(text):
+        return text.split() == parse_cif(text, path).as_string().split()
+    return text == gemmi.read_pdb_string(text).make_pdb_string()
 
 
 def write_model(model: Model, path: PathLike) -> None:
-    """Write a model as PDB or mmCIF, by the name's ending. See :doc:`/restraints`."""
+    """Write a model as PDB or mmCIF.
+
+    An unedited model that xraygrad wrote is replaced. Any other file of that name is first moved
+    to ``NAME.backup-1``, or the next free number, with a printed note.
+
+    Args:
+        model: The atoms, with their cell and header.
+        path: Ends in ``.pdb``, ``.ent``, ``.cif`` or ``.mmcif``, and optionally then ``.gz``.
+
+    Raises:
+        CrystalError: The path is read-only or has another ending, or a name is too long for PDB.
+    """
     contents = model_bytes(model, Path(path))
-    with drafts(writable([Path(path)], CrystalError)) as (draft,):
+    check_destinations([Path(path)], (), CrystalError)
+    with writing([Path(path)], is_our_model) as (draft,):
         draft.write_bytes(contents)

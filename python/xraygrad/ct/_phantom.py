@@ -20,20 +20,30 @@ _ELLIPSES = (
     (1.0, 0.05, 0.45, 0.03, 0.03, 0),
     (1.0, 0.55, -0.08, 0.02, 0.07, 0),
 )
-_FINER = 4
+_OVERSAMPLING = 4
 
 
 def simulate_scan(
     size: int = 192, *, views: int = 180, rows: int = 4, photons: float = 5000.0, seed: int = 0
 ) -> tuple[Scan, Floats]:
-    """A noisy half-turn scan of a phantom, and its true (rows, size, size) attenuation per pixel.
+    """Simulate a noisy parallel-beam scan of a phantom of ellipsoids, over half a turn.
 
-    The detector is ``size`` pixels wide, the axis is 1.7% of that right of its middle, and each
-    pixel expects ``photons`` from the open beam and 1% of that from the dark.
-    See :doc:`/reconstruction`.
+    The line integrals are computed in closed form, and the counts have Poisson noise. The rotation
+    axis lies 1.7% of the detector's width to the right of its middle.
+
+    Args:
+        size: The detector's columns, and the voxels along each side of a slice.
+        views: The number of evenly spaced projections.
+        rows: The detector's rows, each of which sees one slice.
+        photons: A pixel's expected count in the open beam. The dark field adds 1% of it.
+        seed: Seeds the noise.
+
+    Returns:
+        The scan, whose counts are (views, rows, size), and the true attenuation per pixel,
+        float32 (rows, size, size).
     """
     angles = np.linspace(0, np.pi, views, endpoint=False)[:, None]
-    fine = (np.arange(size * _FINER) + 0.5) / (size * _FINER) * 2 - 1
+    fine = (np.arange(size * _OVERSAMPLING) + 0.5) / (size * _OVERSAMPLING) * 2 - 1
     u, x, y = fine - 0.034, fine[None, :], -fine[:, None]
     depth, truth = np.zeros((views, rows, size)), np.zeros((rows, size, size))
     for row in range(rows):
@@ -43,13 +53,12 @@ def simulate_scan(
             reach = (a * np.cos(angles - tilt)) ** 2 + (b * np.sin(angles - tilt)) ** 2
             offset = u - x0 * np.cos(angles) - y0 * np.sin(angles)
             chords = 2 * a * b / reach * np.sqrt(np.maximum(reach - offset**2, 0))
-            depth[:, row] += mu * chords.reshape(views, size, _FINER).mean(axis=-1)
+            depth[:, row] += mu * chords.reshape(views, size, _OVERSAMPLING).mean(axis=-1)
             along = (x - x0) * np.cos(tilt) + (y - y0) * np.sin(tilt)
             across = (y - y0) * np.cos(tilt) - (x - x0) * np.sin(tilt)
             inside = (along / a) ** 2 + (across / b) ** 2 <= 1
-            truth[row] += (
-                mu * 2 / size * inside.reshape(size, _FINER, size, _FINER).mean(axis=(1, 3))
-            )
+            covered = inside.reshape(size, _OVERSAMPLING, size, _OVERSAMPLING).mean(axis=(1, 3))
+            truth[row] += mu * 2 / size * covered
     rng, dark = np.random.default_rng(seed), photons / 100
     counts = rng.poisson(photons * np.exp(-depth) + dark)
     flats, darks = (rng.poisson(level, (50, rows, size)) for level in (photons + dark, dark))
@@ -57,7 +66,7 @@ def simulate_scan(
 
 
 def score(path: str, report: dict[str, Any], truth: Floats) -> float:
-    """A saved volume's relative L2 error on its own grid, which is added to its saved report."""
+    """Return a saved volume's relative L2 error on its own grid, and add that to its report."""
     volume, factor = read_volume(Path(path)), report["bin"]
     size, width = volume.shape[-1], truth.shape[-1]
     offsets = factor * (np.arange(size)[:, None] - (size - 1) / 2) - np.arange(width)

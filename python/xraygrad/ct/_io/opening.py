@@ -1,4 +1,4 @@
-"""Opening a scan: which format it is in, and what the caller adds to that."""
+"""Opening a scan: choosing its reader, and adding what the caller supplies."""
 
 import contextlib
 import glob
@@ -7,22 +7,24 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy.typing as npt
 
+from xraygrad._util.files import PathLike
 from xraygrad._util.libraries import require
 from xraygrad.ct._io.formats.angle_list import read_angles
 from xraygrad.ct._io.formats.frames import Frames, Uniform
-from xraygrad.ct._io.formats.layout import Layout, Missing
+from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._io.formats.units import NUMBER, angle_range
 from xraygrad.ct._io.optics import optics
-from xraygrad.ct._io.scan_file import Location, ScanFile, blaming
+from xraygrad.ct._io.scan_file import ScanFile, blaming
 from xraygrad.ct._memory import require_host_memory
 from xraygrad.ct._scan import Floats, Scan, ScanError, check_angles
 
 
 def _is_hdf5(path: Path) -> bool:
-    """The signature follows a user's block of 0, 512, 1024, … bytes. TIFFs must not need h5py."""
+    """Look for HDF5's signature at byte 0, 512, 1024, …, so that reading TIFFs needs no h5py."""
     with path.open("rb") as file:
         start, size = 0, path.stat().st_size
         while start < size:
@@ -34,80 +36,82 @@ def _is_hdf5(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _layout(path: Path, entry: str | None) -> Iterator[Layout]:
-    """The scan at a path, for as long as its file must stay open."""
+def _reader(path: Path, entry: str | None) -> Iterator[ScanReader]:
+    """Choose the reader for a path's format, and keep the file open while it is in use."""
     from xraygrad.ct._io.formats import matlab, tiff_folder
 
     if not path.exists() and not glob.has_magic(str(path)):
         raise ScanError("no such file")
     if not path.is_file() or (tiff_folder.is_tiff(path) and not _is_hdf5(path)):
         yield tiff_folder.TiffScan(path)
-        return
-    if matlab.is_matlab(path):
+    elif matlab.is_matlab(path):
         yield matlab.Matlab(path, entry)
-        return
-    if not _is_hdf5(path):
+    elif _is_hdf5(path):
+        with require("h5py", "an HDF5 scan").File(path, "r") as file:
+            yield _hdf5_reader(file, entry)
+    else:
         raise ScanError(
             "not an HDF5 file or a TIFF; scans are NXtomo, Data Exchange, TIFF or MATLAB"
         )
-    h5py = require("h5py", "an HDF5 scan")
+
+
+def _hdf5_reader(file: Any, entry: str | None) -> ScanReader:
     from xraygrad.ct._io.formats import exchange, nxtomo
 
-    with h5py.File(path, "r") as file:
-        if entry is None and "exchange" in list(file):
-            yield exchange.Exchange(file)
-            return
-        found = nxtomo.entries(file)
-        chosen = [n for n in found if entry is None or f"{n}/".startswith(f"{entry.strip('/')}/")]
-        if not found:
-            raise ScanError(
-                "there is no dataset exchange/data (Data Exchange), and no entry with an "
-                "image_key (NXtomo)"
-            )
-        if len(chosen) != 1:
-            raise ScanError(f"choose one of its entries with --entry: {', '.join(found)}")
-        yield nxtomo.NXtomo(chosen[0], found[chosen[0]])
+    if entry is None and "exchange" in list(file):
+        return exchange.Exchange(file)
+    if not (found := nxtomo.entries(file)):
+        raise ScanError(
+            "there is no dataset exchange/data (Data Exchange), and no entry with an "
+            "image_key (NXtomo)"
+        )
+    chosen = [n for n in found if entry is None or f"{n}/".startswith(f"{entry.strip('/')}/")]
+    if len(chosen) != 1:
+        raise ScanError(f"choose one of its entries with --entry: {', '.join(found)}")
+    return nxtomo.NXtomo(chosen[0], found[chosen[0]])
 
 
-def _given(field: Location | float | None, kind: str) -> Frames | float | None:
-    """A flat or dark field that the caller names: a number, TIFFs, or another HDF5 scan's."""
+def _given(field: PathLike | float | None, kind: str) -> Frames | float | None:
+    """Open a flat or dark field that the caller names: a number, TIFFs, or another HDF5 scan."""
     if field is None or isinstance(field, numbers.Real) or re.fullmatch(NUMBER, str(field)):
         return field if field is None else float(str(field))
-    with blaming(f"--{kind} {field}"), _layout(Path(str(field)), None) as layout:
-        return layout.as_field(kind)
+    with blaming(f"--{kind} {field}"), _reader(Path(str(field)), None) as reader:
+        frames = reader.as_field(kind)
+        frames.files |= {file.resolve() for file in (Path(str(field)), *reader.files)}
+        return frames
 
 
 def _fields(
-    layout: Layout, flat: Frames | float | None, dark: Frames | float | None
+    reader: ScanReader, flat: Frames | float | None, dark: Frames | float | None
 ) -> list[Frames]:
     try:
-        flat = layout.flat() if flat is None else flat
+        flat = reader.flat() if flat is None else flat
     except Missing as lack:
         raise ScanError(
             f"{lack}: give the flat field with --flat (--flat 1 for normalised data), or --logged "
             "for line integrals"
         ) from None
     try:
-        dark = layout.dark() if dark is None else dark
+        dark = reader.dark() if dark is None else dark
     except Missing as lack:
-        layout.notes.append(f"{lack}: the dark field is taken as 0")
+        reader.notes.append(f"{lack}: the dark field is taken as 0")
         dark = 0.0
-    frame = layout.counts.shape[1:]
+    frame = reader.counts.shape[1:]
     fields = [f if isinstance(f, Frames) else Uniform(f, frame) for f in (flat, dark)]
     for field in fields:
         if field.shape[1:] != frame:
             raise ScanError(
-                f"{field.name} has shape {field.shape}, but {layout.counts.name} has frames of "
+                f"{field.name} has shape {field.shape}, but {reader.counts.name} has frames of "
                 f"shape {frame}"
             )
     return fields
 
 
-def _angles(layout: Layout, angles: Location | npt.ArrayLike | None) -> Floats:
-    views = layout.counts.shape[0]
+def _angles(reader: ScanReader, angles: PathLike | npt.ArrayLike | None) -> Floats:
+    views = reader.counts.shape[0]
     if angles is None:
         try:
-            return layout.angles()
+            return reader.angles()
         except Missing as lack:
             raise ScanError(
                 f"{lack}: give the angles with --angles, as a file or a range such as 0:180"
@@ -115,66 +119,80 @@ def _angles(layout: Layout, angles: Location | npt.ArrayLike | None) -> Floats:
     if not isinstance(angles, str | os.PathLike):
         return check_angles(angles, views)
     if (even := angle_range(str(angles), views)) is None:
-        return read_angles(Path(angles), views, layout.notes)
-    layout.require_even_steps()
+        return read_angles(Path(angles), reader)
+    reader.require_even_steps()
     return even
 
 
 def open_scan(
-    path: Location,
+    path: PathLike,
     *,
     entry: str | None = None,
-    flat: Location | float | None = None,
-    dark: Location | float | None = None,
-    angles: Location | npt.ArrayLike | None = None,
+    flat: PathLike | float | None = None,
+    dark: PathLike | float | None = None,
+    angles: PathLike | npt.ArrayLike | None = None,
     logged: bool = False,
     pixel_size: float | str | None = None,
     source_to_axis: float | str | None = None,
     source_to_detector: float | str | None = None,
     center_row: float | None = None,
 ) -> ScanFile:
-    """Understand a scan from its headers, and leave its frames on disk. See :doc:`/your-data`.
+    """Read a scan's headers, and leave its frames on disk.
 
-    The keywords supply what the scan lacks, or override what it has.
+    The keywords supply what the files lack, or override what they have. See :doc:`/your-data` for
+    where each format keeps its parts.
 
     Args:
-        path: An NXtomo, Data Exchange or MATLAB file, a folder of TIFFs, a stack, or a pattern
-            with ``*``.
-        entry: Which NXtomo entry or MATLAB struct, if there are several.
-        flat: TIFFs named as for ``path``, another HDF5 scan, or one number for every pixel.
-        dark: Likewise.
+        path: An NXtomo, Data Exchange or MATLAB file, a folder of TIFFs, a TIFF stack, or a
+            pattern with ``*``.
+        entry: The NXtomo entry or MATLAB struct to read, if there are several.
+        flat: The flat field: TIFFs named as for ``path``, another HDF5 scan, or one number for
+            every pixel.
+        dark: The dark field, in any of the same forms.
         angles: A text or CSV file; a range in degrees, ``"0:180"`` without its end or
-            ``"0..180"`` with it; or an array of radians.
-        logged: The views hold line integrals, -log(transmission), and need no flat or dark.
-        pixel_size: At the sample, or for a cone on the detector: millimetres, text such as
-            ``"0.65um"``, or ``"none"``.
-        source_to_axis: For a cone or fan beam, a length like that. ``"none"`` makes it parallel.
-        source_to_detector: Likewise.
+            ``"0..180"`` with it; or an array of radians, (views,).
+        logged: The views hold line integrals, −log(transmission), and need no flat or dark.
+        pixel_size: A pixel's width at the sample, or for a cone on the detector: millimetres,
+            text such as ``"0.65um"``, or ``"none"`` to ignore the file's.
+        source_to_axis: For a cone or fan beam, the distance from the source to the rotation axis,
+            in the same forms. ``"none"`` makes the beam parallel.
+        source_to_detector: The distance from the source to the detector, in the same forms.
         center_row: The detector row in the source's plane; the middle by default.
+
+    Returns:
+        A :class:`ScanFile`. Print it to see what was understood, load rows with its ``read``, or
+        pass it to :func:`reconstruct_to`.
 
     Raises:
         ScanError: With the file's name, the cause, and the flag that would supply what is missing.
     """
     given = _given(flat, "flat"), _given(dark, "dark")
-    with blaming(path), _layout(Path(path), entry) as layout:
-        if (logged := logged or layout.logged) and (flat is not None or dark is not None):
+    with blaming(path), _reader(Path(path), entry) as reader:
+        if (logged := logged or reader.logged) and (flat is not None or dark is not None):
             raise ScanError("logged data take no flat or dark field")
-        layout.leave_out({p for field in given if isinstance(field, Frames) for p in field.files})
-        frames = (layout.counts, *([] if logged else _fields(layout, *given)))
-        _, rows, columns = shape = layout.counts.shape
+        reader.leave_out({p for field in given if isinstance(field, Frames) for p in field.files})
+        frames = (reader.counts, *([] if logged else _fields(reader, *given)))
+        _, rows, columns = shape = reader.counts.shape
         least = 16 * max(sum(stack.shape[0] for stack in frames), rows) * columns
         require_host_memory(f"a row or a view of a scan of shape {shape}", least, "is that right?")
-        radians = _angles(layout, angles)
-        size, cone = optics(layout, pixel_size, source_to_axis, source_to_detector, center_row)
-        return ScanFile(str(path), radians, size, layout.notes, layout.format, frames, cone)
+        radians = _angles(reader, angles)
+        size, cone = optics(reader, pixel_size, source_to_axis, source_to_detector, center_row)
+        reader.counts.files |= {file.resolve() for file in (Path(path), *reader.files)}
+        return ScanFile(str(path), radians, size, reader.notes, reader.format, frames, cone)
 
 
-def read_scan(path: Location, *, slices: slice | None = None) -> Scan:
-    """Load a scan that needs no explaining, or some rows of it: ``open_scan(path).read(slices)``.
+def read_scan(path: PathLike, *, slices: slice | None = None) -> Scan:
+    """Load a scan whose files hold its flat field and angles: ``open_scan(path).read(slices)``.
 
-    See :doc:`/your-data`.
+    Args:
+        path: An NXtomo, Data Exchange or MATLAB file, a folder of TIFFs, a TIFF stack, or a
+            pattern with ``*``.
+        slices: The detector rows to load, such as ``slice(0, 2)``; all by default.
+
+    Returns:
+        A :class:`Scan`, with float32 counts of shape (views, rows, columns) and angles in radians.
 
     Raises:
-        ScanError: With the file's name and the cause.
+        ScanError: With the file's name and the cause. :func:`open_scan` can supply missing parts.
     """
     return open_scan(path).read(slices)

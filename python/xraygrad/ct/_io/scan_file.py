@@ -1,25 +1,25 @@
-"""A scan on disk: what its files say, and its rows on demand."""
+"""A scan on disk, whose rows are read on demand."""
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator
-from typing import TypeAlias
+from pathlib import Path
 
 import numpy as np
 
+from xraygrad._util.files import PathLike
 from xraygrad.ct._io.formats.frames import Frames, Uniform, damaged
 from xraygrad.ct._memory import require_host_memory
 from xraygrad.ct._preprocess.binning import binned
 from xraygrad.ct._scan import Cone, Floats, Indices, Scan, ScanError, choose_rows
 
-Location: TypeAlias = str | os.PathLike[str]
 #: No line integral that a detector can measure comes near this.
-_DEEPEST = 30
+_MAX_LINE_INTEGRAL = 30
 
 
 @contextlib.contextmanager
-def blaming(path: Location) -> Iterator[None]:
+def blaming(path: PathLike) -> Iterator[None]:
+    """Put a file's name before any error that reading it raises."""
     try:
         yield
     except ScanError as refusal:
@@ -37,11 +37,11 @@ class ScanFile:
 
     #: The file, folder or pattern, as given.
     path: str
-    #: Each view's angle in radians.
+    #: Each view's angle in radians, float64, (views,).
     angles: Floats
     #: A pixel's width in millimetres, at the sample or for a cone on the detector; or None.
     pixel_size: float | None
-    #: What was assumed, a sentence each.
+    #: One sentence for each thing that had to be assumed.
     notes: list[str]
     _format: str
     #: The views, then the flats and darks, unless the views are line integrals.
@@ -54,8 +54,24 @@ class ScanFile:
         """(views, rows, columns)."""
         return self._frames[0].shape
 
+    @property
+    def _files(self) -> frozenset[Path]:
+        return frozenset().union(*(stack.files for stack in self._frames))
+
     def read(self, slices: slice | None = None, *, bin: int = 1) -> Scan:
-        """Load all detector rows or some, and average ``bin`` × ``bin`` pixels."""
+        """Load detector rows into memory.
+
+        Args:
+            slices: The rows to load, counted before binning; all by default.
+            bin: Average squares of ``bin`` × ``bin`` pixels. Spare columns on the right are
+                dropped, and spare rows make a thinner last row.
+
+        Returns:
+            A :class:`Scan`, with float32 counts of shape (views, rows, columns) after binning.
+
+        Raises:
+            ScanError: The file is damaged, the rows show no beam, or they do not fit in memory.
+        """
         with blaming(self.path):
             rows = choose_rows(slices, self.shape[1])
             frames = sum(stack.shape[0] for stack in self._frames)
@@ -70,12 +86,13 @@ class ScanFile:
         with blaming(self.path):
             counts, *fields = (stack.read(rows) for stack in self._frames)
             if not fields:
-                counts, fields = _unlogged(counts), [np.full(counts.shape[1:], v) for v in (1, 0)]
+                counts = _to_transmission(counts)
+                fields = [np.ones(counts.shape[1:]), np.zeros(counts.shape[1:])]
             scan = Scan._unchecked(counts, self.angles, *fields, self.notes, self.pixel_size)
-            return scan._replace(cone=self.cone and self.cone._from(rows[0]))
+        return scan._replace(cone=self.cone and self.cone._from_row(rows[0]), _files=self._files)
 
     def _sample_frames(self) -> Iterator[Floats]:
-        """The first, middle and last of each stack."""
+        """Yield the first, middle and last frame of each stack."""
         for stack in self._frames:
             for index in sorted({0, stack.shape[0] // 2, stack.shape[0] - 1}):
                 with blaming(self.path):
@@ -87,22 +104,19 @@ class ScanFile:
         degrees = np.degrees(self.angles)
         steps = np.diff(degrees) if len(degrees) > 1 else np.zeros(1)
         even = np.ptp(steps) <= 0.1 * np.abs(steps).max()
+        spacing = f"steps of {steps.mean():.5g}°" if even else "uneven steps"
+        size = self.pixel_size
         lines = {
             "Format": self._format,
             "Views": "{} of {} × {} pixels, ".format(*self.shape) + f"{views.dtype}: {views.name}",
-            "Angles": f"{degrees[0]:.6g}° to {degrees[-1]:.6g}°, in "
-            + (f"steps of {steps.mean():.5g}°" if even else "uneven steps"),
-            **{
-                name: stack.name
-                if isinstance(stack, Uniform)
-                else f"{stack.shape[0]}: {stack.name}"
-                for name, stack in zip(("Flats", "Darks"), fields, strict=False)
-            },
-            **({} if fields else {"Values": "line integrals, already logged"}),
-            "Pixel": f"{self.pixel_size:g} mm"
-            if self.pixel_size
-            else "size unknown (--pixel-size)",
+            "Angles": f"{degrees[0]:.6g}° to {degrees[-1]:.6g}°, in {spacing}",
         }
+        for label, stack in zip(("Flats", "Darks"), fields, strict=False):
+            count = "" if isinstance(stack, Uniform) else f"{stack.shape[0]}: "
+            lines[label] = count + stack.name
+        if not fields:
+            lines["Values"] = "line integrals, already logged"
+        lines["Pixel"] = f"{size:g} mm" if size else "size unknown (--pixel-size)"
         if cone := self.cone:
             lines["Fan" if self.shape[1] == 1 else "Cone"] = (
                 f"source {cone.source_to_axis:g} mm from the axis and {cone.source_to_detector:g} "
@@ -112,13 +126,13 @@ class ScanFile:
         return "\n".join([self.path, *(f"  {label:<7}{text}" for label, text in labelled)])
 
 
-def _unlogged(depth: Floats) -> Floats:
+def _to_transmission(depth: Floats) -> Floats:
     finite = depth[np.isfinite(depth)]
-    if finite.size and np.mean(np.abs(finite) > _DEEPEST) > 0.01:
+    if finite.size and np.mean(np.abs(finite) > _MAX_LINE_INTEGRAL) > 0.01:
         raise ScanError(
             f"values up to {np.abs(finite).max():.6g} are not line integrals: leave out --logged"
         )
     if np.mean(finite < -1) > 0.1 and not (finite > 0.5).any():
         raise ScanError("the values are negative, but --logged takes -log(transmission)")
     depth = depth.astype(np.float32)
-    return np.exp(-np.where(depth < -_DEEPEST, np.float32("nan"), depth))
+    return np.exp(-np.where(depth < -_MAX_LINE_INTEGRAL, np.float32("nan"), depth))

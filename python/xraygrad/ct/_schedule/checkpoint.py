@@ -1,108 +1,131 @@
-"""The folder in which a run keeps what it has finished, so that another can go on from there."""
+"""The ``.partial`` folder, which keeps a run's finished slabs so that it can be resumed."""
 
 import contextlib
 import dataclasses
 import json
+import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from xraygrad._util.files import durably
+from xraygrad._util import files
 from xraygrad.ct._io.volume_file import Scale, VolumeFile
 from xraygrad.ct._scan import Floats, ScanError
-from xraygrad.ct._schedule.split import Bounds
+from xraygrad.ct._schedule.split import SlabBounds
 from xraygrad.ct._solve.survey import Survey
 
 #: The version of the folder's layout.
 _FORMAT = 1
+#: The names of the files that a run may leave in the folder.
+_OURS = re.compile(
+    r"lock|(plan|slab-\d+)\.(json|new)|volume\.(tiff?|h5|hdf5|png|json)|residual\.npy"
+    rf"|frames-\d\.raw|{re.escape(files.DRAFTS)}\w+",
+    re.IGNORECASE,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """All that is decided before the first slab."""
+class SlabPlan:
+    """The decisions that are made before the first slab, and that a resumed run must reuse."""
 
-    slabs: list[Bounds]
+    slabs: list[SlabBounds]
     survey: Survey
     device: str
 
 
 def _store(path: Path, contents: dict[str, Any]) -> None:
-    draft = path.with_suffix(".new")
-    with durably(draft) as file:
-        file.write(json.dumps(contents).encode())
-    draft.replace(path)
+    with files.writing([path], is_ours=Path.is_file) as (draft,):
+        draft.write_bytes(json.dumps(contents).encode())
 
 
 def _load(path: Path) -> dict[str, Any]:
-    """What was stored, or nothing if it is absent or damaged."""
-    with contextlib.suppress(FileNotFoundError, ValueError):
+    """Read a JSON record, or return an empty one if it is absent or damaged."""
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
     return {}
 
 
 class Checkpoint:
-    """``request`` is everything that the result depends on. Only the same request resumes."""
+    """A run's folder. It resumes only if ``request``, which determines the result, is unchanged."""
 
     def __init__(self, output: Path, request: dict[str, Any]) -> None:
         self.folder = output.with_name(f"{output.name}.partial")
         self._draft, self._request = self.folder / f"volume{output.suffix}", request
-        self.plan: Plan | None = None
+        self.plan: SlabPlan | None = None
         self.volume: VolumeFile | None = None
         #: The summary of each finished slab, by its number.
         self.finished: dict[int, dict[str, Any]] = {}
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Keep other runs out. The folder goes at the end, unless a failure leaves slabs in it."""
+    def locked(self, inputs: Iterable[Path]) -> Iterator[None]:
+        """Lock the folder, and delete it at the end unless a failure leaves slabs in it."""
         import filelock
 
-        self.folder.mkdir(exist_ok=True)
+        self._make_folder(inputs)
         lock = filelock.FileLock(self.folder / "lock", timeout=0)
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise ScanError(
-                f"{self.folder} is in use: another run is writing this output"
-            ) from None
-        spent = False
+            raise ScanError(f"{self.folder} is in use: another run is writing there") from None
+        disposable = False
         try:
             self._resume()
             try:
                 yield
-                spent = True
+                disposable = True
             finally:
-                spent = spent or not self.finished
+                disposable = disposable or not self.finished
         finally:
             lock.release()
-            if spent:
+            if disposable and self._holds_other_files():
+                files.back_up(self.folder)
+            elif disposable:
                 shutil.rmtree(self.folder, ignore_errors=True)
 
+    def _holds_other_files(self) -> bool:
+        return not all(_OURS.fullmatch(path.name) for path in self.folder.glob("*"))
+
+    def _make_folder(self, inputs: Iterable[Path]) -> None:
+        """Make the folder, or check that the one which is there was made by a run."""
+        if os.path.lexists(self.folder) and not self.folder.is_dir():
+            files.check_destinations([self.folder], inputs, ScanError)
+            files.back_up(self.folder)
+        self.folder.mkdir(exist_ok=True)
+        files.sync_folder(self.folder.parent)
+        names, home = os.listdir(self.folder), self.folder.resolve()
+        if any(path.is_relative_to(home) for path in inputs):
+            raise ScanError(f"{self.folder} holds the scan, so it cannot hold the work: change -o")
+        # A run that was killed before it had stored its plan leaves the lock and no slabs.
+        killed = "lock" in names and not self._holds_other_files() and not self._records()
+        if names and not killed and "format" not in _load(self.folder / "plan.json"):
+            raise ScanError(f"{self.folder} has no readable plan.json: move it away, or delete it")
+
+    def _records(self) -> list[Path]:
+        return list(self.folder.glob("slab-*.json"))
+
     def _resume(self) -> None:
-        stored, records = _load(self.folder / "plan.json"), sorted(self.folder.glob("slab-*.json"))
+        stored, records = _load(self.folder / "plan.json"), self._records()
         if not stored:
-            ours = ("lock", "plan.*", "volume.*", "frames-*.raw")
-            if any(not any(map(path.match, ours)) for path in self.folder.iterdir()):
-                raise ScanError(f"{self.folder} has no readable plan.json: delete it to start anew")
             return
         if stored.get("format") != _FORMAT:
             raise ScanError(
                 f"{self.folder} is in format {stored.get('format')}, and this xraygrad reads "
                 f"{_FORMAT}: upgrade it, or delete the folder to start anew"
             )
-        if changed := [
-            k for k, value in self._request.items() if stored["request"].get(k) != value
-        ]:
-            if records:
-                raise ScanError(
-                    f"{self.folder} holds {len(records)} finished slabs of a run with another "
-                    f"{' and '.join(changed)}: repeat that run to finish it, or delete the folder"
-                )
+        changed = [k for k, value in self._request.items() if stored["request"].get(k) != value]
+        if changed and records:
+            raise ScanError(
+                f"{self.folder} holds {len(records)} finished slabs of a run with another "
+                f"{' and '.join(changed)}: repeat that run to finish it, or delete the folder"
+            )
+        if changed:
             return
-        slabs = [Bounds(*bounds) for bounds in stored["slabs"]]
-        self.plan = Plan(slabs, Survey.from_json(stored["survey"]), stored["device"])
+        slabs = [SlabBounds(*bounds) for bounds in stored["slabs"]]
+        self.plan = SlabPlan(slabs, Survey.from_json(stored["survey"]), stored["device"])
         if self._draft.is_file() and self._draft.stat().st_size == stored["bytes"]:
             self.volume = VolumeFile(self._draft, tuple(stored["shape"]), stored["offset"])
             for index, bounds in enumerate(slabs):
@@ -113,12 +136,12 @@ class Checkpoint:
     def _record(self, index: int) -> Path:
         return self.folder / f"slab-{index:05}.json"
 
-    def claim(self, shape: tuple[int, ...], scale: Scale) -> VolumeFile:
-        """The volume's draft, made now unless it is there."""
+    def allocate(self, shape: tuple[int, ...], scale: Scale) -> VolumeFile:
+        """Return the unfinished volume's file, creating it unless the run is being resumed."""
         self.volume = self.volume or VolumeFile.create(self._draft, shape, scale)
         return self.volume
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: SlabPlan) -> None:
         assert self.volume is not None
         self.plan, (path, shape, offset) = plan, self.volume
         draft = {"shape": shape, "offset": offset, "bytes": path.stat().st_size}
@@ -128,16 +151,16 @@ class Checkpoint:
     def finish(
         self, index: int, slices: Floats, residual: Floats | None, summary: dict[str, Any]
     ) -> None:
-        """Store a slab. Its record is written last, and is what makes it count."""
+        """Store a slab. Its record is written last, and marks it as finished."""
         assert self.volume is not None
         assert self.plan is not None
         record = summary | {"crc32": self.volume.write(self.plan.slabs[index].start, slices)}
         if residual is not None:
-            with durably(self.folder / "residual.npy") as file:
-                np.save(file, residual)
+            with files.writing([self.folder / "residual.npy"], is_ours=Path.is_file) as (draft,):
+                np.save(draft, residual)
         _store(self._record(index), record)
         self.finished[index] = record
 
     def residual(self) -> Floats:
-        """That of the middle slice."""
+        """Load the residual sinogram of the middle slice."""
         return np.load(self.folder / "residual.npy")

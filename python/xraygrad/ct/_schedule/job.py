@@ -1,4 +1,4 @@
-"""One scan's work, in pieces that a thread or a worker on another machine can do alike."""
+"""A reconstruction divided into tasks, which run alike on a thread or on a Dask worker."""
 
 import dataclasses
 import hashlib
@@ -13,29 +13,30 @@ from xraygrad.ct._io.formats.frames import Frames, Raw, Stretch
 from xraygrad.ct._io.scan_file import ScanFile
 from xraygrad.ct._io.volume_file import Scale, require_space
 from xraygrad.ct._preprocess.binning import binned
-from xraygrad.ct._rays import Rays
+from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Floats, Indices, Scan, at_the_axis
-from xraygrad.ct._schedule.checkpoint import Plan
-from xraygrad.ct._schedule.split import IN_FLIGHT, Bounds, Needs, require_whole_cone, split
+from xraygrad.ct._schedule import split
+from xraygrad.ct._schedule.checkpoint import SlabPlan
+from xraygrad.ct._schedule.split import IN_FLIGHT, MemoryNeeds, SlabBounds
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._solve.fit import Callback
-from xraygrad.ct._solve.slab import device_turn, reconstruct_slab
+from xraygrad.ct._solve.slab import exclusive_device, reconstruct_slab
 from xraygrad.ct._solve.survey import Survey, survey
 
 _BYTES_AT_ONCE = 2**27
 
 
 class Finished(NamedTuple):
-    """A slab as it is stored."""
+    """The part of a reconstructed slab that is stored."""
 
     slices: Floats
-    #: That of the volume's middle slice, if it is here.
+    #: The residual sinogram of the volume's middle slice, if this slab holds it.
     residual: Floats | None
     summary: dict[str, Any]
 
 
 def _decoded(stack: Frames, rows: range, path: Path) -> Frames:
-    """An uncompressed copy of some rows, which are still addressed by their old numbers."""
+    """Write an uncompressed scratch copy of some rows, which keep their row numbers."""
     count, _, columns = stack.shape
     line = columns * stack.dtype.itemsize
     size, step = len(rows) * line, max(1, _BYTES_AT_ONCE // (len(rows) * line))
@@ -57,24 +58,24 @@ class Job:
     rows: range
     factor: int
     settings: Settings
-    #: The slices that a slab keeps, if the caller has chosen.
+    #: The number of slices that a slab keeps, if the caller has chosen it.
     slab: int | None
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """The volume's."""
+        """The volume's shape."""
         return self._rays.rows, self.settings.size, self.settings.size
 
     @property
-    def _rays(self) -> Rays:
-        return Rays.of(self.scan, self.rows, self.factor)
+    def _rays(self) -> ScanRays:
+        return ScanRays.of(self.scan, self.rows, self.factor)
 
     @property
     def scale(self) -> Scale:
         return Scale(self.factor, at_the_axis(self.scan.pixel_size, self.scan.cone))
 
     def request(self) -> dict[str, Any]:
-        """What tells this job from any other. Three whole frames stand for a file's views."""
+        """Describe what determines the result. Only three frames of a stack on disk are hashed."""
         scan, digest = self.scan, hashlib.sha256(repr(self.scan.shape).encode())
         digest.update(np.ascontiguousarray(scan.angles, np.float32).data)
         if isinstance(scan, Scan):
@@ -96,23 +97,26 @@ class Job:
         rows = (self.rows.start + slices[:, None] * self.factor + np.arange(self.factor)).ravel()
         return binned(self.scan._rows(rows[rows < self.rows.stop]), self.factor)
 
-    def split(self, device: wp.Device, sharing: int, stored: list[Bounds] | None) -> list[Bounds]:
-        """The slabs, once it is clear that this many processes can each work on one."""
-        needs = Needs.of(self.scan.shape, self.factor, self.settings)
+    def slabs(
+        self, device: wp.Device, sharing: int, stored: list[SlabBounds] | None
+    ) -> tuple[list[SlabBounds], str]:
+        """Return the slabs and the device's name, if ``sharing`` processes can each hold one."""
+        needs = MemoryNeeds.of(self.scan.shape, self.factor, self.settings)
         if self.scan.cone:
-            require_whole_cone(self._rays, needs, self.settings.size, device, self.slab)
-            return [Bounds(0, 0, self.shape[0], self.shape[0])]
-        slabs = stored or split(self.shape[0], self.slab, needs, self.settings, device)
+            split.require_whole_cone(self._rays, needs, self.settings.size, device, self.slab)
+            return [SlabBounds(0, 0, self.shape[0], self.shape[0])], str(device)
+        slabs = stored or split.into_slabs(self.shape[0], self.slab, needs, self.settings, device)
         height = max(bounds.end - bounds.first for bounds in slabs)
         sharing = min(sharing, len(slabs))
         what = "a slab of {} × {} × {} voxels".format(height, *self.shape[1:])
-        what += f" in each of {sharing} workers" * (sharing > 1)
+        if sharing > 1:
+            what += f" in each of {sharing} workers"
         remedy = "take fewer slices (--slab), or smaller ones (--bin, --size)"
         needs.require(height, device, what, remedy, min(len(slabs), IN_FLIGHT), sharing)
-        return slabs
+        return slabs, str(device)
 
-    def decoded(self, slabs: list[Bounds], folder: Path) -> "Job":
-        """The same job, from a plain copy of any frames that each slab would decode anew."""
+    def decoded(self, slabs: list[SlabBounds], folder: Path) -> "Job":
+        """Return the job with uncompressed copies of frames that every slab would decode again."""
         if isinstance(self.scan, Scan) or len(slabs) < 3:
             return self
         height = self.factor * math.ceil(self.shape[0] / len(slabs))
@@ -124,16 +128,15 @@ class Job:
 
     def survey(self, device: wp.Device) -> Survey:
         sample = self._read(self._rays.sample_rows())
-        with device_turn():
+        with exclusive_device():
             return survey(sample, self.settings, device)
 
     def reconstruct(
-        self, device: wp.Device, plan: Plan, index: int, callback: Callback
+        self, device: wp.Device, plan: SlabPlan, index: int, callback: Callback
     ) -> Finished:
         first, start, stop, end = plan.slabs[index]
         kept, middle = slice(start - first, stop - first), self.shape[0] // 2
-        slab = reconstruct_slab(
-            self._read(np.arange(first, end)), kept, plan.survey, self.settings, device, callback
-        )
+        scan = self._read(np.arange(first, end))
+        slab = reconstruct_slab(scan, kept, plan.survey, self.settings, device, callback)
         residual = slab.residual[:, middle - start].copy() if start <= middle < stop else None
         return Finished(self.scale.apply(slab.volume), residual, slab.summary)

@@ -1,6 +1,7 @@
-"""Who does a job's pieces: two threads of this process, or the workers of a Dask cluster."""
+"""Running a job's tasks on two threads of this process, or on a Dask cluster."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from xraygrad.ct._scan import ScanError, require_whole
 from xraygrad.ct._schedule.split import IN_FLIGHT
 
 T = TypeVar("T")
-_PATIENCE = 15  # seconds, for a scheduler to answer
+_TIMEOUT = 15  # seconds, for a scheduler to answer
 
 
 class Workers(NamedTuple):
@@ -24,9 +25,9 @@ class Workers(NamedTuple):
     executor: Executor
     #: This process's device; or for Dask, the name that each worker resolves for itself.
     device: wp.Device | str | None
-    #: How many processes there are now.
+    #: Returns the number of processes that there are now.
     processes: Callable[[], int]
-    #: How many of them share this machine.
+    #: The number of them that share this machine.
     local: int = 1
 
     @property
@@ -36,25 +37,19 @@ class Workers(NamedTuple):
     def submit(self, function: Callable[..., T], *arguments: Any) -> "Future[T]":
         if self.in_process:
             return self.executor.submit(function, self.device, *arguments)
-        return self.executor.submit(_on_worker, self.device, _Call(function, arguments))
+        # The partial hides the arguments from Dask, which would take their tuples and lists apart.
+        return self.executor.submit(functools.partial(_on_worker, self.device, function, arguments))
 
 
-class _Call:
-    """Hides the arguments from Dask, which would take their tuples and lists apart."""
-
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self.function, self.arguments = function, arguments
-
-
-def _on_worker(name: Any, call: _Call) -> Any:
-    """Workers that are numbered, as a local cluster's are, take the GPUs in turn."""
+def _on_worker(name: Any, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    """Run a task. Numbered workers, as in a local cluster, are given the GPUs in rotation."""
     from distributed import get_worker
 
     wp.config.log_level = wp.LOG_WARNING
     device, number = xg.Workspace(name).device, get_worker().name
     if device.is_cuda and name in (None, "cuda") and isinstance(number, int):
         device = wp.get_cuda_device(number % wp.get_cuda_device_count())
-    return call.function(device, *call.arguments)
+    return function(device, *arguments)
 
 
 @contextlib.contextmanager
@@ -79,7 +74,7 @@ def _dask(device: str | None, workers: int | None, scheduler: str | None) -> Ite
             )
             stack.enter_context(cluster)
         try:
-            client = distributed.Client(cluster, timeout=_PATIENCE, set_as_default=False)
+            client = distributed.Client(cluster, timeout=_TIMEOUT, set_as_default=False)
         except (OSError, ValueError) as failure:
             raise ScanError(f"no Dask scheduler answers at {scheduler}: {failure}") from None
         stack.enter_context(client)
@@ -94,14 +89,16 @@ def _dask(device: str | None, workers: int | None, scheduler: str | None) -> Ite
 
 
 @contextlib.contextmanager
-def hire(device: wp.DeviceLike, workers: int | None, scheduler: str | None) -> Iterator[Workers]:
-    """Dask is imported only if it is asked for."""
+def start_workers(
+    device: wp.DeviceLike, workers: int | None, scheduler: str | None
+) -> Iterator[Workers]:
+    """Start threads, or Dask if workers or a scheduler are asked for."""
     require_whole(workers=workers)
     if workers and scheduler:
         raise ScanError("give a number of local workers or a scheduler's address, not both")
     if workers or scheduler:
-        with _dask(None if device is None else str(device), workers, scheduler) as hired:
-            yield hired
+        with _dask(None if device is None else str(device), workers, scheduler) as started:
+            yield started
     else:
         with ThreadPoolExecutor(IN_FLIGHT, thread_name_prefix="xraygrad-slab") as threads:
             yield Workers(threads, xg.Workspace(device).device, lambda: 1)

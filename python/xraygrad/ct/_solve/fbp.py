@@ -1,4 +1,4 @@
-"""Filtered backprojection."""
+"""Filtered backprojection: FBP for a parallel beam, and FDK for a cone."""
 
 import math
 from typing import Any
@@ -9,13 +9,16 @@ import warp as wp
 import xraygrad as xg
 from xraygrad._core.launch import KernelStep, Launches, compiling
 from xraygrad.ct._preprocess.sinograms import over_views
-from xraygrad.ct._rays import Rays
+from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Bools, Floats
 from xraygrad_kernels.ct.fdk import feldkamp_kernel
 
 
-def _arcs(angles: Floats, period: float) -> Floats:
-    """The arc that each view stands for. Repeats share theirs, and a missing wedge is no one's."""
+def _view_weights(angles: Floats, period: float) -> Floats:
+    """Return the arc that each view covers. Repeated views share theirs.
+
+    A gap in the angles, such as a missing wedge, adds only a limited weight to the views beside it.
+    """
     directions, which, repeats = np.unique(
         np.round(angles % period, 6) % np.round(period, 6), return_inverse=True, return_counts=True
     )
@@ -25,8 +28,8 @@ def _arcs(angles: Floats, period: float) -> Floats:
     return ((gaps + np.roll(gaps, 1)) / 2 / repeats)[which]
 
 
-def _shared_with_opposites(rays: Rays) -> Floats:
-    """In part of a turn, each ray's share against the ray that runs the other way."""
+def _parker_weights(rays: ScanRays) -> Floats:
+    """Weight a short scan's rays as Parker does: smoothly, and so that opposite rays sum to 1."""
     angles = rays.arc()[0][:, None]
     margin = angles.max() / len(angles) / 2 + 1e-6
     half = angles.max() / 2 + margin
@@ -38,24 +41,24 @@ def _shared_with_opposites(rays: Rays) -> Floats:
     return share
 
 
-def _weights(rays: Rays) -> tuple[Floats, Floats]:
-    """For views, and for the columns of all views or of each, so that every line counts once."""
+def _weights(rays: ScanRays) -> tuple[Floats, Floats]:
+    """Return a weight for each view and a redundancy weight for each ray, so lines count once."""
     angles, _, columns, center, *_ = rays
     near, side = min(center, columns - 1 - center), np.sign(columns - 1 - 2 * center)
-    turn = _arcs(angles, 2 * np.pi)
+    turn = _view_weights(angles, 2 * np.pi)
     whole = turn.sum() >= 1.99 * np.pi
-    if whole and near <= 0.4 * columns and len(angles) > 16:  # an offset axis
+    if whole and near <= 0.4 * columns and len(angles) > 16:  # an offset axis (half acquisition)
         across = np.clip(side * (np.arange(columns) - center) / max(near, 0.5), -1, 1)
         return turn, (1 + np.sin(np.pi / 2 * across)) / 2
     if not rays.is_cone:
-        return _arcs(angles, np.pi), np.ones(columns)
-    return turn, np.full(columns, 0.5) if whole else _shared_with_opposites(rays)
+        return _view_weights(angles, np.pi), np.ones(columns)
+    return turn, np.full(columns, 0.5) if whole else _parker_weights(rays)
 
 
-class Filtered:
-    """Line integrals, filtered on the host onto a detector as wide as the grid's diagonal."""
+class FilteredSinogram:
+    """Line integrals after the ramp filter, on a detector as wide as the grid's diagonal."""
 
-    def __init__(self, depth: Floats, rays: Rays, seen: Bools, size: int) -> None:
+    def __init__(self, depth: Floats, rays: ScanRays, seen: Bools, size: int) -> None:
         from scipy import fft
 
         (views, rows, columns), center = depth.shape, rays.center
@@ -73,11 +76,11 @@ class Filtered:
         farthest = radius + max(center, columns - center)
         length = fft.next_fast_len(max(math.ceil(2 * farthest), 2 * columns) + 2, real=True)
         lags = np.minimum(np.arange(length), length - np.arange(length))
-        # The ramp is sampled in space, so that it has no offset. Hann's window tames the noise.
+        # The ramp filter is sampled in space to avoid an offset. A Hann window limits the noise.
         taps = np.where(lags % 2, -1 / (np.pi * np.maximum(lags, 1)) ** 2, (lags == 0) / 4)
         window = np.cos(np.pi * fft.rfftfreq(length)) ** 2
         ramp = (fft.rfft(taps).real * window).astype(np.float32)
-        # An object that leaves the detector fades out beyond it, rather than ending in a step.
+        # Truncated projections are padded with a smooth fade, so that they do not end in a step.
         fade = (np.cos(np.linspace(0, np.pi / 2, columns // 2)) ** 2).astype(np.float32)
         kept, edge = (np.arange(width) - left) % length, max(1, columns // 64)
 

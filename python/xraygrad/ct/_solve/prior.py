@@ -1,4 +1,4 @@
-"""The strength of the total-variation prior, from the scan's own noise and contrast."""
+"""Choosing the weight of the total-variation regularisation from a scan's noise and contrast."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,14 @@ import numpy as np
 
 from xraygrad.ct._scan import Scan
 
-#: Steps below this share of the mean attenuation are smoothed rather than flattened.
+#: Total variation is quadratic for differences below this fraction of the mean attenuation.
 _SMOOTHING = 0.01
-#: Even perfect counts miss a voxel grid's projections by about this share of their depth.
+#: The discretisation error of a voxel grid, as a fraction of the line integrals.
 _MODEL_ERROR = 0.004
 
 
 class Prior(NamedTuple):
-    """The numbers that balance the two losses."""
+    """The parameters that balance the likelihood against total variation."""
 
     #: Variance over mean of the counts: 1 for photons, the gain for a detector's own units.
     dispersion: float
@@ -23,22 +23,22 @@ class Prior(NamedTuple):
 
 
 def _dispersion(scan: Scan) -> float:
-    """From second differences between neighbouring views, in which the object nearly cancels."""
+    """Estimate variance over mean from second differences between views, where objects cancel."""
     order = np.argsort(scan.angles, kind="stable")
     rows = slice(None, None, scan.counts.shape[1] // 16 + 1)
     # The square root gives every level of count the same noise: ½·√dispersion.
     root = np.sqrt(np.where(scan.mask[:, rows], scan.counts[:, rows], np.nan))[order]
-    bends = np.abs(np.diff(root, n=2, axis=0))
-    bends = bends[np.isfinite(bends) & (root[1:-1] > 0)]
-    if not bends.size:
+    differences = np.abs(np.diff(root, n=2, axis=0))
+    differences = differences[np.isfinite(differences) & (root[1:-1] > 0)]
+    if not differences.size:
         return 0.0
-    # A mean, since whole counts make a median jump; cut off, since edges move between views.
-    typical = np.mean(np.minimum(bends, 4 * np.quantile(bends, 0.68)), dtype=np.float64)
+    # Integer counts would make a median jump, so take a mean, clipped since edges move.
+    typical = np.mean(np.minimum(differences, 4 * np.quantile(differences, 0.68)), dtype=np.float64)
     return float(4 * typical**2 * (np.pi / 2) / 6)
 
 
 def choose_prior(scan: Scan) -> Prior:
-    """Make the prior's pull on a voxel as strong as the pull of the noise."""
+    """Weight total variation so that its gradient at a voxel matches that of the noise."""
     depth = scan.line_integrals()[scan.mask]
     typical_depth = max(float(np.sqrt(np.mean(depth**2, dtype=np.float64))), 1e-6)
     level = max(float(np.mean(scan.counts[scan.mask], dtype=np.float64)), 1e-30)

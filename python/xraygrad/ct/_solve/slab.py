@@ -1,10 +1,8 @@
-"""Reconstructing some slices: the host's work before, the device's, and the host's after."""
+"""Reconstructing one slab: preprocessing on the host, solving on the device, and the residual."""
 
 import contextlib
 import dataclasses
 import functools
-import gc
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,23 +11,22 @@ import warp as wp
 
 import xraygrad as xg
 from xraygrad._util.errors import allocating
+from xraygrad._util.threads import ForkSafeLock
 from xraygrad.ct._preprocess.sinograms import depths, over_views
 from xraygrad.ct._scan import Floats, Scan
 from xraygrad.ct._settings import Settings
-from xraygrad.ct._solve.fbp import Filtered
-from xraygrad.ct._solve.fit import Callback, Factor, Fitted, fit_counts, to_host
-from xraygrad.ct._solve.model import Model, optical_depths
-from xraygrad.ct._solve.survey import Survey, explicable
+from xraygrad.ct._solve.count_model import CountModel, optical_depths
+from xraygrad.ct._solve.fbp import FilteredSinogram
+from xraygrad.ct._solve.fit import Callback, Fitted, Multipliers, fit_counts, to_host
+from xraygrad.ct._solve.survey import Survey, mask_outliers
 
-_turn = threading.RLock()
-#: Elements, below which a slab's scratch is not worth a pass of the garbage collector.
-_WORTH_COLLECTING = 2**18
+_device_lock = ForkSafeLock()
 
 
 @contextlib.contextmanager
-def device_turn() -> Iterator[None]:
-    """A slab may fill the device, so threads take turns on it."""
-    with _turn, allocating("the reconstruction"):
+def exclusive_device() -> Iterator[None]:
+    """Let one thread at a time use the device, as a slab may fill its memory."""
+    with _device_lock, allocating("the reconstruction"):
         yield
 
 
@@ -42,41 +39,42 @@ class Slab(NamedTuple):
     residual: Floats
     #: What the report needs, as plain numbers.
     summary: dict[str, Any]
+    fit: xg.MinimizeResult
 
 
-def _stripes(depth: Floats, survey: Survey) -> Factor:
-    """The pixels' gains, starting from how each differs from its neighbours in every view."""
+def _initial_gains(depth: Floats, survey: Survey) -> Multipliers:
+    """Estimate the pixels' gains from the sinogram's stripes, which would give ring artefacts."""
     from scipy.ndimage import median_filter
 
-    lit = survey.beam > 0
+    lit = survey.exposures > 0
     mean = sum(over_views(lambda views: depth[views].sum(axis=0), depth.shape)) / lit.sum()
     start = mean - median_filter(mean, (1, 5), mode="nearest")
-    # The volume's prior would trade any round feature on the axis for gains, if they came cheap.
+    # With a weak prior on the gains, they would absorb real features that are centred on the axis.
     pull = survey.prior.weight
     spread = max(survey.gain_error, 1 / pull)
-    return Factor(start, pull / spread + 1 / spread**2, 2 * spread, local=2 * pull**2)
+    return Multipliers(start, pull / spread + 1 / spread**2, 2 * spread, local=2 * pull**2)
 
 
 def _solve(
     scan: Scan,
-    start: Filtered,
-    gain: Factor,
+    start: FilteredSinogram,
+    gain: Multipliers,
     survey: Survey,
     settings: Settings,
     device: wp.Device,
     callback: Callback,
 ) -> Fitted:
     workspace = xg.Workspace(device)
-    imaging = functools.partial(optical_depths, rays=survey.rays(scan), spectrum=survey.spectrum)
-    volume, exposure = start.backproject(workspace), survey.beam
+    forward = functools.partial(optical_depths, rays=survey.rays(scan), spectrum=survey.spectrum)
+    volume, exposure = start.backproject(workspace), survey.exposures
     if settings.method == "fbp":
-        depth = imaging(Model(workspace), volume)
+        depth = forward(CountModel(workspace), volume)
         fit = xg.MinimizeResult([], 0, True, "filtered backprojection takes no steps")
         return Fitted(to_host(volume), np.exp(-gain.depth), exposure, to_host(depth), fit)
-    drift = Factor(-np.log(np.where(exposure > 0, exposure, 1)))
+    drift = Multipliers(-np.log(np.where(exposure > 0, exposure, 1)))
     prior = survey.prior._replace(weight=settings.tv * survey.prior.weight)
     return fit_counts(
-        scan, imaging, volume, gain, drift, prior, settings.iterations, callback, workspace
+        scan, forward, volume, gain, drift, prior, settings.iterations, callback, workspace
     )
 
 
@@ -88,21 +86,19 @@ def reconstruct_slab(
     device: wp.Device,
     callback: Callback,
 ) -> Slab:
-    """Reconstruct all of a scan's rows, and keep some."""
-    exposure = survey.beam
-    scan = explicable(scan, exposure, survey.prior.dispersion)
+    """Reconstruct all of a scan's rows, and return the slices in ``kept``."""
+    exposure = survey.exposures
+    scan = mask_outliers(scan, exposure, survey.prior.dispersion)
     depth = depths(scan, exposure, survey.least)
-    gain = _stripes(depth, survey) if settings.instrument else Factor(np.zeros_like(scan.flat))
+    gain = Multipliers(np.zeros_like(scan.flat))
+    if settings.instrument:
+        gain = _initial_gains(depth, survey)
     depth -= gain.depth
     rays, paths = survey.rays(scan), survey.spectrum.paths(depth) if survey.spectrum else depth
-    start = Filtered(paths, rays, exposure > 0, settings.size)
+    start = FilteredSinogram(paths, rays, exposure > 0, settings.size)
     del paths
-    with device_turn():
-        try:
-            fitted = _solve(scan, start, gain, survey, settings, device, callback)
-        finally:
-            if max(depth.size, len(gain.depth) * settings.size**2) > _WORTH_COLLECTING:
-                gc.collect()  # the workspace's scratch is held in a cycle
+    with exclusive_device():
+        fitted = _solve(scan, start, gain, survey, settings, device, callback)
     correction = (gain.depth + np.log(fitted.gain))[kept]
 
     def subtract(views: slice) -> list[float]:
@@ -117,4 +113,4 @@ def reconstruct_slab(
         **dataclasses.asdict(fitted.fit),
     }
     level = fitted.volume[rays.heights(settings.size)[2]]
-    return Slab(level[kept], fitted.gain[kept], depth[:, kept], summary)
+    return Slab(level[kept], fitted.gain[kept], depth[:, kept], summary, fitted.fit)

@@ -1,6 +1,5 @@
 """Lists of angles in text and CSV files, as editors and spreadsheets save them."""
 
-import codecs
 import csv
 import re
 import unicodedata
@@ -9,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xraygrad._util.text import decode
+from xraygrad.ct._io.formats.reader import ScanReader
 from xraygrad.ct._io.formats.units import radians
 from xraygrad.ct._scan import Floats, ScanError
 
-_LARGEST = 2**24
+_MAX_BYTES = 2**24
 _VALUE = re.compile(
     r"'?([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)\s*(°|deg(?:rees?)?|rad(?:ians?)?)?", re.I
 )
@@ -29,15 +30,8 @@ class _Row(NamedTuple):
 def _text(path: Path) -> str:
     if not path.is_file():
         raise ScanError("no such file; give a list of angles, or a range such as 0:180")
-    with path.open("rb") as file:
-        raw = file.read(_LARGEST + 1)
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if len(raw) > _LARGEST or (b"\0" in raw and not wide):
+    if path.stat().st_size > _MAX_BYTES or "\0" in (text := decode(path.read_bytes())):
         raise ScanError("this is not a text list; save it as CSV, in UTF-8")
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
     text = text.replace("º", "°").replace("−", "-").replace("\x1a", "")
     return unicodedata.normalize("NFKC", re.sub("[\ufeff\u200b]", "", text))
 
@@ -58,14 +52,14 @@ def _split(lines: list[str], delimiter: str) -> list[_Row]:
 
 
 def _holds_numbers(row: _Row, delimiter: str) -> bool:
-    """Titles may have numbers in them too, but then not in place of their first word."""
+    """Tell a row of data from a title, which may hold numbers but does not start with one."""
     values = [bool(_VALUE.fullmatch(cell)) for cell in row.cells if cell]
     named = delimiter != " " or re.search(r"\d\.[a-z]+$", row.cells[0], re.I) is not None
     return not row.cells[0].startswith(("#", "%", "//")) and (any(values) if named else values[0])
 
 
-def _commas_part_cells(lines: list[str]) -> bool:
-    """Whether commas stand between cells, rather than before decimals."""
+def _commas_separate_cells(lines: list[str]) -> bool:
+    """Return whether commas separate cells, rather than mark decimals."""
     numeric = [line.strip() for line in lines if re.match(r"[\s\"'\[,]*[-+.]?\d|.*\d\s*$", line)]
     numeric = numeric[len(numeric) // 4 :]  # past any title
     if not any("," in line for line in numeric):
@@ -91,11 +85,11 @@ def _commas_part_cells(lines: list[str]) -> bool:
 
 
 def _table(text: str) -> tuple[list[_Row], list[_Row]]:
-    """The rows of words, and those of numbers."""
+    """Split a text into its rows of words and its rows of numbers."""
     lines = text.splitlines()
     body = [line for line in lines if re.search(r"\d", line)]
     marks = (mark for mark in ";\t|" if 2 * sum(mark in line.strip() for line in body) > len(body))
-    delimiter = next(marks, None) or ("," if _commas_part_cells(lines) else " ")
+    delimiter = next(marks, None) or ("," if _commas_separate_cells(lines) else " ")
     rows = _split(lines, delimiter)
     numeric = [row for row in rows if _holds_numbers(row, delimiter)]
     if not numeric:
@@ -104,7 +98,7 @@ def _table(text: str) -> tuple[list[_Row], list[_Row]]:
 
 
 def _parse(rows: list[_Row], column: int) -> tuple[Floats, str]:
-    """A column's numbers, and the unit written after them."""
+    """Return a column's numbers, and the unit written after them."""
     values, unit = [], ""
     for line, cells in rows:
         cell = cells[column] if column < len(cells) else ""
@@ -116,7 +110,7 @@ def _parse(rows: list[_Row], column: int) -> tuple[Floats, str]:
 
 
 def _column(heading: list[str], rows: list[_Row]) -> int:
-    """The one column that can hold the angles."""
+    """Find the one column that can hold the angles."""
     cells = rows[len(rows) // 2].cells
     columns = [k for k, cell in enumerate(cells) if _VALUE.fullmatch(cell)]
     if len(columns) > 1 and heading:
@@ -158,17 +152,17 @@ def _angles(text: str, views: int) -> tuple[Floats, str]:
             f"but there are {views} views"
             + "".join(f"; line {line}, {' '.join(cells)!r}, is not one" for line, cells in skipped)
         )
-    nearest = (
-        heading[column] if width > 1 and heading else " ".join(c for t in titles for c in t[1])
-    )
+    title = " ".join(cell for row in titles for cell in row.cells)
+    nearest = heading[column] if width > 1 and heading else title
     stated = {found[0].lower()[:3].replace("°", "deg") for found in _UNIT.finditer(nearest)}
     return values, unit.lower() or (stated.pop() if len(stated) == 1 else "")
 
 
-def read_angles(path: Path, views: int, notes: list[str]) -> Floats:
-    """Radians, one for each view."""
+def read_angles(path: Path, reader: ScanReader) -> Floats:
+    """Return one angle in radians for each view of a scan."""
+    reader.files.add(path)
     try:
-        values, unit = _angles(_text(path), views)
+        values, unit = _angles(_text(path), reader.counts.shape[0])
     except (ScanError, csv.Error) as refusal:
         raise ScanError(f"{path.name}: {refusal}") from None
-    return radians(values, unit, path.name, notes)
+    return radians(values, unit, path.name, reader.notes)

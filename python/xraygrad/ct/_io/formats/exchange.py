@@ -4,7 +4,7 @@ from typing import Any
 
 from xraygrad.ct._io.formats import hdf5
 from xraygrad.ct._io.formats.frames import Frames, Joined
-from xraygrad.ct._io.formats.layout import Layout, Missing
+from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._scan import Floats, ScanError
 
 _INSTRUMENT = "measurement/instrument"
@@ -19,7 +19,7 @@ _AT_THE_DETECTOR = tuple(
 )
 
 
-class Exchange(Layout):
+class Exchange(ScanReader):
     format = "Data Exchange"
 
     def __init__(self, file: Any) -> None:
@@ -50,7 +50,7 @@ class Exchange(Layout):
         if not (found := hdf5.find(self._file, "exchange/theta")):
             raise Missing("there is no dataset exchange/theta")
         views = self.counts.shape[0]
-        values = hdf5.numbers(*found, views, f"exchange/data has {views} views")
+        values = hdf5.numbers(*found, views, f"exchange/data has {views} views", self.files)
         return hdf5.angles(*found, values, self.notes)
 
     def pixel_size(self) -> float | None:

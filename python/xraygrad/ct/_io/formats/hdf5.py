@@ -13,20 +13,22 @@ import numpy as np
 import numpy.typing as npt
 
 from xraygrad._util.libraries import require
-from xraygrad.ct._io.formats.frames import BELIEVABLE, Frames, runs
+from xraygrad._util.text import decode
+from xraygrad.ct._io.formats.frames import MAX_UNSTORED_BYTES, Frames, runs
 from xraygrad.ct._io.formats.units import millimetres, radians
 from xraygrad.ct._scan import Floats, Indices, ScanError, require_real
+from xraygrad_kernels.math.integers import ceil_div
 
 
 def attribute(item: Any, *names: str) -> str:
-    """The first of these attributes that is there, as lower-case text."""
+    """Return the first of these attributes that exists, as lower-case text."""
     values = np.ravel(next((item.attrs[name] for name in names if name in item.attrs), []))
-    words = (v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values)
+    words = (decode(v) if isinstance(v, bytes) else str(v) for v in values)
     return ":".join(words).strip().lower()
 
 
 def find(group: Any, *names: str) -> tuple[Any, str] | None:
-    """The first of these datasets that is there, with its name. A broken link is refused."""
+    """Return the first of these datasets that exists, with its name. Refuse a broken link."""
     for name in names:
         path = f"{group.name}/{name}".lstrip("/")
         item = group
@@ -41,44 +43,44 @@ def find(group: Any, *names: str) -> tuple[Any, str] | None:
     return None
 
 
-def numbers(dataset: Any, name: str, count: int, of: str) -> Floats:
-    """A dataset of one number for each of ``count`` frames."""
+def numbers(dataset: Any, name: str, count: int, of: str, files: set[Path]) -> Floats:
+    """Read one number for each of ``count`` frames, and add the files that hold them to a set."""
     require_real(name, dataset.dtype)
     if dataset.size != count:
         raise ScanError(f"{name} has shape {dataset.shape}, but {of}")
-    _inspect(dataset, name)
+    files |= _inspect(dataset, name)[1]
     return np.asarray(dataset[()], np.float64).ravel()
 
 
 def angles(dataset: Any, name: str, values: Floats, notes: list[str]) -> Floats:
-    """Some of a dataset's values, in radians."""
+    """Convert some of a dataset's values to radians, by its ``units`` attribute."""
     return radians(values, attribute(dataset, "units", "unit"), name, notes)
 
 
 def _quantities(group: Any, names: Iterable[str]) -> Iterator[tuple[float, str, str]]:
-    """The first number, unit and name of each of these datasets that has one."""
+    """Yield the first number, the unit and the name of each of these datasets that has a number."""
     for dataset, name in filter(None, (find(group, name) for name in names)):
-        if dataset.dtype.kind in "uif" and 0 < dataset.size < BELIEVABLE // 8:
+        if dataset.dtype.kind in "uif" and 0 < dataset.size < MAX_UNSTORED_BYTES // 8:
             yield float(np.ravel(dataset)[0]), attribute(dataset, "units", "unit"), name
 
 
 def distances(
     group: Any, source: str, detector: str, notes: list[str]
 ) -> tuple[float | None, float | None]:
-    """From the source to the axis and to the detector, given each one's distance to the sample."""
+    """Return the source's distances to the axis and the detector, from theirs to the sample."""
     try:
         found = [next(_quantities(group, [name]), (0.0, "", name)) for name in (source, detector)]
     except ScanError:  # a broken link, to something that a parallel beam does not need
         return None, None
     before, behind = (millimetres(abs(value), unit) for value, unit, _ in found)
     if all(value for value, _, _ in found) and not (before and behind):
-        name = found[bool(before)][2]
+        name = detector if before else source
         notes.append(f"{name} has no known unit: give a cone's distances with --source-to-axis")
     return before, before and behind and before + behind
 
 
 def length(group: Any, names: tuple[str, ...], notes: list[str]) -> float | None:
-    """The pixel size in millimetres, from the first of these datasets that has one."""
+    """Return the pixel size in millimetres, from the first of these datasets that has one."""
     for value, unit, name in _quantities(group, names):
         if (size := millimetres(value, unit)) is not None:
             notes.append(f"the pixel size is from {name}")
@@ -90,7 +92,7 @@ def length(group: Any, names: tuple[str, ...], notes: list[str]) -> float | None
 
 
 def _beside(dataset: Any, name: str, filename: str) -> Path:
-    """A file that a dataset refers to, sought where HDF5 seeks it."""
+    """Find a file that a dataset refers to, in the places where HDF5 looks."""
     home = Path(dataset.file.filename)
     places = (home.parent / filename, home.parent / Path(filename).name, Path(filename))
     for path in [home] if filename == "." else places:
@@ -107,7 +109,7 @@ def _load_filters(dataset: Any) -> None:
 
 
 def _inspect(dataset: Any, name: str, depth: int = 0) -> tuple[int, set[Path]]:
-    """Refuse a dataset that is not all there. Returns its chunks' elements, and its files."""
+    """Refuse an incomplete dataset. Return the elements in its largest chunk, and its files."""
     files, chunk = {Path(dataset.file.filename).resolve()}, math.prod(dataset.chunks or ())
     if dataset.is_virtual:
         sources = dataset.virtual_sources()
@@ -129,7 +131,7 @@ def _inspect(dataset: Any, name: str, depth: int = 0) -> tuple[int, set[Path]]:
     else:
         stored = dataset.id.get_storage_size()
     claimed = math.prod(dataset.shape) * dataset.dtype.itemsize
-    if claimed > max(2 * stored, BELIEVABLE):
+    if claimed > max(2 * stored, MAX_UNSTORED_BYTES):
         raise ScanError(
             f"{name} claims shape {dataset.shape}, {claimed / 2**30:.3g} GiB, but holds data for "
             f"{stored / claimed:.0%} of that: the scan was aborted, or the header is damaged"
@@ -138,7 +140,7 @@ def _inspect(dataset: Any, name: str, depth: int = 0) -> tuple[int, set[Path]]:
 
 
 def _reopen(file: Any, name: str) -> Any:
-    """A dataset that can be decoded, and that seeks its raw files beside it."""
+    """Open a dataset with its filters loaded, and its external files sought beside it."""
     dataset = file[name]
     _load_filters(dataset)
     if not dataset.external:
@@ -163,7 +165,7 @@ class Dataset(Frames):
         self._order = [k for k in range(dataset.ndim) if k not in within] + within
         shape = (1, *(dataset.shape[k] for k in self._order))[-3:]
         chunk, files = _inspect(dataset, name)
-        band = dataset.chunks[within[0]] if dataset.chunks else -(-chunk // shape[2])
+        band = dataset.chunks[within[0]] if dataset.chunks else ceil_div(chunk, shape[2])
         super().__init__(name, shape, dataset.dtype, min(band, shape[1]))
         self._path, self._inner = Path(dataset.file.filename).resolve(), dataset.name
         self.files = files

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xraygrad.ct._io.formats.frames import Frames, Held, damaged
-from xraygrad.ct._io.formats.layout import Layout, Missing
+from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._io.formats.units import millimetres, radians
 from xraygrad.ct._scan import Floats, ScanError, check_angles
 
@@ -18,7 +18,7 @@ def is_matlab(path: Path) -> bool:
         return file.read(10) == b"MATLAB 5.0"
 
 
-class Matlab(Layout):
+class Matlab(ScanReader):
     logged = True
 
     def __init__(self, path: Path, entry: str | None) -> None:
@@ -29,9 +29,7 @@ class Matlab(Layout):
             variables = matlab.loadmat(path, simplify_cells=True)
         except (matlab.MatReadError, TypeError, IndexError, zlib.error, struct.error) as failure:
             raise damaged(failure) from None
-        found = [
-            k for k, value in variables.items() if isinstance(value, dict) and "sinogram" in value
-        ]
+        found = [k for k, v in variables.items() if isinstance(v, dict) and "sinogram" in v]
         if not found:
             raise ScanError("there is no struct with a sinogram, as in the Helsinki CT data")
         if len(chosen := [name for name in found if entry in (None, name)]) != 1:
@@ -39,12 +37,10 @@ class Matlab(Layout):
         self.format, self._name = f"MATLAB, struct {chosen[0]}", chosen[0]
         scan = variables[self._name]
         sinogram, parameters = np.asarray(scan["sinogram"]), scan.get("parameters")
+        name = f"{self._name}.sinogram"
         if sinogram.ndim != 2 or not sinogram.size:
-            raise ScanError(
-                f"{self._name}.sinogram has shape {sinogram.shape}, not (views, columns)"
-            )
-        self.counts = Held(f"{self._name}.sinogram", sinogram[:, None])
-        self.counts.files = {path}
+            raise ScanError(f"{name} has shape {sinogram.shape}, not (views, columns)")
+        self.counts = Held(name, sinogram[:, None])
         self._parameters: dict[str, Any] = parameters if isinstance(parameters, dict) else {}
 
     def flat(self) -> Frames:

@@ -6,7 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from xraygrad.ct._io.formats import tiff
 from xraygrad.ct._io.formats.angle_list import read_angles
 from xraygrad.ct._io.formats.frames import Frames, Joined
-from xraygrad.ct._io.formats.layout import Layout, Missing
+from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._scan import Floats, ScanError
 
 _NUMBER = re.compile(r"((?:(?<![^_ /])-)?\d+(?:\.\d+)?)")
@@ -34,7 +34,7 @@ def _numbers(path: Path) -> list[float]:
 
 
 def _series(paths: Iterable[Path]) -> dict[str, list[Path]]:
-    """Files whose names differ only in their numbers, in the order of those numbers."""
+    """Group files whose names differ only in their numbers, and sort them by those numbers."""
     series = defaultdict(list)
     for path in sorted(paths, key=lambda path: (_numbers(path), path)):
         series[_NUMBER.sub("*", path.with_suffix("").as_posix()).lower()].append(path)
@@ -46,8 +46,8 @@ def _words(path: Path) -> list[str]:
     return re.findall("[a-z]+", re.sub(r"open\W?_?beam|\bi0\b|(?<=_)i0(?!\d)", " openbeam ", name))
 
 
-def _sort_out(series: dict[str, list[Path]]) -> dict[str, dict[str, list[Path]]]:
-    """Each series by its kind. Words that all share, such as the sample's name, tell nothing."""
+def _classify(series: dict[str, list[Path]]) -> dict[str, dict[str, list[Path]]]:
+    """Sort series into views, flats and darks, ignoring words that all their names share."""
     words = {name: _words(paths[0]) for name, paths in series.items()}
     for shared in next(iter(words.values()), [])[:]:
         if all(shared in each for each in words.values()):
@@ -61,7 +61,7 @@ def _sort_out(series: dict[str, list[Path]]) -> dict[str, dict[str, list[Path]]]
 
 
 def _listed(folder: Path) -> dict[str, list[Path]]:
-    """The series in a folder and in those just below it, apart from reconstructions."""
+    """List the series in a folder and its subfolders, leaving out reconstructions."""
     below = (path for path in folder.iterdir() if path.is_dir() and path.name[0] != ".")
     found = (path for home in (folder, *below) for path in home.glob("*") if is_tiff(path))
     return {
@@ -72,7 +72,7 @@ def _listed(folder: Path) -> dict[str, list[Path]]:
 
 
 def _likeness(paths: Iterable[Path]) -> Callable[[Path], int]:
-    """How many leading characters a name shares with the closest of these."""
+    """Make a function that counts the leading characters that a name shares with any of these."""
     names = sorted(path.as_posix() for path in paths)
 
     def likeness(path: Path) -> int:
@@ -84,8 +84,8 @@ def _likeness(paths: Iterable[Path]) -> Callable[[Path], int]:
     return likeness
 
 
-class TiffScan(Layout):
-    """A folder, one stack, or the files that a pattern matches. The rest is sought beside them."""
+class TiffScan(ScanReader):
+    """Reads a folder, a stack or a pattern. Flats, darks and angles are sought beside the views."""
 
     format = "TIFF"
 
@@ -93,7 +93,7 @@ class TiffScan(Layout):
         super().__init__()
         self._whole_folder = path.is_dir()
         if self._whole_folder:
-            self._folder, self._kinds = path, _sort_out(_listed(path))
+            self._folder, self._kinds = path, _classify(_listed(path))
             views = self._kinds["views"]
         else:
             matched = [path] if path.exists() else map(Path, glob.glob(str(path)))
@@ -101,21 +101,17 @@ class TiffScan(Layout):
                 raise ScanError("no TIFF file matches this pattern")
             self._folder = Path(os.path.commonpath([p.absolute().parent for p in chosen]))
             own = {p.absolute().relative_to(self._folder) for p in chosen}
-            beside = {p for paths in _listed(self._folder).values() for p in paths}
-            self._kinds = _sort_out(_series(own | beside))
+            beside = set(chain(*_listed(self._folder).values()))
+            self._kinds = _classify(_series(own | beside))
             views = _series(own)
             if len(views) > 1:  # a loose pattern may have caught the flats and darks too
-                views = {
-                    name: views[name] for name in views if name in self._kinds["views"]
-                } or views
-            others = {p for paths in self._kinds["views"].values() for p in paths} - own
-            ours, theirs = (
-                _likeness(p for paths in views.values() for p in paths),
-                _likeness(others),
-            )
-            for kind in _KINDS:  # not those named after another scan
+                projections = {name: views[name] for name in views if name in self._kinds["views"]}
+                views = projections or views
+            others = set(chain(*self._kinds["views"].values())) - own
+            ours, theirs = _likeness(chain(*views.values())), _likeness(others)
+            for kind in _KINDS:  # leave out flats and darks that are named after another scan
                 found = (paths for name, paths in self._kinds[kind].items() if name not in views)
-                self._kinds[kind] = _series(p for ps in found for p in ps if ours(p) >= theirs(p))
+                self._kinds[kind] = _series(p for p in chain(*found) if ours(p) >= theirs(p))
         self._views = views
         if not views:
             raise ScanError("this is a folder, but it holds no TIFF files of projections")
@@ -137,10 +133,8 @@ class TiffScan(Layout):
         self.counts = self._join(rest)
 
     def _join(self, series: dict[str, list[Path]]) -> Frames:
-        names = (
-            f"{paths[0]}" + f" to {paths[-1].name}" * (len(paths) > 1) for paths in series.values()
-        )
-        parts = [tiff.read_header(self._folder / p) for paths in series.values() for p in paths]
+        names = (f"{s[0]} to {s[-1].name}" if len(s) > 1 else str(s[0]) for s in series.values())
+        parts = [tiff.read_header(self._folder / p) for p in chain(*series.values())]
         return Joined(parts, ", ".join(names))
 
     def as_field(self, kind: str) -> Frames:
@@ -165,7 +159,7 @@ class TiffScan(Layout):
             names = " and ".join(path.name for path in lists)
             raise Missing(f"{names} may each list the angles" if lists else "TIFFs hold no angles")
         self.notes.append(f"the angles are from {lists[0].name}")
-        return read_angles(lists[0], self.counts.shape[0], self.notes)
+        return read_angles(lists[0], self)
 
     def pixel_size(self) -> float | None:
         if size := tiff.pixel_size(self._folder / self._order[0]):

@@ -1,4 +1,4 @@
-"""A fit's chain of operators, and what it makes of a volume."""
+"""The forward model: a chain of operators from a volume to the likelihood of its counts."""
 
 import functools
 from collections.abc import Callable
@@ -8,14 +8,14 @@ import numpy as np
 import warp as wp
 
 import xraygrad as xg
-from xraygrad.ct._rays import Rays
+from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Floats
 from xraygrad_kernels.ct.calibration import from_units
 
 Array: TypeAlias = "wp.array[Any, Any]"
 
 
-class Model:
+class CountModel:
     """Planned operators that run in order, the weighted losses among them, and the unknowns."""
 
     def __init__(self, workspace: xg.Workspace) -> None:
@@ -27,23 +27,23 @@ class Model:
     def array(self, values: Any, dtype: type = wp.float32, fitted: bool = False) -> Array:
         return wp.array(values, dtype=dtype, device=self.workspace.device, requires_grad=fitted)
 
-    def then(self, operator: Any, *inputs: Any, **keywords: Any) -> Any:
+    def apply(self, operator: Any, *inputs: Any, **keywords: Any) -> Any:
         self._steps.append(xg.plan(operator, *inputs, workspace=self.workspace, **keywords).run)
         return self._steps[-1]()
 
-    def add(self, weight: float, operator: Any, *inputs: Any, **keywords: Any) -> None:
+    def add_loss(self, weight: float, operator: Any, *inputs: Any, **keywords: Any) -> None:
         out = self.array([0], wp.float64, fitted=True)
-        self._losses.append((weight, self.then(operator, *inputs, out=out, **keywords)))
+        self._losses.append((weight, self.apply(operator, *inputs, out=out, **keywords)))
 
     def launch(self, kernel: wp.Kernel, size: int, *inputs: Any) -> Array:
-        """The output of a Warp kernel, which is its last argument."""
+        """Add a Warp kernel to the chain, and return its last argument, which is its output."""
         out, device = self.array(np.zeros(size), fitted=True), self.workspace.device
         self._steps.append(functools.partial(wp.launch, kernel, size, inputs, [out], device=device))
         self._steps[-1]()
         return out
 
     def unknown(self, start: Any, unit: float) -> Array:
-        """Values that the optimiser moves from their start, in steps of this unit."""
+        """Add parameters that the optimiser moves from their start, in multiples of ``unit``."""
         self.unknowns.append(change := self.array(np.zeros(len(start)), fitted=True))
         return self.launch(from_units, len(start), self.array(start), unit, change)
 
@@ -54,7 +54,7 @@ class Model:
 
 
 class Spectrum(NamedTuple):
-    """A few energies that stand for the beam, with attenuation relative to the volume's."""
+    """A beam of a few energies, each with its attenuation relative to the volume's."""
 
     weights: list[float]
     mu: list[float]
@@ -65,15 +65,17 @@ class Spectrum(NamedTuple):
         return -logsumexp(-paths[..., None] * self.mu, b=self.weights, axis=-1)
 
     def paths(self, depth: Floats) -> Floats:
-        """The inverse of ``depth``."""
+        """Correct line integrals for beam hardening. This is the inverse of ``depth``."""
         table = np.sinh(np.linspace(-3, 7, 4001))
         return np.interp(depth, self.depth(table), table).astype(np.float32)
 
 
-def optical_depths(model: Model, volume: Array, rays: Rays, spectrum: Spectrum | None) -> Array:
-    """What a settled instrument measures of a volume."""
+def optical_depths(
+    model: CountModel, volume: Array, rays: ScanRays, spectrum: Spectrum | None
+) -> Array:
+    """Predict the line integrals from a volume, with the calibration held fixed."""
     pose = rays.pose(volume.shape[-1])
-    paths = model.then(xg.project, volume, rays.geometry(), pose=pose and model.array(pose))
+    paths = model.apply(xg.project, volume, rays.geometry(), pose=pose and model.array(pose))
     if spectrum is None:
         return paths
-    return model.then(xg.transmit_spectral, paths, *map(model.array, spectrum), logged=True)
+    return model.apply(xg.transmit_spectral, paths, *map(model.array, spectrum), logged=True)
