@@ -79,9 +79,9 @@ def gradient_storer(real: DType) -> Any:
     """Make ``store_gradient(group, member, gradient)``."""
     Vector = wp.types.vector(3, real)
 
-    @wp.func_native(
-        f"if (group.member_gradients) (({ctype(Vector)}*)group.member_gradients)[member] = gradient;"
-    )
+    @wp.func_native(f"""
+        if (group.member_gradients) (({ctype(Vector)}*)group.member_gradients)[member] = gradient;
+    """)
     def store_gradient(group: Group, member: int, gradient: Vector) -> None: ...
 
     return store_gradient

@@ -40,3 +40,20 @@ class Step(Protocol):
         The block also gets ``status``, the address of the status block. The function must queue
         its work on the stream that it is given, which is None on the CPU.
         """
+
+
+class Rebound(NamedTuple):
+    """A step that uses other arrays, scratch or numbers in place of the arguments that it names."""
+
+    step: Step
+    replacements: Mapping[str, Any]
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        return {
+            field: self.replacements.get(value, value) if isinstance(value, str) else value
+            for field, value in self.step.fields.items()
+        }
+
+    def load(self, device: wp.Device) -> tuple[Any, Callable[[wp.Stream | None], object]]:
+        return self.step.load(device)

@@ -179,7 +179,7 @@ def define_loss(
     declarations = {
         "functions": (value, derivative),
         "inputs": loss_inputs(reductions, **inputs),
-        "derivative_order": wanted,
+        "derivative_inputs": wanted,
         "domains": domains or {},
         "error_bound": error_bound,
     }

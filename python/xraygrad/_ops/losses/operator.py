@@ -13,7 +13,7 @@ from xraygrad._core.elementwise.operator import MASK, SHARED, ElementInput
 from xraygrad._core.inputs import SWITCH, Arithmetic, Choice, Input, SameAsFirst
 from xraygrad._core.operator import Arguments, ArrayLibrary, Inputs, gradient_name
 from xraygrad._core.recipe import Recipe
-from xraygrad._core.steps import Scratch, Step
+from xraygrad._core.steps import Rebound, Scratch, Step
 from xraygrad._core.validation import DomainCheck
 from xraygrad._core.workspace import Workspace
 from xraygrad._util.errors import ContractError
@@ -67,7 +67,7 @@ class Loss(ElementwiseLoss):
     #: Two ``wp.func`` of one element: the loss, and its derivatives in the differentiable inputs.
     functions: ClassVar[tuple[Any, Any]]
     #: The order of those derivatives, if it is not that of the inputs.
-    derivative_order: ClassVar[Sequence[str]] = ()
+    derivative_inputs: ClassVar[Sequence[str]] = ()
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
         super().__init__(arguments, workspace)
@@ -99,10 +99,8 @@ class Loss(ElementwiseLoss):
         slot = Scratch(UNMASKED_COUNT.size * (1 + len(self._default_fields)), 8)
         self._default_fields[f"of_{name}"] = slot
         self.operands[name] = Operand(name, Role.DEVICE_SCALAR, recipe.writes["out"].dtype)
-        renamed = arguments | {"out": slot, op._definition.first_input: source}
-        for step in recipe.steps:
-            fields = {k: renamed[v] if isinstance(v, str) else v for k, v in step.fields.items()}
-            self._default_steps.append(step._replace(fields=fields))  # type: ignore[attr-defined]
+        replacements = arguments | {"out": slot, op._definition.first_input: source}
+        self._default_steps += [Rebound(step, replacements) for step in recipe.steps]
 
     def conditions(self) -> Mapping[str, tuple[Any, str]]:
         """Return the conditions that involve several inputs, by the input that takes the blame.
@@ -113,7 +111,7 @@ class Loss(ElementwiseLoss):
 
     def formula(self) -> Formula:
         paired = [k for k, v in self.inputs.items() if isinstance(v, Paired) and v.differentiable]
-        results = ("out", *map(gradient_name, self.derivative_order or paired))
+        results = ("out", *map(gradient_name, self.derivative_inputs or paired))
         name, weighted = self.functions[0].key, "weight" in self.operands
         return loss_formula(name, self.functions, self._signature, results, weighted)
 
