@@ -1,5 +1,6 @@
 from xraygrad import crystal as crystal
 from xraygrad import ct as ct
+from xraygrad._core.jvp import jvp as jvp
 from xraygrad._core.operator import Guarantee as Guarantee
 from xraygrad._core.plan import Plan as Plan
 from xraygrad._core.plan import plan as plan

@@ -1,9 +1,11 @@
 """How an operator declares its arguments."""
 
+import functools
 import math
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import warp as wp
 
@@ -11,6 +13,46 @@ from xraygrad._core.arguments import Shape, require_choice, require_number
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.runtime.build import DType
 from xraygrad_kernels.runtime.domains import FINITE, Domain
+
+#: A shape in which each length is a name, or a number in digits.
+Axes: TypeAlias = tuple[str, ...]
+
+
+def _parse_shapes(text: str) -> list[Axes]:
+    return [tuple(re.findall(r"\w+", axes)) for axes in re.findall(r"\((.*?)\)", text)]
+
+
+def match_shape(
+    name: str,
+    shape: Shape,
+    allowed: Sequence[Axes],
+    lengths: dict[str, int],
+    origins: dict[str, str],
+) -> Axes:
+    """Return the first of the allowed shapes that fits, and note the lengths of its new axes.
+
+    Args:
+        name: The argument that has this shape.
+        lengths: The lengths of the axes that are known so far.
+        origins: The argument from which each of those was taken, if any.
+    """
+    for axes in allowed:
+        found = dict(zip(axes, shape, strict=False)) | lengths
+        if tuple(int(axis) if axis.isdigit() else found.get(axis) for axis in axes) == shape:
+            origins.update({axis: name for axis in axes if axis not in lengths})
+            lengths.update({axis: found[axis] for axis in axes if not axis.isdigit()})
+            return axes
+
+    def spell(known: Mapping[str, int]) -> str:
+        shapes = [tuple(str(known.get(axis, axis)) for axis in axes) for axes in allowed]
+        return " or ".join([str(shape).replace("'", "") for shape in shapes])
+
+    named = [axis for axis in lengths if axis in origins and any(axis in axes for axes in allowed)]
+    raise ContractError(
+        f"{name} has shape {shape} and must have shape {spell(lengths)}"
+        + ("" if spell(lengths) == spell({}) else f", which is {spell({})}")
+        + "".join(f"; {origins[axis]} has {axis}={lengths[axis]}" for axis in named)
+    )
 
 
 class SameAsFirst:
@@ -51,22 +93,21 @@ class Input:
     number: bool = False
     #: Whether it may be None.
     optional: bool = False
+    #: Whether the array may have a batch axis before those of ``shape``. Where that would be
+    #: ambiguous, this is instead the batched shapes that are allowed, as in "(batch, 1, 6)".
+    batched: bool | str = False
 
-    def shapes(self) -> list[list[str]]:
-        """Return the axes of each shape that the array may have."""
-        return [re.findall(r"\w+", axes) for axes in re.findall(r"\((.*?)\)", self.shape)]
+    @functools.cached_property
+    def shapes(self) -> list[Axes]:
+        """The axes of each shape that the array may have on its own."""
+        return _parse_shapes(self.shape)
 
-    def check_shape(self, name: str, shape: Shape, lengths: dict[str, int]) -> None:
-        """Refuse a shape that does not fit, and add the axes that are new to ``lengths``."""
-        for axes in self.shapes():
-            found = dict(zip(axes, shape, strict=False)) | lengths
-            if tuple(int(axis) if axis.isdigit() else found.get(axis) for axis in axes) == shape:
-                lengths.update(found)
-                return
-        if self.shape:
-            expected = re.sub(r"\w+", lambda word: str(lengths.get(word[0], word[0])), self.shape)
-            meaning = "" if expected == self.shape else f", which is {self.shape}"
-            raise ContractError(f"{name} has shape {shape} and must have shape {expected}{meaning}")
+    @functools.cached_property
+    def batched_shapes(self) -> list[Axes]:
+        """The axes of each shape that it may have as a batch."""
+        if isinstance(self.batched, str):
+            return _parse_shapes(self.batched)
+        return [("batch", *axes) for axes in self.shapes if self.batched]
 
     def check_number(self, name: str, value: object, domain: Domain | None, real: DType) -> None:
         """Refuse a number outside the domain, or one that the float type ``real`` cannot hold."""

@@ -17,7 +17,7 @@ from xraygrad._core.arguments import (
     scalars_of,
 )
 from xraygrad._core.elementwise.grid import elementwise_steps
-from xraygrad._core.inputs import Arithmetic, Choice, Input, Number, SameAsFirst
+from xraygrad._core.inputs import Arithmetic, Choice, Input, Number, SameAsFirst, match_shape
 from xraygrad._core.steps import Step
 from xraygrad._core.validation import DomainCheck
 from xraygrad._core.workspace import Workspace
@@ -41,6 +41,16 @@ def seed_name(output: str) -> str:
 def gradient_name(name: str) -> str:
     """Return the name of the array that receives an input's gradient."""
     return f"out_grad_{name}"
+
+
+def tangent_name(name: str) -> str:
+    """Return the name of an input's tangent, the direction in which it is differentiated."""
+    return f"tangent_{name}"
+
+
+def second_tangent_name(name: str) -> str:
+    """Return the name of an input's tangent for a second differentiation."""
+    return f"second_tangent_{name}"
 
 
 class Output(NamedTuple):
@@ -75,7 +85,12 @@ class ArrayLibrary(NamedTuple):
     #: Returns the float type that holds all these arrays.
     common_type: Callable[[list[Any]], Any]
     cast: Callable[[Any, Any], Any]
+    #: Returns host numbers as an array on the device of another, in the widest float type.
+    from_host: Callable[[Any, Any], Any]
+    #: Issues a warning, if this library would warn of inputs of unequal shapes.
+    warn_of_broadcast: Callable[[str], None]
     float32: Any
+    bool: Any
 
 
 class Operator(ABC):
@@ -87,7 +102,8 @@ class Operator(ABC):
     ``vjp``. Everything else has a default.
 
     Args:
-        arguments: The call's arguments.
+        arguments: The call's arguments. PyTorch and JAX may add ``known_batches``, the names of
+            inputs whose first axis is a batch even if their shape could be read otherwise.
         workspace: The workspace of the first call.
         lengths: The lengths of named axes that are known before the inputs are looked at.
     """
@@ -98,10 +114,14 @@ class Operator(ABC):
     float_types: ClassVar[tuple[DType, ...]] = REALS
     #: The input in which it is linear, or "". The VJP for that input alone does not read it.
     linear_in: ClassVar[str] = ""
+    #: Whether it has ``hvp`` and ``second_jvp``.
+    has_second_derivatives: ClassVar[bool] = False
     #: The argument that is a ``Topology`` or an array of indices, or "" if there is none.
     topology_input: ClassVar[str] = ""
     #: The keywords that PyTorch's form also takes by position.
     positional_in_torch: ClassVar[tuple[str, ...]] = ()
+    #: Inputs that PyTorch's and JAX's forms take as keywords, although Warp's does not.
+    framework_keywords: ClassVar[tuple[str, ...]] = ()
     #: With several outputs, the named tuple in which they are returned.
     result_type: ClassVar[Any] = None
     error: ClassVar[type[ContractError]] = ContractError
@@ -118,6 +138,10 @@ class Operator(ABC):
         #: The inputs that were given as arrays, and those that were given as numbers.
         self.arrays: dict[str, ArrayType] = {}
         self.numbers: dict[str, Input] = {}
+        #: The inputs that have a batch axis, whose length is ``lengths["batch"]``. All elements of
+        #: the batch share each other input, so its gradient is summed over them.
+        self.batched: set[str] = set()
+        self._origins: dict[str, str] = {}
         #: The inputs that get a gradient on a tape, if they have a ``.grad``.
         self.differentiable: list[str] = []
         #: The inputs that a tape must not record without a ``.grad``, each with the reason.
@@ -145,7 +169,13 @@ class Operator(ABC):
         if Arithmetic in declared.dtypes:
             dtypes.append(self.real)
         self.arrays[name] = array = require_array(name, value, dtypes)
-        declared.check_shape(name, scalars_of(array).shape, self.lengths)
+        if declared.shape:
+            allowed = declared.shapes + declared.batched_shapes
+            if name in self.arguments.get("known_batches", ()):
+                allowed = [("batch", *axes) for axes in declared.shapes] + declared.batched_shapes
+            axes = match_shape(name, scalars_of(array).shape, allowed, self.lengths, self._origins)
+            if axes[0] == "batch":
+                self.batched.add(name)
         if declared.differentiable:
             self.differentiable.append(name)
 
@@ -174,13 +204,35 @@ class Operator(ABC):
         """
         raise NotImplementedError
 
+    def jvp(self, tangents: Sequence[str]) -> Sequence[Step]:
+        """Return the steps that write each output's tangent, J·u, to that output's array.
+
+        u is the tangents of these inputs, each of which has its input's type, and is zero for the
+        other inputs. This is never asked for ``linear_in`` alone, as ``forward`` serves for that.
+        """
+        raise NotImplementedError
+
+    def hvp(self, tangents: Sequence[str], gradients: Gradients) -> Sequence[Step]:
+        """Return the steps that write the tangents of these gradients, while the seeds are fixed.
+
+        That is the Hessian of Σ seed·output, times the tangents of these inputs.
+        """
+        raise NotImplementedError
+
+    def second_jvp(self, tangents: Sequence[str], second_tangents: Sequence[str]) -> Sequence[Step]:
+        """Return the steps that write each output's second derivative, Σ uᵢ·vⱼ·∂²f/∂xᵢ∂xⱼ.
+
+        u is the tangents of the first inputs named, and v is the second tangents of the others.
+        """
+        raise NotImplementedError
+
     def domain(self, name: str) -> Domain | None:
-        """Return the values that an input or a seed may hold in this call."""
+        """Return the values that an input, a seed or a tangent may hold in this call."""
         declared = self.inputs.get(name)
         return declared.domain if isinstance(declared, Input) else FINITE
 
     def domain_checks(self, arrays: Mapping[str, ArrayType]) -> list[DomainCheck]:
-        """Return the checks that validation makes of these inputs and seeds."""
+        """Return the checks that validation makes of these inputs, seeds and tangents."""
 
         def steps(operand: Operand, size: int, first: int) -> list[Step]:
             program = Program(None, operand.dtype, (operand,), (), self.device.is_cuda)
@@ -199,7 +251,7 @@ class Operator(ABC):
 
     def array_for_number(self, name: str) -> ArrayType:
         """Return the type of an array that, filled with an input's number, has the same effect."""
-        axes = next(iter(self.numbers[name].shapes()), ["1"])
+        axes = next(iter(self.numbers[name].shapes), ["1"])
         return ArrayType(tuple(int(self.lengths.get(axis, axis)) for axis in axes), self.real)
 
     def variant(self, selected: Sequence[str]) -> str:

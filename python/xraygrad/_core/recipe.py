@@ -1,12 +1,18 @@
 """Recipes: what one kind of call reads, writes and launches, and the same loaded on a device.
 
-The value, the value with its gradients, the VJP and the tape's backward pass are all derived from
-the operator here, and nowhere else.
+Which of an operator's methods a call needs is decided here, and nowhere else:
+
+================== ============ ============= =================
+the function       no tangents  tangents      two sets of them
+================== ============ ============= =================
+the operator's own ``forward``  ``jvp``       ``second_jvp``
+its VJP            ``vjp``      ``hvp``
+================== ============ ============= =================
 """
 
 import numbers
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import warp as wp
@@ -15,7 +21,15 @@ from xraygrad._core.arguments import HALVES, ArrayType, listing, require_array
 from xraygrad._core.definition import CALL_KEYWORDS, Definition
 from xraygrad._core.inputs import Number
 from xraygrad._core.launch import Launches, compiling
-from xraygrad._core.operator import Arguments, Output, gradient_name, seed_name
+from xraygrad._core.operator import (
+    Arguments,
+    Output,
+    gradient_name,
+    second_tangent_name,
+    seed_name,
+    tangent_name,
+)
+from xraygrad._core.steps import Rebound, Step
 from xraygrad._core.validation import Validator
 from xraygrad._core.workspace import Workspace
 from xraygrad._util.errors import ContractError
@@ -30,6 +44,12 @@ def _describe(definition: Definition, name: str, value: object) -> object:
     if isinstance(value, wp.array):
         return ArrayType(require_array(name, value).shape, value.dtype)
     return Number if name in definition.numbers and isinstance(value, numbers.Real) else value
+
+
+def no_such_derivative(name: str, order: str) -> ContractError:
+    """Return the error for a derivative that an operator lacks."""
+    has = "first derivatives only" if order == "second" else "first and second derivatives only"
+    return ContractError(f"{name.removesuffix('_vjp')} has {has}, and this needs its {order}")
 
 
 class Recipe:
@@ -64,17 +84,51 @@ class Recipe:
                 for name in definition.gradients
                 if gradient_name(name) in given
             }
-            if definition.is_vjp:
-                self.steps = operator.vjp(self.gradients, accumulate=False)
-            elif self.gradients:
-                self.steps = operator.forward_with_gradients(self.gradients)
-            else:
-                self.steps = operator.forward()
+            #: The inputs that have a tangent, and those that have a second one.
+            self.tangents = self._with_tangents(given, tangent_name)
+            self.second_tangents = self._with_tangents(given, second_tangent_name)
+            try:
+                self.steps = self._make_steps()
+            except NotImplementedError:
+                raise ContractError(
+                    f"{definition.name} has no forward mode, so it takes no tangents"
+                ) from None
         self.seeds = [seed_name(name) for name in operator.outputs if definition.is_vjp]
         #: Every array that the steps write.
         self.writes = {} if definition.is_vjp else dict(operator.outputs)
         for name, dtype in self.gradients.items():
             self.writes[gradient_name(name)] = Output(operator.arrays[name].shape, dtype, like=name)
+
+    def _with_tangents(self, given: Arguments, name_of: Callable[[str], str]) -> list[str]:
+        names = [name for name in self.operator.inputs if name_of(name) in given]
+        for name in names:
+            if name not in self.operator.differentiable:
+                raise ContractError(
+                    f"{name} has a tangent, but it is not an array that can be differentiated"
+                )
+            shape, dtype = self.operator.arrays[name]
+            require_array(name_of(name), given[name_of(name)], (dtype,), shape)
+        return names
+
+    def _make_steps(self) -> Sequence[Step]:
+        operator, tangents, is_vjp = self.operator, self.tangents, self.definition.is_vjp
+        if self.second_tangents or (tangents and self.gradients):
+            if not operator.has_second_derivatives:
+                raise no_such_derivative(self.definition.name, "second")
+            if is_vjp:
+                return operator.hvp(tangents, self.gradients)
+            if self.gradients:
+                raise ContractError("a gradient's tangent comes from the VJP: pass op.vjp")
+            return operator.second_jvp(tangents, self.second_tangents)
+        if tangents == [linear := operator.linear_in]:
+            return [Rebound(step, {linear: tangent_name(linear)}) for step in operator.forward()]
+        if tangents:
+            return operator.jvp(tangents)
+        if is_vjp:
+            return operator.vjp(self.gradients, accumulate=False)
+        if self.gradients:
+            return operator.forward_with_gradients(self.gradients)
+        return operator.forward()
 
     def _check_outputs(self, given: Arguments) -> None:
         """Hold the caller's arrays to the operator's outputs. In a VJP those arrays are seeds."""
@@ -102,10 +156,14 @@ class Recipe:
             operator.numbers[name].check_number(name, value, operator.domain(name), operator.real)
 
     def validator(self) -> Validator:
-        """Return the validator of the inputs and seeds that the steps read."""
+        """Return the validator of the inputs, seeds and tangents that the steps read."""
         operator = self.operator
-        read = operator.arrays | {seed: self.types[seed] for seed in self.seeds}
-        if self.definition.is_vjp and list(self.gradients) == [operator.linear_in]:
+        tangents = [
+            *map(tangent_name, self.tangents),
+            *map(second_tangent_name, self.second_tangents),
+        ]
+        read = operator.arrays | {name: self.types[name] for name in (*self.seeds, *tangents)}
+        if [*self.gradients, *self.tangents] == [operator.linear_in]:
             del read[operator.linear_in]
         return Validator(operator.domain_checks(read), read, operator.device)
 

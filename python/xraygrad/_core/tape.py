@@ -58,9 +58,13 @@ def tape_for(call: BoundCall, explicit: wp.Tape | None) -> wp.Tape | None:
     recipe, arrays = call.loaded.recipe, call.arrays
     if recipe.gradients:
         raise ContractError(
-            f"{recipe.definition.name} cannot compute a gradient while a tape is recording, as "
-            "there are no second derivatives: call it outside the tape, or let tape.backward() "
+            f"{recipe.definition.name} cannot compute a gradient while a tape is recording, as a "
+            "tape takes no second derivatives: call it outside the tape, or let tape.backward() "
             "compute the gradient"
+        )
+    if recipe.tangents:
+        raise ContractError(
+            f"a tape cannot record the JVP of {recipe.definition.name}: call it outside the tape"
         )
     for name, reason in recipe.operator.must_have_gradient.items():
         if arrays[name].grad is None:

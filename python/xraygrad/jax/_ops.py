@@ -25,7 +25,10 @@ _JAX = ArrayLibrary(
     jnp.broadcast_to,
     lambda arrays: jnp.result_type(float, *arrays),
     jnp.astype,
+    lambda values, like: jnp.asarray(values, float),
+    lambda message: None,
     jnp.float32,
+    jnp.bool_,
 )
 #: The topologies of known indices, by their contents.
 _topologies: dict[Hashable, Topology] = {}

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +32,10 @@ _TORCH = ArrayLibrary(
     torch.broadcast_to,
     _common_type,
     lambda tensor, dtype: tensor.to(dtype),
+    lambda values, like: torch.as_tensor(values, dtype=torch.float64, device=like.device),
+    lambda message: None if torch.compiler.is_compiling() else warnings.warn(message, stacklevel=5),
     torch.float32,
+    torch.bool,
 )
 
 

@@ -19,7 +19,7 @@ from xraygrad._core.arguments import (
 )
 from xraygrad._core.call import call
 from xraygrad._core.definition import operator, vjp_of
-from xraygrad._core.inputs import Input
+from xraygrad._core.inputs import Input, match_shape
 from xraygrad._core.operator import Arguments, Gradients, Operator, Output, gradient_name
 from xraygrad._core.steps import Step
 from xraygrad._core.validation import DomainCheck
@@ -159,7 +159,7 @@ class Backproject(_XrayTransform):
         if name not in self.arguments:
             raise ContractError("no size for the volume was given: pass shape or out")
         shape = require_array(name, self.arguments[name]).shape
-        _VOLUME.check_shape(name, shape, {})
+        match_shape(name, shape, _VOLUME.shapes, {}, {})
         return shape
 
     def forward(self) -> list[Step]:
