@@ -27,9 +27,10 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def types(session: nox.Session) -> None:
-    """Strict mypy over both packages."""
+    """Strict mypy over both packages, and over a script such as a user would write."""
     install(session, "types")
     session.run("mypy")
+    session.run("mypy", "tests/support/users_script.py")
 
 
 @nox.session

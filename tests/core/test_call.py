@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import re
 import subprocess
 import sys
 import weakref
@@ -184,6 +185,76 @@ def test_reduction_scratch_does_not_grow_with_the_data():
     ]
     assert [plan.run().numpy()[0] for plan in plans] == [2**10, 2**24]
     assert 0 < plans[0].scratch_bytes == plans[1].scratch_bytes <= workspace.scratch_bytes == held
+
+
+def test_a_dropped_workspace_frees_its_scratch_without_a_garbage_collection():
+    gc.disable()
+    try:
+        workspace, volume = xg.Workspace(), wp.ones((8, 300, 300), requires_grad=True)
+        with wp.Tape():
+            xg.project(volume, xg.ParallelBeam([0.0], 4), workspace=workspace)
+        scratch = weakref.ref(workspace._scratch)
+        assert scratch().capacity > 2**20
+        del workspace
+        assert scratch() is None
+    finally:
+        gc.enable()
+
+
+def test_the_default_workspace_can_give_its_scratch_back():
+    workspace, geometry = xg.default_workspace(), xg.ParallelBeam([0.0], 4)
+    volume = wp.ones((8, 300, 300))
+    workspace.free_scratch()
+    small, plan = workspace.scratch_bytes, xg.plan(xg.project, volume, geometry)
+    assert workspace.scratch_bytes > small + 2**20
+    workspace.free_scratch()
+    assert workspace.scratch_bytes == small
+    for result in (plan.run(), xg.project(volume, geometry)):
+        assert (result.numpy() == 300).all()
+
+
+@pytest.mark.parametrize(
+    ("compute", "right"),
+    [
+        (lambda n, **k: xg.transmit(put([0]), n, **k).counts, lambda n: n),
+        (lambda n, **k: xg.huber(put([99]), put([0]), delta=n, **k), lambda n: n * (99 - n / 2)),
+        (
+            lambda n, **k: xg.total_variation(put([[[0, 1]]]), smoothing=n, **k),
+            lambda n: np.hypot(1, n) - n,
+        ),
+        (
+            lambda n, **k: xg.repulsion_nll(wp.zeros((2, 3)), xg.Topology([[0, 1]], 2), n, 1, **k),
+            lambda n: n * n / 2,
+        ),
+    ],
+)
+def test_a_changing_number_needs_no_new_recipe_and_is_checked_each_time(compute, right):
+    workspace = xg.Workspace()
+    for number in (1.0, 2.0, 2.5, 1.0):
+        assert compute(number, workspace=workspace).numpy()[0] == pytest.approx(right(number))
+    assert len(workspace._recipes) == 1
+    for wrong in (-1.0, -1.0, np.nan, 1e300, True):
+        with pytest.raises(xg.ContractError, match=r"(n0|delta|smoothing|distances)[= ]"):
+            compute(wrong, workspace=workspace, validate=False)
+
+
+def test_a_tape_remembers_the_number_of_each_call():
+    L = put([0], grad=True)
+    with wp.Tape() as tape:
+        counts = [xg.transmit(L, n0).counts for n0 in (2.0, 30.0)]
+    tape.backward(grads=dict.fromkeys(counts, put([1])))
+    assert L.grad.numpy()[0] == -32
+
+
+def test_every_operator_is_a_typed_function_whose_docstring_has_every_argument(cpu):
+    functions = [getattr(xg, name) for name in xg.__all__ if name not in ("ct", "crystal")]
+    operators = [function for function in functions if hasattr(function, "_definition")]
+    assert len(operators) >= 57
+    for op in operators:
+        assert f"def {op.__name__}(" in inspect.getsource(op)
+        names = list(inspect.signature(op).parameters)
+        assert list(op.__annotations__) == [*names, "return"]
+        assert re.findall(r"^    (\w+): ", inspect.getdoc(op), re.MULTILINE) == names, op
 
 
 def test_a_plan_binds_arrays_by_address_and_checks_once():

@@ -11,10 +11,10 @@ import warp as wp
 import xraygrad as xg
 from arrays import put
 from framework_cases import (
-    DIFFRACTION,
     GEOMETRY,
     OPERATORS,
     case,
+    diffraction,
     main_result,
     quartic,
     quartic_derivatives,
@@ -180,7 +180,7 @@ REFUSALS = {
         wp.ones((2, 3)), wp.ones(2), wp.ones(2), None
     ),
     "occupancies has shape (3,)": lambda: xg.structure_factors(
-        wp.ones((2, 3)), wp.ones(2), wp.ones(3), DIFFRACTION
+        wp.ones((2, 3)), wp.ones(2), wp.ones(3), diffraction()
     ),
     "x is an empty list": lambda: fit([]),
     "x must be a Warp array": lambda: fit(np.ones(1)),

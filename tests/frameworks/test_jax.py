@@ -12,6 +12,7 @@ from jax.test_util import check_grads
 import xraygrad as xg
 import xraygrad.jax as xj
 from framework_cases import OPERATORS, SINGLE, case, main_result, on_a_tape, users_loss
+from xraygrad.jax import _callback
 
 
 @pytest.fixture(autouse=True)
@@ -115,3 +116,31 @@ def test_mistakes_are_named():
         (jax.errors.JaxRuntimeError, ValueError), match=r"L\[0\]=-1.0 must be finite"
     ):
         xj.transmit(-x, validate=True).T.block_until_ready()
+
+
+def test_an_amplitudes_sigma_broadcasts_along_the_last_axis():
+    f_obs, sigma = np.arange(9.0).reshape(3, 3), np.array([1.0, 2.0, 3.0])
+    right = 0.5 * (f_obs / sigma) ** 2 + np.log(sigma) + 0.5 * np.log(2 * np.pi)
+    np.testing.assert_allclose(xj.gaussian_xray_nll(f_obs, 0.0, sigma, reduction="none"), right)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("transmit", "n0"),
+        ("gaussian_nll", "var"),
+        ("total_variation", "smoothing"),
+        ("bond_nll", "sigmas"),
+    ],
+)
+def test_a_changing_number_compiles_nothing_new_and_gives_warps_bits(name, key):
+    values, compiled = case(name)[0], set()
+    arrays = {k: wp.array(v) if isinstance(v, np.ndarray) else v for k, v in values.items()}
+    for number in (0.3, 0.7, 2):
+        ours = main_result(getattr(xj, name)(**values | {key: number}))
+        right = main_result(getattr(xg, name)(**arrays | {key: number})).numpy()
+        np.testing.assert_array_equal(ours.ravel(), right.ravel())
+        compiled.add(repr(_callback._serial_numbers))
+    assert len(compiled) == 1
+    with pytest.raises(xg.ContractError, match=f"{key}=-1.0 must be"):
+        getattr(xj, name)(**values | {key: -1.0})

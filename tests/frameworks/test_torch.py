@@ -1,9 +1,12 @@
 """The operators as PyTorch functions."""
 
 import copy
+import functools
 import gc
 import inspect
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import xraygrad as xg
 import xraygrad.torch as xt
 from framework_cases import GEOMETRY, OPERATORS, SINGLE, case, main_result, on_a_tape, users_loss
-from xraygrad.torch import _topologies
+from xraygrad.torch import _calls, _topologies
 
 F = torch.nn.functional
 
@@ -338,3 +341,53 @@ def test_mistakes_are_named(where):
 def test_tensors_on_two_devices_are_refused(where, cuda):
     with pytest.raises(xg.ContractError, match="target is on cpu, but input is on cuda"):
         xt.mse(torch.ones(3, device=where), torch.ones(3))
+
+
+@pytest.mark.parametrize("name", ["gaussian_xray_nll", "rice_xray_nll"])
+def test_an_amplitudes_sigma_broadcasts_along_the_last_axis(name, where):
+    function = functools.partial(getattr(xt, name), reduction="none")
+    rest = [torch.tensor([True, False, False], device=where)] if name == "rice_xray_nll" else []
+    f_calc, f_obs = (x + 1 for x in pair(where, 3, 3))
+    sigma = torch.tensor([1.0, 2.0, 3.0], device=where)
+    rows = torch.stack([function(f_obs[k], f_calc[k], sigma, *rest) for k in range(3)])
+    torch.testing.assert_close(function(f_obs, f_calc, sigma, *rest), rows)
+    arrays = [wp.from_torch(x.detach()) for x in (f_obs, f_calc, sigma, *rest)]
+    torch.testing.assert_close(wp.to_torch(getattr(xg, name)(*arrays, reduction="none")), rows)
+    # Where only the rows can be meant, there may be one for each row.
+    for_rows = function(f_obs[:2], f_calc[:2], sigma[:2], *rest)
+    torch.testing.assert_close(for_rows, function(f_obs[:2], f_calc[:2], sigma[:2, None], *rest))
+
+
+def test_a_variance_is_shared_along_the_last_axis_as_in_pytorch(where):
+    var = torch.tensor([1.0, 2.0, 3.0], device=where, requires_grad=True)
+    assert_same_step(xt.gaussian_nll_loss, F.gaussian_nll_loss, *pair(where, 3, 3), var)
+
+
+def test_a_changing_number_prepares_nothing_new(where):
+    x, t = pair(where, 5)
+    prepared = set()
+    for delta in np.linspace(0.1, 0.9, 5).tolist():
+        assert_same_step(xt.huber_loss, F.huber_loss, x, t, "mean", delta)
+        prepared.add(frozenset(_calls._calls))
+    assert len(prepared) == 1
+    with pytest.raises(xg.TransmissionError, match=r"n0=-1\.0 must be"):
+        xt.transmit(x, -1.0)
+
+
+def test_without_pytorchs_private_probes_a_call_takes_the_public_route(cpu):
+    program = """
+import torch
+owners = {
+    torch._C: ("_len_torch_dispatch_stack", "_is_any_autocast_enabled", "_is_tracing"),
+    torch.autograd: ("_profiler_enabled",),
+}
+taken = [(o, name, vars(o).pop(name)) for o, names in owners.items() for name in names]
+from xraygrad.torch import _probes, mse
+for owner, name, probe in taken:  # PyTorch itself needs them.
+    setattr(owner, name, probe)
+x = torch.ones(2, requires_grad=True)
+assert not _probes.can_skip_dispatcher([x])
+mse(x, torch.zeros(2)).backward()
+assert x.grad.tolist() == [1, 1]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -2,17 +2,21 @@
 
 import itertools
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import warp as wp
 
 import xraygrad as xg
+import xraygrad_kernels
 from arrays import put
 from loss_oracles import IDS, VARIANTS, fitted_names, input_names
 from restraint_oracles import ARITY, parameters
 from xraygrad._core.elementwise import grid as _grid
 from xraygrad._ops.projection.slice_projector import tiling_for
+from xraygrad_kernels.crystal import refinement
+from xraygrad_kernels.ct import calibration, fdk
 from xraygrad_kernels.diffraction import structure_factors
 from xraygrad_kernels.elementwise.loop import elementwise_kernel
 from xraygrad_kernels.losses import median
@@ -199,3 +203,23 @@ def test_the_remaining_kernels(ptx):
         sum_partials_kernel(wp.float64, False, False),
     ):
         assert ".target sm_90" in ptx(kernel)
+
+
+def test_the_kernels_of_the_two_applications(ptx, tmp_path):
+    assert ".target sm_90" in ptx(fdk.feldkamp_kernel())
+    for module in (calibration, refinement):
+        kernels = [value for value in vars(module).values() if isinstance(value, wp.Kernel)]
+        (path,) = wp.compile_aot_module(module, arch=90, use_ptx=True, module_dir=tmp_path)
+        assert kernels
+        assert all(re.search(rf"\.entry {kernel.key}_", path.read_text()) for kernel in kernels)
+
+
+def test_no_module_of_kernels_is_left_out_here():
+    package = Path(xraygrad_kernels.__file__).parent
+    tested = "".join(
+        path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("*.py")
+    )
+    for path in package.rglob("*.py"):
+        source = path.read_text(encoding="utf-8")
+        if re.search(r"^ *@(wp\.)?kernel\b", source, re.MULTILINE):
+            assert re.search(rf"\b{path.stem}\b", tested), path

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import xraygrad as xg
 from arrays import put
-from framework_cases import DIFFRACTION
+from framework_cases import diffraction
 
 DOUBLES = wp.array[wp.float64]
 TOPOLOGY_ROWS = [[0, 1, 2, 3], [1, 2, 3, 0], [0, 2, 1, 3]] * 4
@@ -49,7 +49,7 @@ STEPS = [
     lambda a, b: xg.bce(a, b, reduction="none"),
     lambda a, b: xg.gaussian_nll(a, b, a, reduction="sum"),
     lambda a, b: xg.chiral_nll(*torsions(a), 0.1, 1.0, reduction="none"),
-    lambda a, b: xg.structure_factors(a[:6].reshape((2, 3)), b[:2], b[1:3], DIFFRACTION),
+    lambda a, b: xg.structure_factors(a[:6].reshape((2, 3)), b[:2], b[1:3], diffraction()),
 ]
 SHAPE = (4, 8, 8)
 SINGLE_STEPS = [

@@ -1,5 +1,6 @@
 """One small call of every operator, in NumPy, and what the Warp operator makes of it."""
 
+import functools
 import inspect
 
 import numpy as np
@@ -8,14 +9,19 @@ import warp as wp
 import xraygrad as xg
 from loss_oracles import VARIANTS, fitted_names, input_names, ordinary_inputs
 from restraint_oracles import ARITY, parameters
+from xraygrad._bridge import public_operators
 
 GEOMETRY = xg.ParallelBeam(np.linspace(0, 3, 5), 7, center=3.2)
-DIFFRACTION = xg.Diffraction(
-    [[1, 2, 3], [0, 2, -1], [4, 0, 0]], (9, 10, 11, 90, 99, 90), "P 21", ["C", "O"]
-)
 #: These are float32 only.
 SINGLE = ("project", "backproject", "total_variation")
-OPERATORS = [k for k in xg.__all__ if hasattr(getattr(xg, k), "_definition") and "_vjp" not in k]
+OPERATORS = sorted(public_operators())
+
+
+@functools.cache
+def diffraction():
+    """It is made on first use, so that only the tests that need gemmi ask for it."""
+    hkl = [[1, 2, 3], [0, 2, -1], [4, 0, 0]]
+    return xg.Diffraction(hkl, (9, 10, 11, 90, 99, 90), "P 21", ["C", "O"])
 
 
 def case(name):
@@ -54,7 +60,7 @@ def case(name):
                 "xyz": between(0, 9, 2, 3),
                 "adp": between(9, 20, 2),
                 "occupancies": between(0, 1, 2),
-                "diffraction": DIFFRACTION,
+                "diffraction": diffraction() if name == "structure_factors" else None,
             },
             ["xyz", "adp", "occupancies"],
         ),

@@ -38,6 +38,14 @@ def test_a_missing_library_is_named(library, script, said, tmp_path):
     assert said in without(library, script, tmp_path).stderr
 
 
+@pytest.mark.parametrize(("library", "ones"), [("torch", "torch.ones"), ("jax", "jax.numpy.ones")])
+def test_pytorch_and_jax_do_not_need_gemmi(library, ones, tmp_path):
+    pytest.importorskip(library)
+    script = f"import {library}; from xraygrad.{library} import l1; x = {ones}(2)"
+    ran = without("gemmi", f"{script}; print(float(l1(x, 4 * x)))", tmp_path)
+    assert ran.stdout.splitlines()[-1:] == ["3.0"], ran.stderr
+
+
 def test_only_hdf5_files_need_h5py(tmp_path):
     tifffile.imwrite(tmp_path / "views.tif", np.full((12, 2, 8), 0.5, "f4"))
     (tmp_path / "scan.h5").write_bytes(bytes(1024) + b"\x89HDF\r\n\x1a\n")

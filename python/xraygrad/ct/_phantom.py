@@ -30,6 +30,7 @@ def simulate_scan(
 
     The line integrals are computed in closed form, and the counts have Poisson noise. The rotation
     axis lies 1.7% of the detector's width to the right of its middle.
+    See :doc:`/reconstruction`.
 
     Args:
         size: The detector's columns, and the voxels along each side of a slice.

@@ -19,7 +19,10 @@ from xraygrad.ct._solve.survey import survey
 
 @dataclasses.dataclass(frozen=True)
 class Reconstruction:
-    """The volume from :func:`reconstruct`, with its residual and report."""
+    """The volume from :func:`reconstruct`, with its residual and report.
+
+    See :doc:`/reconstruction`.
+    """
 
     #: float32 (slices, N, N), in attenuation per pixel of the scan, centred on the axis.
     volume: Floats

@@ -26,7 +26,10 @@ FLAWS = (
 
 
 class ScanError(xg.ContractError):
-    """A scan cannot be read or reconstructed. The message gives the cause."""
+    """A scan cannot be read or reconstructed. The message gives the cause.
+
+    See :doc:`/your-data`.
+    """
 
 
 def require_whole(**counts: object) -> None:

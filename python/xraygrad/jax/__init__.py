@@ -1,7 +1,5 @@
 """Every operator as a function on JAX arrays. See :doc:`/frameworks`."""
 
-from typing import TYPE_CHECKING, Any
-
 from xraygrad._util.libraries import require as _require
 
 _require("jax", __name__)
@@ -12,7 +10,3 @@ from xraygrad.jax._ops import wrap
 _FUNCTIONS = {name: wrap(op) for name, op in _public_operators().items()}
 globals().update(_FUNCTIONS)
 __all__ = ["wrap", *sorted(_FUNCTIONS)]
-
-if TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any: ...

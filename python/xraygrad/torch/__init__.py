@@ -1,7 +1,5 @@
 """Every operator as a function on PyTorch tensors. See :doc:`/frameworks`."""
 
-from typing import TYPE_CHECKING, Any
-
 from xraygrad._util.libraries import require as _require
 
 _require("torch", __name__)
@@ -14,7 +12,3 @@ _FUNCTIONS = {name: wrap(op) for name, op in _public_operators().items()}
 _FUNCTIONS |= {name: getattr(_functional, name) for name in _functional.__all__}
 globals().update(_FUNCTIONS)
 __all__ = ["wrap", *sorted(_FUNCTIONS)]
-
-if TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any: ...

@@ -184,6 +184,8 @@ def open_scan(
 def read_scan(path: PathLike, *, slices: slice | None = None) -> Scan:
     """Load a scan whose files hold its flat field and angles: ``open_scan(path).read(slices)``.
 
+    See :doc:`/your-data`.
+
     Args:
         path: An NXtomo, Data Exchange or MATLAB file, a folder of TIFFs, a TIFF stack, or a
             pattern with ``*``.

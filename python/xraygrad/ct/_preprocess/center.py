@@ -93,6 +93,7 @@ def find_center(scan: Scan) -> float:
     If air shows on both sides of the object, the centre is the offset of the sinusoid that its
     centre of mass traces. Otherwise views half a turn apart are matched as mirror images. A cone
     beam's central rows are first rebinned to parallel views, and matching is tried first.
+    See :doc:`/reconstruction`.
 
     Args:
         scan: The counts, (views, rows, columns). The rows' sinograms are averaged.
