@@ -13,3 +13,9 @@ def test_the_example_runs_and_reports(example, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out
+
+
+def test_the_generated_kernel_is_shown_as_it_is_today(capsys, cpu):
+    book = EXAMPLES[0].parents[1]
+    runpy.run_path(str(book / "examples/generated_kernel.py"))
+    assert capsys.readouterr().out == (book / "generated_kernel.txt").read_text(encoding="utf-8")

@@ -16,8 +16,8 @@ def value(input: wp.Float, target: wp.Float, scale: wp.Float):
 @wp.func
 def derivative(input: wp.Float, target: wp.Float, scale: wp.Float):
     d = input - target
-    slope = (d + d) / (scale * scale + d * d)
-    return wp.vector(slope, -slope)  # in input, in target
+    in_input = (d + d) / (scale * scale + d * d)
+    return wp.vector(in_input, -in_input)  # the derivatives in input and in target
 
 
 cauchy = xg.define_loss(

@@ -28,11 +28,25 @@ def lag(monkeypatch):
     return importlib.import_module("lag")
 
 
-def test_the_books_operator_has_the_tape_plans_pytorch_and_jax(lag, capsys):
+def test_the_books_operator_has_the_tape_plans_pytorch_and_jax(lag, capsys, cpu):
     runpy.run_path(str(FOLDER / "try_lag.py"))
     gradient = "[1.75 1.5  1.  ]"
     printed = [f"[8. 4. 2.] {gradient}", "[8. 4. 2.]", gradient, gradient]
     assert capsys.readouterr().out.splitlines()[-4:] == printed
+
+
+def test_pytorch_and_jax_run_it_on_every_device(lag, device):
+    import jax
+    import torch
+
+    import xraygrad.jax as xj
+    import xraygrad.torch as xt
+
+    x = torch.ones((3, 1, 1), device=wp.device_to_torch(device), requires_grad=True)
+    xt.wrap(lag.detector_lag)(x, 0.5).sum().backward()
+    ones = jax.device_put(np.ones((3, 1, 1), "f4"), wp.device_to_jax(device))
+    gradient = jax.grad(lambda x: xj.wrap(lag.detector_lag)(x, 0.5).sum())(ones)
+    assert x.grad.ravel().tolist() == gradient.ravel().tolist() == [1.75, 1.5, 1]
 
 
 def test_it_is_a_recursive_filter_whose_vjp_is_its_adjoint(lag):

@@ -50,34 +50,40 @@ class _WarpRecipe(LoadedRecipe):
 class BoundCall:
     """A recipe, bound to one call's Warp arrays, numbers and workspace."""
 
-    __slots__ = ("arrays", "loaded", "numbers", "workspace")
+    __slots__ = ("arrays", "loaded", "values", "workspace")
 
     def __init__(self, definition: Definition, arguments: dict[str, Any]) -> None:
         self.workspace = workspace = _workspace_of(definition, arguments)
         arguments = definition.operator.unpack(arguments, workspace)
         arrays: dict[str, Array] = {}
         numbers: dict[str, Any] = {}
+        #: The address of each array and constant, and each Python number, by name.
+        self.values: dict[str, float] = {}
+        values = self.values
         kinds: list[Any] = [definition]
         for name, value in arguments.items():
             if value is None or name in CALL_KEYWORDS:
                 continue
             if isinstance(value, wp.array):
-                arrays[name] = value
+                arrays[name], values[name] = value, value.ptr or 0
                 kinds.append((name, value.dtype, value.shape, value.strides, id(value.device)))
-            elif name in definition.numbers and isinstance(value, (float, Real)):
-                numbers[name] = value
+            elif name in definition.numbers and (type(value) is float or isinstance(value, Real)):
+                numbers[name] = values[name] = value
                 kinds.append((name, type(value)))
             else:
                 kinds.append((name, type(value), value))
-        self.arrays, self.numbers = arrays, numbers
+        self.arrays = arrays
         key: Hashable = tuple(kinds)
         try:
             loaded = workspace._recipes.get(key)
         except TypeError:  # An argument is unhashable, as a list is.
             loaded = key = None
         self.loaded: _WarpRecipe = loaded or self._load(definition, arguments, key)
-        if numbers:
+        if numbers != self.loaded.checked_numbers:
             self.loaded.check_numbers(numbers)
+        if self.loaded.constants:
+            workspace._keep_if_captured(self.loaded.constants)
+            values.update(self.loaded.constant_addresses)
 
     def _load(self, definition: Definition, arguments: dict[str, Any], key: Any) -> _WarpRecipe:
         """Check a call of a new kind, and have the workspace remember its recipe."""
@@ -122,24 +128,16 @@ class BoundCall:
             active, device = recording and bool(self.active_inputs()), self.workspace.device
             for name, (shape, dtype, *_) in self.loaded.missing_outputs.items():
                 with allocating(f"{self.loaded.recipe.definition.name}'s {name}"):
-                    self.arrays[name] = wp.empty(shape, dtype, device=device, requires_grad=active)
+                    array = wp.empty(shape, dtype, device=device, requires_grad=active)
+                self.arrays[name], self.values[name] = array, array.ptr or 0
             self.workspace._after_allocation()
-
-    def values(self) -> dict[str, float]:
-        """Return the address of each array and constant, and each number, by name."""
-        values = {name: array.ptr or 0 for name, array in self.arrays.items()}
-        values.update(self.numbers)
-        if constants := self.loaded.constants:
-            self.workspace._keep_if_captured(constants.values())
-            values.update({name: array.ptr or 0 for name, array in constants.items()})
-        return values
 
     def run(self, validate: bool) -> None:
         """Run the steps, after validation if that is asked for."""
         if validate:
-            self.loaded.validate(self.values(), self.workspace, run=True)
+            self.loaded.validate(self.values, self.workspace, run=True)
         else:
-            self.workspace._launch(self.loaded.launches(), self.values(), self.workspace._status)
+            self.workspace._launch(self.loaded.launches(), self.values, self.workspace._status)
 
     def result(self) -> Any:
         """Return what the public function returns: nothing, one output or a tuple of them."""

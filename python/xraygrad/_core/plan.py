@@ -27,12 +27,12 @@ class Plan(Generic[R]):
         recordable = not self._recipe.gradients
         call.check_overlap(recording=recordable)
         if arguments.get("validate", True):
-            call.loaded.validate(call.values(), workspace, run=False)
+            call.loaded.validate(call.values, workspace, run=False)
         call.allocate_outputs(recording=recordable)
         # These launches are the plan's own, so they stay bound. So does this scratch.
         self._launches = Launches(self._recipe.steps, workspace.device)
         self._scratch = workspace._reserve(self._launches.scratch_bytes)
-        self._launches.bind(call.values(), workspace._status.address, self._scratch.ptr)
+        self._launches.bind(call.values, workspace._status.address, self._scratch.ptr)
         self._result: R = call.result()
 
     def run(self) -> R:

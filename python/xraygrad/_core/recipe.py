@@ -118,21 +118,23 @@ class LoadedRecipe:
 
     def __init__(self, recipe: Recipe, workspace: Workspace) -> None:
         self.recipe, self._device = recipe, workspace.device
-        self.constants: dict[str, Any] = {}
-        if tables := recipe.operator.constants:
+        tables, self.constants = recipe.operator.constants, []
+        if tables:
             self.constants = workspace._allocate_lasting(
-                lambda: {k: wp.array(v.ravel(), device=self._device) for k, v in tables.items()}
+                lambda: [wp.array(table.ravel(), device=self._device) for table in tables.values()]
             )
-        self._checked_numbers: Arguments = {}
+        addresses = [array.ptr or 0 for array in self.constants]
+        self.constant_addresses = dict(zip(tables, addresses, strict=True))
+        #: The Python numbers of the last call, which need not be checked again.
+        self.checked_numbers: Arguments = {}
         # Launches are filled in at every run, so each thread has its own.
         self._per_thread = threading.local()
         self.launches()
 
     def check_numbers(self, given: Arguments) -> None:
-        """Refuse a Python number that its input does not allow, unless none has changed."""
-        if given != self._checked_numbers:
-            self.recipe.check_numbers(given)
-            self._checked_numbers = given
+        """Refuse a Python number that its input does not allow, or else remember them all."""
+        self.recipe.check_numbers(given)
+        self.checked_numbers = given
 
     def launches(self, active: tuple[str, ...] = ()) -> Launches:
         """Return the recipe's own launches, or those that add to these inputs' ``.grad``."""

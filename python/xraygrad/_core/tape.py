@@ -113,7 +113,7 @@ class Backward:
         if self.active:
             seeds = {seed_name(name): array.grad for name, array in self.outputs.items()}
             gradients = {gradient_name(name): call.arrays[name].grad for name in self.active}
-            values = call.values() | {k: array.ptr or 0 for k, array in (seeds | gradients).items()}
+            values = call.values | {k: array.ptr or 0 for k, array in (seeds | gradients).items()}
             # Inputs that share memory, like x[1:] and x[:-1], take turns to add to it.
             shared = find_overlap({k: span(array) for k, array in gradients.items()}, gradients)
             for turn in [(name,) for name in self.active] if shared else [self.active]:

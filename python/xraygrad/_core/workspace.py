@@ -212,9 +212,9 @@ def default_workspace(device: wp.DeviceLike = None) -> Workspace:
     Args:
         device: A Warp device or its name; by default Warp's current device.
     """
-    found = resolve_device(device)
+    found = device if isinstance(device, wp.Device) else resolve_device(device)
     key = (found.alias, found.is_cuda and found.stream.cuda_stream)
-    workspaces: dict[Hashable, Workspace] = vars(_defaults).setdefault("workspaces", {})
+    workspaces: dict[Hashable, Workspace] = vars(_defaults)  # type: ignore[assignment]
     if key not in workspaces:
         workspaces[key] = Workspace(found)
     return workspaces[key]

@@ -96,7 +96,7 @@ class TensorCall:
         else:
             recipe = bridge.recipe(bridge.forward, arguments, outputs, workspace)
         self._loaded = LoadedRecipe(recipe, workspace)
-        self._fixed |= {name: array.ptr or 0 for name, array in self._loaded.constants.items()}
+        self._fixed |= self._loaded.constant_addresses
         if self._loaded.constants and self._gpu >= 0:
             wp.synchronize_device(workspace.device)  # They were uploaded on Warp's stream.
         written = [gradient_name(name) for name in wanted] or recipe.writes
@@ -129,7 +129,8 @@ class TensorCall:
         try:
             if self._numbers:
                 numbers = dict(zip(self._numbers, scalars, strict=False))
-                self._loaded.check_numbers(numbers)
+                if numbers != self._loaded.checked_numbers:
+                    self._loaded.check_numbers(numbers)
                 values.update(numbers)
             if self._validate:
                 stream.validate_and_run(self._loaded, values, capturing)
