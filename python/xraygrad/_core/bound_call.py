@@ -58,7 +58,7 @@ class BoundCall:
         arrays: dict[str, Array] = {}
         numbers: dict[str, Any] = {}
         #: The address of each array and constant, and each Python number, by name.
-        self.values: dict[str, float] = {}
+        self.values: dict[str, Any] = {}
         values = self.values
         kinds: list[Any] = [definition]
         for name, value in arguments.items():
