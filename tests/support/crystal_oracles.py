@@ -35,3 +35,29 @@ def scored_by_gemmi(structure, data):
     scaling.scale_data(atoms, solvent)
     misfit = np.abs(np.abs(atoms.value_array) - data.amplitudes)
     return [misfit[rows].sum() / data.amplitudes[rows].sum() for rows in (working, data.free)]
+
+
+def structure_factors_by_torch(hkl, cell, group, elements):
+    """The direct sum for one model, as a function of float64 tensors that PyTorch can derive."""
+    import torch
+
+    cell = gemmi.UnitCell(*cell)
+    to_fractions = np.array(cell.frac.mat.tolist())
+    seitz = np.array([op.float_seitz() for op in gemmi.SpaceGroup(group).operations()])
+    squares = ((hkl @ to_fractions) ** 2).sum(axis=1) / 4
+    tables = [gemmi.Element(symbol).it92 for symbol in elements]
+    factors = torch.tensor(np.array([t.a @ np.exp(-np.outer(t.b, squares)) + t.c for t in tables]))
+    vectors = torch.tensor(hkl @ seitz[:, :3, :3] @ to_fractions)
+    shifts = torch.tensor(seitz[:, :3, 3] @ hkl.T)
+
+    def total(xyz, adp, occupancies):
+        if adp.ndim == 1:
+            exponents = -adp[:, None, None] * torch.tensor(squares)
+        else:
+            u = adp[:, [0, 3, 4, 3, 1, 5, 4, 5, 2]].reshape(-1, 3, 3)
+            exponents = -2 * np.pi**2 * torch.einsum("ori,aij,orj->aor", vectors, u, vectors)
+        phases = 2 * np.pi * (torch.einsum("ori,ai->aor", vectors, xyz) + shifts)
+        sizes = occupancies[:, None, None] * factors[:, None] * exponents.exp()
+        return torch.stack([sizes * phases.cos(), sizes * phases.sin()], dim=-1).sum(dim=(0, 1))
+
+    return total

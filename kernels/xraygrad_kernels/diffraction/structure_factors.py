@@ -7,9 +7,13 @@ fractional position, or the Miller indices, so their dot product is the phase di
 product of the rest is log2 T. That takes one number if the ADPs are isotropic (``size`` is 4), and
 six if they are anisotropic (``size`` is 9). An image's row has its occupancy at the end.
 
+A term's tangent is f·T·e^(iφ)·(d occupancy + occupancy·(d ln T + i·dφ)). So in the JVP an image's
+row has the occupancy's tangent in place of the occupancy, and then ``size`` more numbers, whose dot
+products with a reflection's row are occupancy·dφ and occupancy·d ln T.
+
 Images are sorted by element into ``slots``, and padded with empty ones so that each run holds one
 element. In the forward pass a work item owns a few reflections and loops over the images. In the
-VJP it owns a few images and loops over the reflections.
+VJP it owns a few images and loops over the reflections. In a batch it serves one model.
 """
 
 import math
@@ -42,10 +46,12 @@ _cosine = economised(_COSINE_SERIES, (0, 0.25), 6, 9)
 _sine = economised(_SINE_SERIES, (0, 0.25), 5, 9)
 # xyz: real, (atoms, 3), Cartesian, in Å.
 # adp: real, (atoms,) of B or (atoms, 6) of U, in Å².
-# occupancies: real, (atoms,). Each out_grad_* is optional, and like its input.
-# seed: real, (reflections, 2), the cotangents of the real and imaginary parts.
-# images: real, (slots, size + 1).
-# partials: float64, (chunks, padded, 2), or (chunks, slots, size + 1) in the VJP.
+# occupancies: real, (atoms,).
+# Each *_stride is the number of atoms if that input has a batch axis too, and otherwise 0.
+# Each tangent_* is optional, and like its input. So is each out_grad_*, but with a batch axis.
+# seed: real, (batch, reflections, 2), the cotangents of the real and imaginary parts.
+# images: real, (batch, slots, image_size).
+# partials: float64, (chunks, batch, reflections, 2), or (chunks, batch, slots, size + 1) backward.
 # reflection_rows: real, (padded, size), where padded is the reflections rounded up to whole runs.
 # form_factors: real, (elements, padded), in electrons.
 # image_maps: float64, (operations, size, size + 1), the affine maps from an atom to its images.
@@ -58,6 +64,8 @@ _Arguments: Any = arguments(
     **dict.fromkeys(("reflection_rows", "form_factors", "image_maps"), wp.uint64),
     **dict.fromkeys(("atom_of_image", "first_image", "element_of_run"), wp.uint64),
     **dict.fromkeys(("operations", "slots", "reflections", "padded", "chunks"), wp.int32),
+    **dict.fromkeys(("batch", "atoms", "xyz_stride", "adp_stride", "occupancies_stride"), wp.int32),
+    **dict.fromkeys(("tangent_xyz", "tangent_adp", "tangent_occupancies"), wp.uint64),
 )
 
 
@@ -75,41 +83,79 @@ def phasor(half_turns: Real, log2_T: Real) -> tuple[Real, Real, Real]:
     # endregion book:wave
 
 
+def image_size(size: int, jvp: bool) -> int:
+    """Return the number of reals in an image's row."""
+    return 2 * size + 1 if jvp else size + 1
+
+
+@wp.func
+def _exponent_per_unit(k: int) -> wp.float64:
+    """Return the change in the phase in radians, or in ln T, for a unit of a row's product k."""
+    return wp.where(k < 3, pi(wp.float64(0)), ln2(wp.float64(0)))
+
+
 @cache
-def images_kernel(real: DType, size: int) -> Kernel:
+def images_kernel(real: DType, size: int, jvp: bool = False) -> Kernel:
     """Make the kernel that computes each image's row from its atom's position and ADP."""
     load, store = loader(real), storer(real, wp.float64, False)
     Atom = wp.types.vector(size + 1, wp.float64)
+    width = image_size(size, jvp)
+    Row = wp.types.vector(width, wp.float64)
     load_map = block_loader(wp.types.matrix((size, size + 1), wp.float64))
+
+    @wp.func
+    def load_number(address: wp.uint64, atom: int, columns: int, k: int) -> wp.float64:
+        """Load element (atom, k) of an array, or 0 if the array is absent."""
+        if address == wp.uint64(0):
+            return wp.float64(0)
+        return wp.float64(load(address, wp.int64(atom) * wp.int64(columns) + wp.int64(k)))
+
+    @wp.func
+    def load_atom(a: _Arguments, xyz: wp.uint64, adp: wp.uint64, model: int, owner: int) -> Atom:
+        """Load a position and an ADP, or their tangents, followed by 0."""
+        atom = Atom()
+        for k in range(3):
+            atom[k] = load_number(xyz, model * a.xyz_stride + owner, 3, k)
+        for k in range(wp.static(size - 3)):
+            atom[3 + k] = load_number(adp, model * a.adp_stride + owner, size - 3, k)
+        return atom
 
     @kernel("images", _Arguments)
     def images(a: _Arguments) -> None:
-        slot = a.first + wp.tid()
-        if halted(a.status) or slot >= a.items:
+        item = a.first + wp.tid()
+        if halted(a.status) or item >= a.items:
             return
-        at = wp.int64(slot) * wp.int64(size + 1)
-        owner = wp.int64(load_int32(a.atom_of_image, wp.int64(slot)))
-        row = Atom()
-        if owner >= wp.int64(0):
-            atom = Atom(wp.float64(1))
-            for k in range(3):
-                atom[k] = wp.float64(load(a.xyz, owner * wp.int64(3) + wp.int64(k)))
-            for k in range(wp.static(size - 3)):
-                atom[3 + k] = wp.float64(load(a.adp, owner * wp.int64(size - 3) + wp.int64(k)))
-            image = load_map(a.image_maps, slot - load_int32(a.first_image, owner)) * atom
+        model, slot = item // a.slots, item % a.slots
+        owner = load_int32(a.atom_of_image, wp.int64(slot))
+        row = Row()
+        if owner >= 0:
+            to_image = load_map(a.image_maps, slot - load_int32(a.first_image, wp.int64(owner)))
+            atom = load_atom(a, a.xyz, a.adp, model, owner)
+            atom[size] = wp.float64(1)  # A position gets the map's shift, and a tangent does not.
+            image = to_image * atom
             for k in range(wp.static(size)):
                 # Move the image to the cell around the origin, where its phase rounds least.
                 cells = wp.where(k < 3, wp.rint(image[k] / wp.float64(2)), wp.float64(0))
                 row[k] = image[k] - wp.float64(2) * cells
-            row[size] = wp.float64(load(a.occupancies, owner))
-        for k in range(wp.static(size + 1)):
-            store(a.images, at + wp.int64(k), row[k])
+            at = model * a.occupancies_stride + owner
+            occupancy = load_number(a.occupancies, at, 1, 0)
+            if wp.static(jvp):
+                tangent = to_image * load_atom(a, a.tangent_xyz, a.tangent_adp, model, owner)
+                row[size] = load_number(a.tangent_occupancies, at, 1, 0)
+                for k in range(wp.static(size)):
+                    row[size + 1 + k] = occupancy * tangent[k] * _exponent_per_unit(k)
+            else:
+                row[size] = occupancy
+        for k in range(wp.static(width)):
+            store(a.images, wp.int64(item) * wp.int64(width) + wp.int64(k), row[k])
 
     return images
 
 
 @cache
-def pairs_kernel(real: DType, size: int, cuda: bool, backward: bool) -> Kernel:
+def pairs_kernel(
+    real: DType, size: int, cuda: bool, backward: bool, batched: bool = False, jvp: bool = False
+) -> Kernel:
     """Make the kernel that sums over the pairs of an image and a reflection, into ``partials``.
 
     The runs of the rows that are looped over are dealt out in turn to ``chunks`` work items.
@@ -119,7 +165,7 @@ def pairs_kernel(real: DType, size: int, cuda: bool, backward: bool) -> Kernel:
     if backward:
         own_size, other_size, components = size + 1, size, size + 1
     else:
-        own_size, other_size, components = size, size + 1, 2
+        own_size, other_size, components = size, image_size(size, jvp), 2
     Own, Other = wp.types.vector(own_size, real), wp.types.vector(other_size, real)
     Sum, Weight = wp.types.vector(components, real), wp.types.vector(2, real)
     Total = wp.types.vector(components, wp.float64)
@@ -145,6 +191,17 @@ def pairs_kernel(real: DType, size: int, cuda: bool, backward: bool) -> Kernel:
                 after[k] = fma(wp.where(k < 3, quadrature, in_phase), other[k], before[k])
             after[size] = before[size] + in_phase
             return after
+        elif wp.static(jvp):
+            in_phase = other[size]
+            for k in range(3, wp.static(size)):
+                in_phase = fma(own[k], other[size + 1 + k], in_phase)
+            quadrature = own[0] * other[size + 1]
+            for k in range(1, 3):
+                quadrature = fma(own[k], other[size + 1 + k], quadrature)
+            return Sum(
+                fma(scale, fma(in_phase, re, -quadrature * im), before[0]),
+                fma(scale, fma(in_phase, im, quadrature * re), before[1]),
+            )
         else:
             scale *= other[size]
             return Sum(fma(scale, re, before[0]), fma(scale, im, before[1]))
@@ -156,14 +213,19 @@ def pairs_kernel(real: DType, size: int, cuda: bool, backward: bool) -> Kernel:
             return
         owners = wp.where(backward, a.slots, a.padded)
         others = wp.where(backward, a.reflections, a.slots)
-        chunk = item // (owners // lanes)
+        part = item // (owners // lanes)  # the index of its (chunk, model) in the partial sums
         first = item % (owners // lanes) * lanes
+        batch = wp.where(batched, a.batch, 1)
+        chunk, model = part // batch, part % batch
+        # Each model has its own images, and all have the same reflections.
+        own_start = wp.where(backward, model * a.slots, 0)
+        other_start = wp.where(backward, 0, model * a.slots)
         # The count is a constant only on CUDA: unrolled loops would not vectorise on the CPU.
         count = wp.where(cuda, lanes, wp.min(lanes, owners - first))
         owned = Owned()
         for lane in range(count):
             own_rows = wp.where(backward, a.images, a.reflection_rows)
-            put_own(owned, lane, load_own(own_rows, first + lane))
+            put_own(owned, lane, load_own(own_rows, own_start + first + lane))
         totals = Totals()
         for start in range(chunk * RUN, others, a.chunks * RUN):
             first_slot = wp.where(backward, first, start)
@@ -173,10 +235,11 @@ def pairs_kernel(real: DType, size: int, cuda: bool, backward: bool) -> Kernel:
             j = int(start)
             stop = wp.min(start + RUN, others)
             while j < stop:
-                other = load_other(wp.where(backward, a.reflection_rows, a.images), j)
+                other = load_other(wp.where(backward, a.reflection_rows, a.images), other_start + j)
                 weight = Weight()
                 if wp.static(backward):
-                    weight = load_seed(a.seed, j) * load(a.form_factors, factors + wp.int64(j))
+                    seed = load_seed(a.seed, model * a.reflections + j)
+                    weight = seed * load(a.form_factors, factors + wp.int64(j))
                 lane = int(0)
                 while lane < count // ways:
                     for way in range(wp.static(ways)):
@@ -191,54 +254,78 @@ def pairs_kernel(real: DType, size: int, cuda: bool, backward: bool) -> Kernel:
                     factor = load(a.form_factors, factors + wp.int64(first + lane))
                 so_far = get_total(totals, lane)
                 put_total(totals, lane, so_far + Total(get_sum(sums, lane) * factor))
+        kept = wp.where(backward, a.slots, a.reflections)
         for lane in range(count):
-            row = wp.int64(chunk) * wp.int64(owners) + wp.int64(first + lane)
+            row = wp.int64(part) * wp.int64(kept) + wp.int64(first + lane)
             total = get_total(totals, lane)
-            for k in range(wp.static(components)):
-                store_float64(a.partials, row * wp.int64(components) + wp.int64(k), total[k])
+            if backward or first + lane < kept:
+                for k in range(wp.static(components)):
+                    store_float64(a.partials, row * wp.int64(components) + wp.int64(k), total[k])
 
     return pairs
 
 
 @cache
-def gradients_kernel(real: DType, size: int, accumulate: bool) -> Kernel:
-    """Make the kernel that takes the images' gradients back through their maps to each atom."""
-    load, store = loader(real), storer(real, wp.float64, accumulate)
+def _gradient_storer(dtype: DType, columns: int, accumulate: bool) -> Any:
+    """Make the function that stores element (row, k) of an optional gradient.
+
+    It returns the flag to raise, if any.
+    """
+    store = storer(dtype, wp.float64, accumulate)
+
+    @wp.func
+    def store_gradient(address: wp.uint64, row: int, k: int, value: wp.float64) -> int:
+        if address == wp.uint64(0):
+            return 0
+        finite = store(address, wp.int64(row) * wp.int64(columns) + wp.int64(k), value)
+        return wp.where(finite, 0, GRADIENT_FLAG)
+
+    return store_gradient
+
+
+@cache
+def gradients_kernel(
+    real: DType, size: int, accumulate: bool, shared: tuple[str, ...] = ()
+) -> Kernel:
+    """Make the kernel that takes the images' gradients back through their maps to each atom.
+
+    The gradients of the ``shared`` inputs are stored for each model in float64, to be summed later.
+    """
+    load = loader(real)
     Row, Image = wp.types.vector(size + 1, wp.float64), wp.types.vector(size, wp.float64)
     load_row = block_loader(Row)
     load_map = block_loader(wp.types.matrix((size, size + 1), wp.float64))
-
-    @wp.func
-    def store_gradient(address: wp.uint64, atom: int, width: int, k: int, value: wp.float64) -> int:
-        """Store element (atom, k) of an optional gradient, and return the flag to raise, if any."""
-        if address == wp.uint64(0):
-            return 0
-        finite = store(address, wp.int64(atom) * wp.int64(width) + wp.int64(k), value)
-        return wp.where(finite, 0, GRADIENT_FLAG)
+    store_xyz, store_adp, store_occupancy = (
+        _gradient_storer(wp.float64, columns, False)
+        if name in shared
+        else _gradient_storer(real, columns, accumulate)
+        for name, columns in (("xyz", 3), ("adp", size - 3), ("occupancies", 1))
+    )
 
     @kernel("atom_gradients", _Arguments)
     def gradients(a: _Arguments) -> None:
-        atom = a.first + wp.tid()
-        if halted(a.status) or atom >= a.items:
+        item = a.first + wp.tid()
+        if halted(a.status) or item >= a.items:
             return
+        model, atom = item // a.atoms, item % a.atoms
         total = Row()
         grad_occupancy = wp.float64(0)
         for operation in range(a.operations):
             slot = load_int32(a.first_image, wp.int64(atom)) + operation
             row = Row()
             for chunk in range(a.chunks):
-                row += load_row(a.partials, chunk * a.slots + slot)
+                row += load_row(a.partials, (chunk * a.batch + model) * a.slots + slot)
             image = Image()
             for k in range(wp.static(size)):
-                image[k] = row[k] * wp.where(k < 3, pi(row[k]), ln2(row[k]))
+                image[k] = row[k] * _exponent_per_unit(k)
             total += image * load_map(a.image_maps, operation)
             grad_occupancy += row[size]
-        total *= wp.float64(load(a.occupancies, wp.int64(atom)))
-        flags = store_gradient(a.out_grad_occupancies, atom, 1, 0, grad_occupancy)
+        total *= wp.float64(load(a.occupancies, wp.int64(model * a.occupancies_stride + atom)))
+        flags = store_occupancy(a.out_grad_occupancies, item, 0, grad_occupancy)
         for k in range(3):
-            flags |= store_gradient(a.out_grad_xyz, atom, 3, k, total[k])
+            flags |= store_xyz(a.out_grad_xyz, item, k, total[k])
         for k in range(wp.static(size - 3)):
-            flags |= store_gradient(a.out_grad_adp, atom, size - 3, k, total[3 + k])
+            flags |= store_adp(a.out_grad_adp, item, k, total[3 + k])
         raise_flags(a.status, flags)
 
     return gradients

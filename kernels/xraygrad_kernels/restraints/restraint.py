@@ -2,12 +2,16 @@
 
 A *row* of a topology lists the atoms of one restraint, and a *member* is one atom's place in one
 row. The first kernel evaluates each row, and leaves each member's gradient in scratch. The second
-adds up each atom's members in a fixed order, so there are no atomics.
+adds up each atom's members in a fixed order, so there are no atomics. The JVP needs only the first,
+in which a row's value is then the dot product of its gradient with its atoms' tangents.
+
+In a batch, a work item serves one conformer, and first moves its addresses to that one's part of
+each array.
 
 A restraint on a fixed number of atoms is a ``wp.func`` of a matrix that has one atom's position in
 each row, and of its parameters. It returns its value, and its gradient as a matrix of that shape. A
-restraint on any number of atoms takes a ``Group``, the seed and its parameters. It stores its own
-gradients and returns the value.
+restraint on any number of atoms takes a ``Group``, the seed and its parameters. It passes each
+member's value and gradient through ``member_term``, and returns the sum.
 
 The int32 array ``indices`` holds the topology in compressed sparse row (CSR) form, both ways. It
 starts with each member's atom, and then has the members sorted by atom. The argument blocks give
@@ -21,6 +25,7 @@ from typing import Any, NamedTuple
 
 import warp as wp
 
+from xraygrad_kernels.restraints.batch_sums import batch_sum_storer
 from xraygrad_kernels.runtime.build import DType, Kernel, arguments, kernel, per_backend
 from xraygrad_kernels.runtime.memory import block_loader, ctype, load_int32, loader, storer
 from xraygrad_kernels.runtime.reduction import block_size, block_sum, grid_sum, item_range
@@ -35,6 +40,7 @@ class Group:
     """One row's members, and the addresses of the arrays that they index."""
 
     xyz: wp.uint64  # real, (atoms, 3), in Å
+    tangent_xyz: wp.uint64  # like xyz, in the JVP alone
     atoms: wp.uint64  # int32, (members,)
     member_gradients: wp.uint64  # real, (members, 3), or 0 if no gradient is wanted
     start: int
@@ -51,14 +57,18 @@ class Binding(NamedTuple):
     real: DType
     #: Each parameter's name and the dtype of its array, or None if it is a single number.
     parameters: tuple[tuple[str, DType | None], ...]
-    #: Whether the rows' values are summed, or else stored one by one.
-    summed: bool
+    #: "sum" to add up all rows' values, "batch" to add up each conformer's, or "none".
+    reduction: str
     #: The dtypes of the output and of the seed, or None for one that is absent.
     value: DType | None
     seed: DType | None
     gradient: bool
     #: Whether each row's last atom is first moved by that row's 3 × 4 transform.
     transformed: bool
+    #: Whether the positions have a batch axis.
+    batched: bool
+    #: Whether the output is the value's tangent, and not the value.
+    jvp: bool
 
 
 @cache
@@ -75,16 +85,29 @@ def position_loader(real: DType) -> Any:
 
 
 @cache
-def gradient_storer(real: DType) -> Any:
-    """Make ``store_gradient(group, member, gradient)``."""
+def member_term(real: DType, jvp: bool) -> Any:
+    """Make ``term(group, member, value, gradient)``, which is a member's part of its row's result.
+
+    That is the value, and the gradient is stored. In the JVP it is the value's tangent.
+    """
     Vector = wp.types.vector(3, real)
+    load = block_loader(Vector)
 
     @wp.func_native(f"""
         if (group.member_gradients) (({ctype(Vector)}*)group.member_gradients)[member] = gradient;
     """)
     def store_gradient(group: Group, member: int, gradient: Vector) -> None: ...
 
-    return store_gradient
+    @wp.func
+    def term(group: Group, member: int, value: wp.float64, gradient: wp.vec3d) -> wp.float64:
+        if wp.static(jvp):
+            tangent = load(group.tangent_xyz, load_int32(group.atoms, wp.int64(member)))
+            return wp.dot(gradient, wp.vec3d(tangent))
+        else:
+            store_gradient(group, member, Vector(gradient))
+            return value
+
+    return term
 
 
 def _row_access(arity: int, real: DType) -> tuple[Any, Any]:
@@ -122,6 +145,7 @@ def _evaluator(binding: Binding, Arguments: Any) -> Any:
     """Make ``evaluate(a, row, seed)``, which returns a row's value and stores its gradients."""
     function, arity, real = binding.function, binding.arity, binding.real
     count, wanted, transformed = len(binding.parameters), binding.gradient, binding.transformed
+    jvp = binding.jvp
     Parameters = wp.types.vector(max(count, 1), real)
     Rotation = wp.types.matrix((3, 3), real)
     loads = (
@@ -138,16 +162,15 @@ def _evaluator(binding: Binding, Arguments: Any) -> Any:
         @wp.func
         def evaluate_group(a: Arguments, row: int, seed: real) -> real:
             at = wp.int64(a.row_starts + row)
-            start = load_int32(a.indices, at)
-            group = Group(
-                a.xyz, a.indices, a.member_gradients, start, load_int32(a.indices, at + wp.int64(1))
-            )
+            start, stop = load_int32(a.indices, at), load_int32(a.indices, at + wp.int64(1))
+            group = Group(a.xyz, a.tangent_xyz, a.indices, a.member_gradients, start, stop)
             return function(group, seed, *parameters(a, row))
 
         return evaluate_group
 
     load_row, store_row = _row_access(arity, real)
     load_transform = block_loader(wp.types.matrix((3, 4), real))
+    Doubles = wp.types.matrix((arity, 3), wp.float64)
 
     @wp.func(inline=True)
     def evaluate(a: Arguments, row: int, seed: real) -> real:
@@ -164,21 +187,33 @@ def _evaluator(binding: Binding, Arguments: Any) -> Any:
             gradient[arity - 1] = gradient[arity - 1] * rotation
         if wp.static(wanted):
             store_row(a.member_gradients, row, gradient * seed)
+        if wp.static(jvp):
+            tangents = load_row(a.tangent_xyz, a.indices, row)
+            value = real(wp.ddot(Doubles(gradient), Doubles(tangents)))
         return value
 
     return evaluate
 
 
+# With integers in place of a pointer, the compiler would forget that the memory is global.
+@wp.func_native("return (wp::uint64)((char*)address + (long long)conformer * count * size);")
+def _part_of(address: wp.uint64, conformer: int, count: int, size: int) -> wp.uint64:
+    """Return the address of a conformer's part of an array: ``count`` things of ``size`` bytes."""
+
+
 @cache
 def rows_kernel(binding: Binding) -> Kernel:
     """Make the kernel that stores or sums the rows' values, and stores seed·gradient by member."""
-    real, summed = binding.real, binding.summed
+    real, batched, jvp = binding.real, binding.batched, binding.jvp
+    summed, by_conformer = binding.reduction != "none", binding.reduction == "batch"
+    wanted, size = binding.gradient, wp.types.type_size_in_bytes(real)
+    flag = GRADIENT_FLAG if jvp else VALUE_FLAG
     has_value, has_seed = binding.value is not None, binding.seed is not None
-    # xyz: real, (atoms, 3), in Å.
+    # xyz, tangent_xyz: real, (batch, atoms, 3), in Å.
     # transforms: real, (rows, 3, 4), Cartesian symmetry operations with translations in Å.
-    # out, seed: (1,) if the rows are summed, and otherwise (rows,).
-    # member_gradients: real, (members, 3), per Å.
-    # partials: float64, (blocks,).
+    # out, seed: (1,), (batch,) or (batch, rows), by the reduction.
+    # member_gradients: real, (batch, members, 3), per Å.
+    # partials: float64, (blocks,), or (batch, teams) for a sum of each conformer.
     # Each parameter is a number, or an array of shape (rows,). A mean divides by the divisor.
     addresses = ("xyz", "indices", "transforms", "out", "seed", "member_gradients", "partials")
     Arguments: Any = arguments(
@@ -187,9 +222,13 @@ def rows_kernel(binding: Binding) -> Kernel:
         rows=wp.int32,
         row_starts=wp.int32,
         divisor=wp.float64,
+        tangent_xyz=wp.uint64,
+        # Each conformer of a batch has this many threads.
+        **dict.fromkeys(("batch", "threads", "atoms", "members"), wp.int32),
     )
     evaluate = _evaluator(binding, Arguments)
     store_value = storer(binding.value or real, wp.float64 if summed else real, False)
+    store_batch_sums = batch_sum_storer(real, flag)
     load_seed = loader(binding.seed or real)
 
     @kernel(binding.name, Arguments, launch_bounds=256)
@@ -197,7 +236,22 @@ def rows_kernel(binding: Binding) -> Kernel:
         if halted(a.status):
             return
         item = a.first + wp.tid()
-        row, stop, stride = item_range(item, a.items, a.rows)
+        if wp.static(batched):
+            # The threads that fill up the last block have no rows, but take part in the sums.
+            count = wp.where(item // a.threads < a.batch, a.rows, 0)
+            row, stop, stride = item_range(item % a.threads, a.threads, count)
+            conformer = wp.min(item // a.threads, a.batch - 1)
+            a.xyz = _part_of(a.xyz, conformer, a.atoms, 3 * size)
+            a.tangent_xyz = _part_of(a.tangent_xyz, conformer, a.atoms, 3 * size)
+            if wp.static(wanted):
+                a.member_gradients = _part_of(a.member_gradients, conformer, a.members, 3 * size)
+            if wp.static(by_conformer):
+                a.seed = _part_of(a.seed, conformer, 1, size)
+            if wp.static(not summed):
+                a.seed = _part_of(a.seed, conformer, a.rows, size)
+                a.out = _part_of(a.out, conformer, a.rows, size)
+        else:
+            row, stop, stride = item_range(item, a.items, a.rows)
         shared_seed = wp.float64(1)
         if wp.static(has_seed and summed):
             shared_seed = wp.float64(load_seed(a.seed, wp.int64(0)))
@@ -208,20 +262,24 @@ def rows_kernel(binding: Binding) -> Kernel:
                 seed = load_seed(a.seed, row)
             value = evaluate(a, int(row), seed)
             if wp.static(has_value and not summed):
-                store_value(a.out, row, value)
+                stored_finite = store_value(a.out, row, value)
+                if wp.static(jvp):
+                    raise_flags(a.status, wp.where(stored_finite, 0, flag))
             total += wp.float64(value)
             row += stride
-        if wp.static(has_value and summed):
+        if wp.static(has_value and by_conformer):
+            store_batch_sums(total, item, a.batch, a.threads, a.out, a.partials, a.status)
+        elif wp.static(has_value and summed):
             total, has_sum = grid_sum(total, item, a.items, a.partials, a.status, 0)
             if has_sum:
                 finite = store_value(a.out, wp.int64(0), total / a.divisor)
-                raise_flags(a.status, wp.where(finite, 0, VALUE_FLAG))
+                raise_flags(a.status, wp.where(finite, 0, flag))
 
     return rows
 
 
 @cache
-def atoms_kernel(real: DType, accumulate: bool, crowded: bool) -> Kernel:
+def atoms_kernel(real: DType, accumulate: bool, crowded: bool, batched: bool = False) -> Kernel:
     """Make the kernel that sums each atom's gradient over its members.
 
     The ``crowded`` kernel takes a block for each crowded atom, and the other a thread for each of
@@ -229,10 +287,14 @@ def atoms_kernel(real: DType, accumulate: bool, crowded: bool) -> Kernel:
     """
     load_gradient = block_loader(wp.types.vector(3, real))
     store = storer(real, wp.float64, accumulate)
+    size = 3 * wp.types.type_size_in_bytes(real)
     Arguments: Any = arguments(
-        # member_gradients: real, (members, 3). out_grad_xyz: real, (atoms, 3). Both are per Å.
+        # member_gradients: real, (batch, members, 3), per Å.
+        # out_grad_xyz: real, (batch, atoms, 3), per Å.
         **dict.fromkeys(("indices", "member_gradients", "out_grad_xyz"), wp.uint64),
         **dict.fromkeys(("atom_starts", "crowded_atoms"), wp.int32),
+        # Of each conformer's atoms, this kernel visits ``visited``.
+        **dict.fromkeys(("atoms", "members", "visited"), wp.int32),
     )
 
     @wp.func_native(per_backend(f"return members > {MAX_MEMBERS_PER_THREAD};", "return false;"))
@@ -245,9 +307,14 @@ def atoms_kernel(real: DType, accumulate: bool, crowded: bool) -> Kernel:
         if halted(a.status) or item >= a.items:
             return
         threads = wp.where(crowded, block_size(), 1)
-        atom = item
+        atom = item // threads
+        if wp.static(batched):
+            conformer = atom // a.visited
+            atom = atom % a.visited
+            a.member_gradients = _part_of(a.member_gradients, conformer, a.members, size)
+            a.out_grad_xyz = _part_of(a.out_grad_xyz, conformer, a.atoms, size)
         if wp.static(crowded):
-            atom = load_int32(a.indices, wp.int64(a.crowded_atoms + item // threads))
+            atom = load_int32(a.indices, wp.int64(a.crowded_atoms + atom))
         start = load_int32(a.indices, wp.int64(a.atom_starts + atom))
         stop = load_int32(a.indices, wp.int64(a.atom_starts + atom + 1))
         if is_crowded(stop - start) != crowded:

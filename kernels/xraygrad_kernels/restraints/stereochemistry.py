@@ -9,11 +9,13 @@ from typing import Any
 
 import warp as wp
 
-from xraygrad_kernels.math.bits import at_least
+from xraygrad_kernels.math.bits import at_least, constant
 from xraygrad_kernels.math.gaussian import normal_nll, normal_nll_derivative
-from xraygrad_kernels.restraints.restraint import Group, gradient_storer, position_loader
+from xraygrad_kernels.restraints.restraint import Group, member_term, position_loader
 from xraygrad_kernels.restraints.vectors import direction, normal, radians_per_degree
 from xraygrad_kernels.runtime.build import DType, Real
+
+_least_positive = constant(2.0**-149, 2.0**-1074)
 
 
 @wp.func
@@ -44,7 +46,8 @@ def angle_nll(x: Real, reference_deg: Real, sigma_deg: Real) -> tuple[Real, Real
         gradient = wp.matrix_from_rows(g0, -g0 - g2, g2)
     angle = wp.atan2(sine, wp.dot(first, last))
     scale = radians_per_degree(angle)
-    return _gaussian(angle, gradient, reference_deg * scale, sigma_deg * scale)
+    sigma = at_least(sigma_deg * scale, _least_positive(angle))  # The product may underflow to 0.
+    return _gaussian(angle, gradient, reference_deg * scale, sigma)
 
 
 @wp.func
@@ -100,7 +103,7 @@ def _principal_axes(scatter: wp.mat33d) -> tuple[wp.mat33d, wp.vec3d]:
 
 
 @cache
-def plane_nll(real: DType) -> Any:
+def plane_nll(real: DType, jvp: bool) -> Any:
     """Make the restraint of a group of atoms to its least-squares plane, found in float64.
 
     The plane's normal is the eigenvector of the scatter matrix with the least eigenvalue. The plane
@@ -109,8 +112,7 @@ def plane_nll(real: DType) -> Any:
     References:
         V. Schomaker, J. Waser, R. E. Marsh and G. Bergman, Acta Cryst. 12 (1959) 600.
     """
-    position, store_gradient = position_loader(real), gradient_storer(real)
-    Vector = wp.types.vector(3, real)
+    position, term = position_loader(real), member_term(real, jvp)
     rounds = 2 if real is wp.float64 else 1
 
     @wp.func
@@ -138,8 +140,7 @@ def plane_nll(real: DType) -> Any:
         for member in range(group.start, group.stop):
             height = wp.dot(plane_normal, offset(group, member) - centre)
             value, gradient = _gaussian(height, plane_normal, wp.float64(0), wp.float64(sigma))
-            total += value
-            store_gradient(group, member, Vector(gradient * wp.float64(seed)))
+            total += term(group, member, value, gradient * wp.float64(seed))
         return real(total)
 
     return plane

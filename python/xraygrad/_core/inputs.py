@@ -126,4 +126,6 @@ class Input:
 
 
 #: The positions of atoms.
-POSITIONS = Input("(atoms, 3)", (SameAsFirst, wp.vec3f, wp.vec3d), differentiable=True)
+POSITIONS = Input(
+    "(atoms, 3)", (SameAsFirst, wp.vec3f, wp.vec3d), differentiable=True, batched=True
+)

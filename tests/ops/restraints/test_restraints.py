@@ -130,6 +130,12 @@ def test_a_straight_molecule_at_its_target_is_at_the_minimum():
     assert not gradient.any()
 
 
+@pytest.mark.parametrize(("real", "sigma"), [(np.float32, 1e-44), (np.float64, 5e-324)])
+def test_a_sigma_that_underflows_in_radians_gives_infinity(real, sigma):
+    xyz, topology = put([(1, 0, 0), (0, 0, 0), (0, 1, 0)], real), xg.Topology([[0, 1, 2]], 3)
+    assert xg.angle_nll(xyz, topology, 109.5, sigma, reduction="none").numpy() == np.inf
+
+
 def test_either_hand_takes_the_nearer_sign():
     x = np.array([[(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, z)] for z in (2.0, -2.0)])
     columns = [[2.5, 2.5], [0.5, 0.5]]

@@ -1,6 +1,7 @@
 """Restraints on bonds, angles, chiral centres, planes and contacts."""
 
 from dataclasses import replace
+from typing import Any
 
 import warp as wp
 
@@ -8,7 +9,6 @@ from xraygrad._core.arguments import Array
 from xraygrad._core.call import call
 from xraygrad._core.definition import operator, vjp_of
 from xraygrad._core.inputs import Input
-from xraygrad._core.operator import Arguments
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.restraints.operator import (
     BOOL_PARAMETER,
@@ -49,9 +49,8 @@ class PlaneNll(Restraint):
     arity = 0
     inputs = restraint_inputs(sigmas=POSITIVE_PARAMETER)
 
-    def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
-        super().__init__(arguments, workspace)
-        self.function = kernels.plane_nll(self.real)
+    def row_function(self, jvp: bool) -> Any:
+        return kernels.plane_nll(self.real, jvp)
 
 
 class RepulsionNll(Restraint):
@@ -87,13 +86,14 @@ def bond_nll(
     type of ``xyz`` unless another type is named. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold two bonded atoms. An int32 or int64 array of
             them also serves, but builds a topology at every call, which waits for the device.
         references: The ideal length, in Å; non-negative.
         sigmas: Its standard deviation σ, in Å; positive.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_xyz: Receives the gradient in ``xyz``, from the same pass as the result. It has
             that input's shape and dtype.
@@ -103,8 +103,8 @@ def bond_nll(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element in the float type of ``xyz`` (or float64 if the array for it is), or with
-        ``reduction="none"`` one for each row.
+        An array in the float type of ``xyz``: (1,) for a sum or a mean, which may also be float64;
+        (batch,) for ``"batch"``; and (rows,) or (batch, rows) for ``"none"``.
     """
     return call(bond_nll, locals())
 
@@ -135,16 +135,17 @@ def bond_nll_vjp(
     atom. It overwrites the gradient's array. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold two bonded atoms. An int32 or int64 array of
             them also serves, but builds a topology at every call, which waits for the device.
         references: The ideal length, in Å; non-negative.
         sigmas: Its standard deviation σ, in Å; positive.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
-        seed: The gradient in the result, whose shape and dtype it has: one element in the float
-            type of ``xyz`` (or float64 if the array for it is), or with ``reduction="none"`` one
-            for each row.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
+        seed: The gradient in the result, in the float type of ``xyz``: (1,) for a sum or a mean,
+            which may also be float64; (batch,) for ``"batch"``; and (rows,) or (batch, rows) for
+            ``"none"``.
         out_grad_xyz: Receives the gradient in ``xyz``. It has that input's shape and dtype.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
@@ -177,14 +178,15 @@ def angle_nll(
     type of ``xyz`` unless another type is named. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold three atoms, with the vertex in the middle. An
             int32 or int64 array of them also serves, but builds a topology at every call, which
             waits for the device.
         references_deg: The ideal angle, in degrees from 0 to 180.
         sigmas_deg: Its standard deviation σ, in degrees; positive.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_xyz: Receives the gradient in ``xyz``, from the same pass as the result. It has
             that input's shape and dtype.
@@ -194,8 +196,8 @@ def angle_nll(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element in the float type of ``xyz`` (or float64 if the array for it is), or with
-        ``reduction="none"`` one for each row.
+        An array in the float type of ``xyz``: (1,) for a sum or a mean, which may also be float64;
+        (batch,) for ``"batch"``; and (rows,) or (batch, rows) for ``"none"``.
     """
     return call(angle_nll, locals())
 
@@ -226,17 +228,18 @@ def angle_nll_vjp(
     atom. It overwrites the gradient's array. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold three atoms, with the vertex in the middle. An
             int32 or int64 array of them also serves, but builds a topology at every call, which
             waits for the device.
         references_deg: The ideal angle, in degrees from 0 to 180.
         sigmas_deg: Its standard deviation σ, in degrees; positive.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
-        seed: The gradient in the result, whose shape and dtype it has: one element in the float
-            type of ``xyz`` (or float64 if the array for it is), or with ``reduction="none"`` one
-            for each row.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
+        seed: The gradient in the result, in the float type of ``xyz``: (1,) for a sum or a mean,
+            which may also be float64; (batch,) for ``"batch"``; and (rows,) or (batch, rows) for
+            ``"none"``.
         out_grad_xyz: Receives the gradient in ``xyz``. It has that input's shape and dtype.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
@@ -270,8 +273,8 @@ def chiral_nll(
     type of ``xyz`` unless another type is named. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold a chiral centre and then three of its
             neighbours. An int32 or int64 array of them also serves, but builds a topology at every
             call, which waits for the device.
@@ -279,7 +282,8 @@ def chiral_nll(
         sigmas: Its standard deviation σ, in Å³; positive.
         either_hand: Where it is true, the reference takes the sign of the volume. An array is bool
             or uint8.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_xyz: Receives the gradient in ``xyz``, from the same pass as the result. It has
             that input's shape and dtype.
@@ -289,8 +293,8 @@ def chiral_nll(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element in the float type of ``xyz`` (or float64 if the array for it is), or with
-        ``reduction="none"`` one for each row.
+        An array in the float type of ``xyz``: (1,) for a sum or a mean, which may also be float64;
+        (batch,) for ``"batch"``; and (rows,) or (batch, rows) for ``"none"``.
     """
     return call(chiral_nll, locals())
 
@@ -322,8 +326,8 @@ def chiral_nll_vjp(
     atom. It overwrites the gradient's array. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold a chiral centre and then three of its
             neighbours. An int32 or int64 array of them also serves, but builds a topology at every
             call, which waits for the device.
@@ -331,10 +335,11 @@ def chiral_nll_vjp(
         sigmas: Its standard deviation σ, in Å³; positive.
         either_hand: Where it is true, the reference takes the sign of the volume. An array is bool
             or uint8.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
-        seed: The gradient in the result, whose shape and dtype it has: one element in the float
-            type of ``xyz`` (or float64 if the array for it is), or with ``reduction="none"`` one
-            for each row.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
+        seed: The gradient in the result, in the float type of ``xyz``: (1,) for a sum or a mean,
+            which may also be float64; (batch,) for ``"batch"``; and (rows,) or (batch, rows) for
+            ``"none"``.
         out_grad_xyz: Receives the gradient in ``xyz``. It has that input's shape and dtype.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
@@ -366,13 +371,14 @@ def plane_nll(
     type of ``xyz`` unless another type is named. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold the atoms of one plane, of any number. An int32
             or int64 array of them also serves, but builds a topology at every call, which waits for
             the device.
         sigmas: The standard deviation σ of an atom's height, in Å; positive.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_xyz: Receives the gradient in ``xyz``, from the same pass as the result. It has
             that input's shape and dtype.
@@ -382,8 +388,8 @@ def plane_nll(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element in the float type of ``xyz`` (or float64 if the array for it is), or with
-        ``reduction="none"`` one for each row.
+        An array in the float type of ``xyz``: (1,) for a sum or a mean, which may also be float64;
+        (batch,) for ``"batch"``; and (rows,) or (batch, rows) for ``"none"``.
     """
     return call(plane_nll, locals())
 
@@ -413,16 +419,17 @@ def plane_nll_vjp(
     atom. It overwrites the gradient's array. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold the atoms of one plane, of any number. An int32
             or int64 array of them also serves, but builds a topology at every call, which waits for
             the device.
         sigmas: The standard deviation σ of an atom's height, in Å; positive.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
-        seed: The gradient in the result, whose shape and dtype it has: one element in the float
-            type of ``xyz`` (or float64 if the array for it is), or with ``reduction="none"`` one
-            for each row.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
+        seed: The gradient in the result, in the float type of ``xyz``: (1,) for a sum or a mean,
+            which may also be float64; (batch,) for ``"batch"``; and (rows,) or (batch, rows) for
+            ``"none"``.
         out_grad_xyz: Receives the gradient in ``xyz``. It has that input's shape and dtype.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
@@ -455,8 +462,8 @@ def repulsion_nll(
     type of ``xyz`` unless another type is named. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold two atoms that are not bonded. An int32 or
             int64 array of them also serves, but builds a topology at every call, which waits for
             the device.
@@ -464,7 +471,8 @@ def repulsion_nll(
         sigmas: The standard deviation σ of an overlap, in Å; positive.
         transforms: (rows, 3, 4) matrices [R | t], in the float type of ``xyz``. Each row's second
             atom is taken at R·x + t, which is how a symmetry mate is reached.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_xyz: Receives the gradient in ``xyz``, from the same pass as the result. It has
             that input's shape and dtype.
@@ -474,8 +482,8 @@ def repulsion_nll(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element in the float type of ``xyz`` (or float64 if the array for it is), or with
-        ``reduction="none"`` one for each row.
+        An array in the float type of ``xyz``: (1,) for a sum or a mean, which may also be float64;
+        (batch,) for ``"batch"``; and (rows,) or (batch, rows) for ``"none"``.
     """
     return call(repulsion_nll, locals())
 
@@ -506,8 +514,8 @@ def repulsion_nll_vjp(
     atom. It overwrites the gradient's array. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold two atoms that are not bonded. An int32 or
             int64 array of them also serves, but builds a topology at every call, which waits for
             the device.
@@ -515,10 +523,11 @@ def repulsion_nll_vjp(
         sigmas: The standard deviation σ of an overlap, in Å; positive.
         transforms: (rows, 3, 4) matrices [R | t], in the float type of ``xyz``. Each row's second
             atom is taken at R·x + t, which is how a symmetry mate is reached.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
-        seed: The gradient in the result, whose shape and dtype it has: one element in the float
-            type of ``xyz`` (or float64 if the array for it is), or with ``reduction="none"`` one
-            for each row.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
+        seed: The gradient in the result, in the float type of ``xyz``: (1,) for a sum or a mean,
+            which may also be float64; (batch,) for ``"batch"``; and (rows,) or (batch, rows) for
+            ``"none"``.
         out_grad_xyz: Receives the gradient in ``xyz``. It has that input's shape and dtype.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.

@@ -64,8 +64,8 @@ def dihedral_angles(
     no gradient, if three successive atoms are in line. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold four atoms in a chain. An int32 or int64 array
             of them also serves, but builds a topology at every call, which waits for the device.
         out: Receives the result. It is allocated if it is left out.
@@ -77,7 +77,7 @@ def dihedral_angles(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One angle for each row, in radians in (-π, π], in the float type of ``xyz``.
+        The angles in radians in (-π, π], in the float type of ``xyz``: (rows,) or (batch, rows).
     """
     return call(dihedral_angles, locals())
 
@@ -99,12 +99,12 @@ def dihedral_angles_vjp(
     dihedral angle in radians. It overwrites the gradient's array. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold four atoms in a chain. An int32 or int64 array
             of them also serves, but builds a topology at every call, which waits for the device.
-        seed: The gradient in the result, whose shape and dtype it has: one angle for each row, in
-            radians in (-π, π], in the float type of ``xyz``.
+        seed: The gradient in the angles, per radian, in the float type of ``xyz``: (rows,) or
+            (batch, rows).
         out_grad_xyz: Receives the gradient in ``xyz``. It has that input's shape and dtype.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
@@ -140,8 +140,8 @@ def omega_nll(
     type of ``xyz`` unless another type is named. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold the Cα, C, N and Cα of each peptide bond. An
             int32 or int64 array of them also serves, but builds a topology at every call, which
             waits for the device.
@@ -149,7 +149,8 @@ def omega_nll(
         is_proline: Whether the second residue is proline. An array is bool or uint8.
         w_cis_proline: The weight w of the cis well before proline, in [0, 1].
         w_cis_general: Its weight before any other residue.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_xyz: Receives the gradient in ``xyz``, from the same pass as the result. It has
             that input's shape and dtype.
@@ -159,8 +160,8 @@ def omega_nll(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element in the float type of ``xyz`` (or float64 if the array for it is), or with
-        ``reduction="none"`` one for each row.
+        An array in the float type of ``xyz``: (1,) for a sum or a mean, which may also be float64;
+        (batch,) for ``"batch"``; and (rows,) or (batch, rows) for ``"none"``.
     """
     return call(omega_nll, locals())
 
@@ -194,8 +195,8 @@ def omega_nll_vjp(
     atom. It overwrites the gradient's array. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold the Cα, C, N and Cα of each peptide bond. An
             int32 or int64 array of them also serves, but builds a topology at every call, which
             waits for the device.
@@ -203,10 +204,11 @@ def omega_nll_vjp(
         is_proline: Whether the second residue is proline. An array is bool or uint8.
         w_cis_proline: The weight w of the cis well before proline, in [0, 1].
         w_cis_general: Its weight before any other residue.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
-        seed: The gradient in the result, whose shape and dtype it has: one element in the float
-            type of ``xyz`` (or float64 if the array for it is), or with ``reduction="none"`` one
-            for each row.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
+        seed: The gradient in the result, in the float type of ``xyz``: (1,) for a sum or a mean,
+            which may also be float64; (batch,) for ``"batch"``; and (rows,) or (batch, rows) for
+            ``"none"``.
         out_grad_xyz: Receives the gradient in ``xyz``. It has that input's shape and dtype.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
@@ -240,15 +242,16 @@ def torsion_nll(
     type of ``xyz`` unless another type is named. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold four atoms in a chain. An int32 or int64 array
             of them also serves, but builds a topology at every call, which waits for the device.
         references_deg: The angle of one well, in degrees.
         sigmas_deg: The width σ of the wells, in degrees; non-negative.
         periods: The number of wells in a turn. An array is int32 or int64. A number below 1 counts
             as 1.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_xyz: Receives the gradient in ``xyz``, from the same pass as the result. It has
             that input's shape and dtype.
@@ -258,8 +261,8 @@ def torsion_nll(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element in the float type of ``xyz`` (or float64 if the array for it is), or with
-        ``reduction="none"`` one for each row.
+        An array in the float type of ``xyz``: (1,) for a sum or a mean, which may also be float64;
+        (batch,) for ``"batch"``; and (rows,) or (batch, rows) for ``"none"``.
     """
     return call(torsion_nll, locals())
 
@@ -291,18 +294,19 @@ def torsion_nll_vjp(
     atom. It overwrites the gradient's array. See :doc:`/restraints`.
 
     Args:
-        xyz: Positions in Å: one axis of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
-            float64.
+        xyz: Positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in float32 or
+            float64. A leading batch axis holds conformers, which share all other inputs.
         indices: A :class:`Topology` whose rows hold four atoms in a chain. An int32 or int64 array
             of them also serves, but builds a topology at every call, which waits for the device.
         references_deg: The angle of one well, in degrees.
         sigmas_deg: The width σ of the wells, in degrees; non-negative.
         periods: The number of wells in a turn. An array is int32 or int64. A number below 1 counts
             as 1.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``.
-        seed: The gradient in the result, whose shape and dtype it has: one element in the float
-            type of ``xyz`` (or float64 if the array for it is), or with ``reduction="none"`` one
-            for each row.
+        reduction: ``"sum"`` or ``"mean"`` of all rows of all conformers, ``"batch"`` for each
+            conformer's sum, or ``"none"``.
+        seed: The gradient in the result, in the float type of ``xyz``: (1,) for a sum or a mean,
+            which may also be float64; (batch,) for ``"batch"``; and (rows,) or (batch, rows) for
+            ``"none"``.
         out_grad_xyz: Receives the gradient in ``xyz``. It has that input's shape and dtype.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
