@@ -9,7 +9,7 @@ import warp as wp
 import xraygrad as xg
 from loss_oracles import VARIANTS, fitted_names, input_names, ordinary_inputs
 from restraint_oracles import ARITY, parameters
-from xraygrad._bridge import public_operators
+from xraygrad._bridge.bridge import public_operators
 
 GEOMETRY = xg.ParallelBeam(np.linspace(0, 3, 5), 7, center=3.2)
 #: These are float32 only.

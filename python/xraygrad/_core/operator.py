@@ -80,6 +80,8 @@ class ArrayLibrary(NamedTuple):
     """The few things that a broadcasting rule needs of PyTorch or JAX."""
 
     array: Any
+    #: What an error calls such an array.
+    array_name: str
     broadcast_shapes: Callable[..., Any]
     broadcast_to: Callable[[Any, Any], Any]
     #: Returns the float type that holds all these arrays.
@@ -112,7 +114,8 @@ class Operator(ABC):
     inputs: ClassVar[Inputs]
     #: The float types that the first input may have.
     float_types: ClassVar[tuple[DType, ...]] = REALS
-    #: The input in which it is linear, or "". The VJP for that input alone does not read it.
+    #: The input in which it is linear, or "". It has the output's dtype, and the VJP for it alone
+    #: does not read it.
     linear_in: ClassVar[str] = ""
     #: Whether it has ``hvp`` and ``second_jvp``.
     has_second_derivatives: ClassVar[bool] = False
@@ -262,6 +265,11 @@ class Operator(ABC):
     def unpack(cls, arguments: dict[str, Any], workspace: Workspace) -> dict[str, Any]:
         """Return the arguments with the arrays added that one of them holds, as a geometry may."""
         return arguments
+
+    @classmethod
+    def default_output(cls, arguments: Arguments) -> str:
+        """Return the output that is computed when a caller chooses none of several."""
+        return ""
 
     @classmethod
     def allows_repeats(cls, arguments: Arguments) -> bool:

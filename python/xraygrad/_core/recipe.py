@@ -46,10 +46,12 @@ def _describe(definition: Definition, name: str, value: object) -> object:
     return Number if name in definition.numbers and isinstance(value, numbers.Real) else value
 
 
-def no_such_derivative(name: str, order: str) -> ContractError:
+def no_such_derivative(name: str, order: int) -> ContractError:
     """Return the error for a derivative that an operator lacks."""
-    has = "first derivatives only" if order == "second" else "first and second derivatives only"
-    return ContractError(f"{name.removesuffix('_vjp')} has {has}, and this needs its {order}")
+    has, needed = ("first", "second") if order == 2 else ("first and second", "third")
+    return ContractError(
+        f"{name.removesuffix('_vjp')} has {has} derivatives only, and this needs a {needed}"
+    )
 
 
 class Recipe:
@@ -114,7 +116,7 @@ class Recipe:
         operator, tangents, is_vjp = self.operator, self.tangents, self.definition.is_vjp
         if self.second_tangents or (tangents and self.gradients):
             if not operator.has_second_derivatives:
-                raise no_such_derivative(self.definition.name, "second")
+                raise no_such_derivative(self.definition.name, 2)
             if is_vjp:
                 return operator.hvp(tangents, self.gradients)
             if self.gradients:

@@ -4,7 +4,7 @@ from xraygrad._util.libraries import require as _require
 
 _require("jax", __name__)
 
-from xraygrad._bridge import public_operators as _public_operators
+from xraygrad._bridge.bridge import public_operators as _public_operators
 from xraygrad.jax._ops import wrap
 
 _FUNCTIONS = {name: wrap(op) for name, op in _public_operators().items()}

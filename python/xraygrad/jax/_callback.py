@@ -11,6 +11,7 @@ import warp as wp
 from xraygrad._core.arguments import ArrayType
 from xraygrad._core.bound_call import BoundCall
 from xraygrad._core.definition import Definition
+from xraygrad._core.workspace import default_workspace
 from xraygrad._ops.restraints.topology import Topology
 from xraygrad._util.errors import ContractError
 
@@ -37,7 +38,9 @@ def callback(
             }
         arguments = static_on[device.alias] | dict(zip(types, arrays, strict=True))
         try:
-            BoundCall(definition, arguments).run(validate)
+            BoundCall(definition, arguments | {"workspace": default_workspace(device)}).run(
+                validate
+            )
         except ContractError as refusal:
             raise definition.as_own_error(refusal) from None
 

@@ -4,7 +4,7 @@ from xraygrad._util.libraries import require as _require
 
 _require("torch", __name__)
 
-from xraygrad._bridge import public_operators as _public_operators
+from xraygrad._bridge.bridge import public_operators as _public_operators
 from xraygrad.torch import _functional
 from xraygrad.torch._ops import wrap
 

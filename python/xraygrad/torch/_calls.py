@@ -1,27 +1,26 @@
-"""What the custom ops do: check a call once for tensors like these, and then run its recipe."""
+"""Running a call on tensors: it is checked once for tensors like these, and then launched."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 import warp as wp
 
-from xraygrad._bridge import Bridge, array_type, result_shape
+from xraygrad._bridge.bridge import UNREAD_SHAPE, Bridge, array_type, result_shape
 from xraygrad._core.arguments import ArrayType
 from xraygrad._core.bound_call import REMEMBERED
 from xraygrad._core.launch import compiling
-from xraygrad._core.operator import Output, gradient_name
+from xraygrad._core.operator import Output
 from xraygrad._core.recipe import LoadedRecipe
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.restraints.topology import Topology
 from xraygrad._util.errors import ContractError
-from xraygrad.torch._form import decode
+from xraygrad.torch._form import encode
 from xraygrad.torch._streams import current_stream
 from xraygrad.torch._topologies import CsrTable, table_of
 
-#: What follows an operator's own arguments in a form.
-OPTIONS = ("outputs", "validate", "compiled")
 _calls: dict[Hashable, "TensorCall"] = {}
 #: The owners of memory that CUDA graphs hold the addresses of.
 _captured: set[object] = set()
@@ -45,7 +44,7 @@ def _workspace(device: torch.device) -> Workspace:
     return Workspace("cpu" if device.type == "cpu" else str(device))
 
 
-def _common_device(arguments: dict[str, Any]) -> torch.device:
+def _common_device(arguments: Mapping[str, Any]) -> torch.device:
     placed = [(k, v) for k, v in arguments.items() if isinstance(v, torch.Tensor | Topology)]
     first, tensor = placed[0]
     for name, other in placed:
@@ -57,69 +56,53 @@ def _common_device(arguments: dict[str, Any]) -> torch.device:
 
 
 class TensorCall:
-    """An operator or its VJP, checked and loaded for tensors like these.
+    """A call, checked and loaded for tensors like its own.
 
     Args:
         bridge: The operator.
-        arguments: Its arguments and the ``OPTIONS``; for the VJP, the seeds too.
-        numbers: The names of the numbers that each run is given anew.
-        wanted: The inputs whose gradients the VJP computes; none for the operator itself.
+        call: The arguments.
         table: The topology of the tensor of indices, if there is one.
     """
 
-    def __init__(
-        self,
-        bridge: Bridge,
-        arguments: dict[str, Any],
-        numbers: Sequence[str],
-        wanted: Sequence[str],
-        table: CsrTable | None,
-    ) -> None:
-        outputs, validate, _ = (arguments.pop(name) for name in OPTIONS)
-        self._device, self._numbers = _common_device(arguments), numbers
+    def __init__(self, bridge: Bridge, call: Mapping[str, Any], table: CsrTable | None) -> None:
+        encode(call)  # This refuses what a compiled call could not take either.
+        self._device, self._validate = _common_device(call), call["validate"]
         self._gpu = -1 if self._device.type == "cpu" else self._device.index
-        self._validate, self._indices = validate and not wanted, bridge.operator.topology_input
-        tensors = {k: v for k, v in arguments.items() if isinstance(v, torch.Tensor)}
-        arguments |= {name: type_of(name, tensor, tensor.shape) for name, tensor in tensors.items()}
-        #: What is the same in every run: the addresses of constants, and truth values.
-        self._fixed: dict[str, Any] = {k: v for k, v in arguments.items() if isinstance(v, bool)}
-        self._topology = arguments.get(self._indices)
+        self._indices = bridge.operator.topology_input
+        tensors = {name: value for name, value in call.items() if isinstance(value, torch.Tensor)}
+        described = {
+            **call,
+            **{k: type_of(k, tensor, tensor.shape) for k, tensor in tensors.items()},
+        }
         if table is not None:
             del tensors[self._indices]
-            arguments[self._indices] = table.topology
-        elif isinstance(self._topology, Topology):
-            self._fixed[self._indices] = self._topology._table.ptr or 0
-        arguments |= {gradient_name(name): arguments[name] for name in wanted}
+            described[self._indices] = table.topology
         workspace = _workspace(self._device)
-        if wanted and bridge.backward:
-            recipe = bridge.recipe(bridge.backward, arguments, None, workspace)
-        else:
-            recipe = bridge.recipe(bridge.forward, arguments, outputs, workspace)
+        recipe = bridge.recipe(described, workspace)
         self._loaded = LoadedRecipe(recipe, workspace)
-        self._fixed |= self._loaded.constant_addresses
-        if self._loaded.constants and self._gpu >= 0:
+        self._fixed_addresses = dict(self._loaded.constant_addresses)
+        if self._fixed_addresses and self._gpu >= 0:
             wp.synchronize_device(workspace.device)  # They were uploaded on Warp's stream.
-        written = [gradient_name(name) for name in wanted] or recipe.writes
-        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        if isinstance(topology := call.get(self._indices), Topology):
+            self._fixed_addresses[self._indices] = topology._table.ptr or 0
+        self._tensors, self._numbers = list(tensors), list(recipe.operator.numbers)
+        shapes = {bridge.operator.linear_in: call.get(UNREAD_SHAPE, ())}
+        shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self._results = [
-            (name, result_shape(recipe.writes[name], shapes), dtype_of(recipe.writes[name]))
-            for name in written
+            (k, result_shape(y, shapes), dtype_of(y)) for k, y in recipe.writes.items()
         ]
-        slots = enumerate(bridge.arguments + bridge.seeds)
-        self._slots = [(index, name) for index, name in slots if name in tensors]
-        #: The VJPs of this call, by the gradients wanted and the seeds given.
+        #: The calls of this one's VJP, by the gradients wanted and the seeds given.
         self.vjps: dict[Hashable, TensorCall] = {}
 
-    def __call__(
-        self, slots: Sequence[Any], scalars: Sequence[Any], table: CsrTable | None
-    ) -> dict[str, torch.Tensor]:
+    def __call__(self, call: Mapping[str, Any], table: CsrTable | None) -> dict[str, torch.Tensor]:
         """Run on PyTorch's current stream, and return the results by name."""
-        tensors = {name: slots[index].contiguous() for index, name in self._slots}
+        tensors = {name: call[name].contiguous() for name in self._tensors}
+        values = {name: tensor.data_ptr() for name, tensor in tensors.items()}
         results = {}
         for name, shape, dtype in self._results:
-            tensors[name] = results[name] = torch.empty(shape, dtype=dtype, device=self._device)
-        values = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        values.update(self._fixed)
+            results[name] = result = torch.empty(shape, dtype=dtype, device=self._device)
+            values[name] = result.data_ptr()
+        values.update(self._fixed_addresses)
         if table is not None:
             values[self._indices] = table.address
         stream = current_stream(self._gpu)
@@ -128,7 +111,7 @@ class TensorCall:
             _captured.update((self, table))
         try:
             if self._numbers:
-                numbers = dict(zip(self._numbers, scalars, strict=False))
+                numbers = {name: call[name] for name in self._numbers}
                 if numbers != self._loaded.checked_numbers:
                     self._loaded.check_numbers(numbers)
                 values.update(numbers)
@@ -141,35 +124,31 @@ class TensorCall:
         return results
 
 
-def prepare(
-    bridge: Bridge, slots: Sequence[Any], scalars: Sequence[Any], form: str, wanted: int = 0
-) -> tuple[TensorCall, CsrTable | None]:
-    """Return the operator's call or, with seeds in the last slots, its VJP's; and its topology.
-
-    ``wanted`` has a bit for each argument, which is set if its gradient is to be computed.
-    """
-    table, operator = None, bridge.operator
-    if operator.topology_input:
-        tensors = dict(zip(bridge.arguments, slots, strict=False))
-        indices = tensors[operator.topology_input]
-        if indices is not None and slots[0].ndim and not indices.is_floating_point():
-            repeats, compiled = operator.allows_repeats(tensors), form.endswith("True")
-            table = table_of(indices, len(slots[0]), repeats, compiled)
-    kinds = [None if t is None else (t.shape, t.dtype, t.device) for t in slots]
-    deciding = scalars[form.count("#") :] if scalars else ()
-    key = (bridge, form, wanted, table and table.topology._look, *kinds, *deciding)
-    call = _calls.get(key)
-    if call is None:
-        count = len(bridge.arguments)
-        arguments = decode(bridge.arguments + OPTIONS, slots[:count], scalars, form)
-        arguments.update(zip(bridge.seeds, slots[count:], strict=False))
-        numbers = [
-            k for k, word in zip(bridge.arguments, form.split(), strict=False) if word == "#"
-        ]
-        gradients = [name for index, name in enumerate(bridge.arguments) if wanted >> index & 1]
-        call = TensorCall(bridge, arguments, numbers, gradients, table)
+def prepare(bridge: Bridge, call: Mapping[str, Any]) -> tuple[TensorCall, CsrTable | None]:
+    """Return what runs a call, and the topology of its tensor of indices if it has one."""
+    table, operator, numbers = None, bridge.operator, bridge.forward.numbers
+    if isinstance(indices := call.get(operator.topology_input), torch.Tensor):
+        positions = call[bridge.arguments[0]]
+        if positions.ndim > 1 and not indices.is_floating_point():
+            repeats, compiled = operator.allows_repeats(call), call.get("compiled", False)
+            table = table_of(indices, positions.shape[-2], repeats, compiled)
+    kinds: list[Any] = [bridge, table and table.topology._look]
+    for name, value in call.items():
+        if isinstance(value, torch.Tensor):
+            kinds.append((name, value.shape, value.dtype, value.device))
+        elif name in numbers and (type(value) is float or isinstance(value, Real)):
+            kinds.append((name, type(value)))
+        else:
+            kinds.append((name, type(value), value))
+    key = tuple(kinds)
+    try:
+        prepared = _calls.get(key)
+    except TypeError:  # An argument is unhashable, and is about to be refused by name.
+        prepared = None
+    if prepared is None:
+        prepared = TensorCall(bridge, call, table)
         with compiling:
             if len(_calls) >= REMEMBERED:
                 del _calls[next(iter(_calls))]
-            _calls[key] = call
-    return call, table
+            _calls[key] = prepared
+    return prepared, table

@@ -1,22 +1,24 @@
-"""An operator's arguments, in the types that a custom op's schema allows.
+"""A call's arguments, in the types that a custom op's schema allows.
 
-Each argument has a slot for a tensor. Numbers go in one list, where ``torch.compile`` may make them
-symbolic. The *form* is a string with a word for each argument, which holds everything else:
+Tensors go in one list, and numbers in another, where ``torch.compile`` may make them symbolic. The
+*form* is a string that has ``name=word`` for each argument. Exported programs store it.
 
 ========================= ====================================================================
-``T``                     a tensor
-``#``                     a number that only kernels read; these come first in the list
-``$``                     a number that decides the recipe, such as a length
+``T``                     the next tensor
+``#``                     the next number
 ``(`` and words           a sequence, with commas between its words
 ``'`` and text            a string
 ``@`` and a token         an object in the registry, such as a geometry
+``%`` and Base64          the pickle of such an object, for a program that leaves this process
 ``None``, ``True``, ...   that value
 ========================= ====================================================================
 """
 
-import itertools
+import base64
+import functools
 import numbers
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,64 +29,60 @@ from xraygrad._util.errors import ContractError
 _CONSTANTS = {"None": None, "True": True, "False": False}
 
 
-def _word(name: str, value: Any, scalars: list[Any]) -> str:
+def _word(name: str, value: Any, tensors: list[Any], scalars: list[Any]) -> str:
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return "T"
     if value is None or value is True or value is False:
         return str(value)
     if isinstance(value, str):
         return "'" + value.replace(" ", "_").replace(",", "_")
     if isinstance(value, (int, float)):
         scalars.append(value)
-        return "$"
+        return "#"
     if isinstance(value, Registered):
+        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            return "%" + base64.b64encode(pickle.dumps(value)).decode()
         return "@" + value._token
     if isinstance(value, (tuple, list)):
-        return "(" + ",".join([_word(name, item, scalars) for item in value])
+        return "(" + ",".join([_word(name, item, tensors, scalars) for item in value])
     if isinstance(value, (numbers.Real, torch.SymInt, torch.SymFloat)):
         scalars.append(value.item() if hasattr(value, "item") else value)
-        return "$"
+        return "#"
     raise ContractError(f"{name} must be a tensor or a plain value, not a {type(value).__name__}")
 
 
-def encode(
-    arguments: Mapping[str, Any], names: Sequence[str], kernel_numbers: Collection[str]
-) -> tuple[list[Any], list[Any], str]:
-    """Return the tensors, the numbers and the form of the arguments with these names."""
-    tensors, words, first = [], [], []
+def encode(call: Mapping[str, Any]) -> tuple[list[Any], list[Any], str]:
+    """Return a call's tensors, its numbers and its form."""
+    tensors: list[Any] = []
     scalars: list[Any] = []
-    for name in names:
-        value = arguments[name]
-        is_tensor = isinstance(value, torch.Tensor)
-        word = "T" if is_tensor else _word(name, value, scalars)
-        if word == "$" and name in kernel_numbers:
-            word = "#"
-            first.append(scalars.pop())
-        tensors.append(value if is_tensor else None)
-        words.append(word)
-    return tensors, first + scalars, " ".join(words)
+    words = [name + "=" + _word(name, value, tensors, scalars) for name, value in call.items()]
+    return tensors, scalars, " ".join(words)
 
 
-def _value(word: str, scalars: Mapping[str, Iterator[Any]]) -> Any:
-    if word in scalars:
-        return next(scalars[word])
+@functools.lru_cache(256)
+def _unpickled(text: str) -> Any:
+    return pickle.loads(base64.b64decode(text))
+
+
+def _value(word: str, lists: Mapping[str, Iterator[Any]]) -> Any:
+    if word in lists:
+        return next(lists[word])
     if word[0] == "(":
-        return tuple(_value(item, scalars) for item in word[1:].split(",") if item)
+        return tuple(_value(item, lists) for item in word[1:].split(",") if item)
     if word[0] == "@":
         return find(word[1:])
+    if word[0] == "%":
+        return _unpickled(word[1:])
     return word[1:] if word[0] == "'" else _CONSTANTS[word]
 
 
-def decode(
-    names: Sequence[str], tensors: Sequence[Any], scalars: Sequence[Any], form: str
-) -> dict[str, Any]:
-    """Return the arguments by name. The last ones need no slots if they are not tensors."""
-    words = form.split()
-    remaining = {"#": iter(scalars), "$": iter(scalars[words.count("#") :])}
-    return {
-        name: tensor if word == "T" else _value(word, remaining)
-        for name, word, tensor in itertools.zip_longest(names, words, tensors)
-    }
+@functools.lru_cache(256)
+def _words(form: str) -> list[list[str]]:
+    return [pair.split("=", 1) for pair in form.split()]
 
 
-def objects(form: str) -> list[Registered]:
-    """Return the objects that a form names, so that the caller can keep them alive."""
-    return [find(word[1:]) for word in form.split() if word[0] == "@"] if "@" in form else []
+def decode(tensors: Sequence[Any], scalars: Sequence[Any], form: str) -> dict[str, Any]:
+    """Return the call that :func:`encode` was given."""
+    lists = {"T": iter(tensors), "#": iter(scalars)}
+    return {name: _value(word, lists) for name, word in _words(form)}

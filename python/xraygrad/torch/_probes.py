@@ -1,9 +1,10 @@
 """PyTorch's private parts, which save time. Where one is missing, a public route is taken."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -23,14 +24,18 @@ _WATCHERS = [
         (torch.autograd, "_profiler_enabled"),
     )
 ]
+_in_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 
 
-def can_skip_dispatcher(tensors: Sequence[Any]) -> bool:
+def is_transformed() -> bool:
+    """Return whether forward mode or a transform of ``torch.func`` may be at work."""
+    return bool(_in_torch_func() or getattr(forward_ad, "_current_level", 0) >= 0)
+
+
+def can_skip_dispatcher(tensors: Iterable[Any]) -> bool:
     """Return whether the dispatcher would do nothing with these but pass them to the kernel."""
     for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TENSORS or tensor.is_meta or tensor.is_neg()
-        ):
+        if type(tensor) not in _PLAIN_TENSORS or tensor.is_meta or tensor.is_neg():
             return False
     modes, autocast, tracer, profiler = _WATCHERS
     return not (modes() or autocast() or tracer() or profiler())

@@ -90,7 +90,7 @@ class Topology(Registered):
         device: By default that of a Warp array, or else Warp's current device.
     """
 
-    __slots__ = ("_look", "_table")  # Pickles hold these names.
+    __slots__ = ("_look", "_table")
     _look: Sections
     _table: Array
 
@@ -150,15 +150,22 @@ class Topology(Registered):
         """Return this topology on a device."""
         if resolve_device(device) == self.device:
             return self
-        moved = Topology.__new__(Topology)
-        moved._look, moved._table = self._look, _uploaded(self._table.numpy(), device)
-        return moved
+        return _from_table(self._look, self._table.numpy(), device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_table, (tuple(self._look), self._table.numpy(), str(self.device))
 
     def __len__(self) -> int:
         return self._look.rows
 
     def __repr__(self) -> str:
         return f"<Topology of {len(self)} restraints on {self.n_atoms} atoms, on {self.device}>"
+
+
+def _from_table(sections: Sequence[Any], table: npt.NDArray[np.int32], device: Any) -> Topology:
+    topology = Topology.__new__(Topology)
+    topology._look, topology._table = Sections(*sections), _uploaded(table, device)
+    return topology
 
 
 def sections_for(indices: ArrayType, n_atoms: int) -> Sections:

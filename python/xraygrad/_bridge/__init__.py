@@ -1,0 +1,1 @@
+"""What the PyTorch and JAX functions share: all that follows from an operator's definition."""
