@@ -61,7 +61,7 @@ OVERFLOWING_SUMS = {
     ("total_variation", "volume"): (3e38, -3e38),
 }
 #: The true values of these overflow, and come out as NaN instead of infinity.
-NAN_FOR_INFINITY = {("angle_nll", "sigmas_deg", 1e-44), ("poisson_nll", "input", 3e38)}
+NAN_FOR_INFINITY = {("angle_nll", "sigmas_deg", 1e-44)}
 
 
 def arguments(name):
@@ -156,9 +156,9 @@ def test_a_finite_extreme_is_refused_for_a_known_cause_or_right(name):
                 run(name, trial, fitted, "f4")
             continue
         results, right = run(name, trial, fitted, "f4"), reference(name, trial, fitted)
-        # A loss multiplies its seed by its weight first, so that product must fit as well.
-        needed = [*right[1:], trial["seed"] * trial.get("weight", 1)]
-        fits = len(right) > len(fitted) and all(np.isfinite(a.astype("f4")).all() for a in needed)
+        fits = len(right) > len(fitted) and all(
+            np.isfinite(a.astype("f4")).all() for a in right[1:]
+        )
         assert len(results) == (1 + len(fitted) if fits else 1), label
         shaken = [reference(name, changed(trial, key, rng=rng), fitted) for _ in range(3)]
         for k, got in enumerate(results):

@@ -141,3 +141,26 @@ def torch_loss(name, tensors, reduction, **options):
     spelled = name.replace("bce", "binary_cross_entropy")
     function = getattr(functional, spelled, None) or getattr(functional, f"{name}_loss")
     return function(*tensors, reduction=reduction, **options)
+
+
+def hessian(name, *x, **options):
+    """Each pair of fitted inputs' second derivative, by differences of the exact gradient.
+
+    A clamp passes derivatives straight through.
+    """
+    x, gradient = list(x), globals()[name]
+    if name == "bce":
+        with mp.workdps(400):
+            x[0] = min(max(x[0], mp.mpf(options["eps"])), 1 - mp.mpf(options["eps"]))
+        options = {"eps": 0}
+    elif name == "gaussian_nll":
+        x[2], options = max(x[2], mp.mpf(options["eps"])), {"eps": 0}
+    rows = []
+    with mp.workdps(400):
+        for k in map(input_names(name).index, fitted_names(name)):
+            step = (abs(x[k]) or mp.mpf(10) ** -60) * mp.mpf(10) ** -100
+            above, below = (
+                gradient(*x[:k], x[k] + h, *x[k + 1 :], **options)[1:] for h in (step, -step)
+            )
+            rows.append([(a - b) / (2 * step) for a, b in zip(above, below, strict=True)])
+    return rows

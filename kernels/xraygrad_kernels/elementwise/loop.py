@@ -3,7 +3,8 @@
 The elements are seen as a matrix with ``columns`` columns. A work item owns ``width`` adjacent
 columns and loops over its *segment* of the rows. So it loads a per-detector input once and keeps
 that input's gradient in registers, and it loads a per-view input once for each row. With neither
-kind of input, this is an ordinary grid-stride loop.
+kind of input, this is an ordinary grid-stride loop. A sum for each element of a batch has a
+layout of its own, which ``batch_source`` describes.
 
 On CUDA an item's part of a row is one 16-byte access to each array. On the CPU it is a strip that
 the compiler vectorises. Which item takes which element depends on the shape and the device, and
@@ -15,6 +16,7 @@ from typing import Any
 
 import warp as wp
 
+from xraygrad_kernels.elementwise.batch_source import BatchSource
 from xraygrad_kernels.elementwise.loop_source import LoopSource
 from xraygrad_kernels.elementwise.program import RESIDENT_THREADS, Program, Role
 from xraygrad_kernels.runtime.build import Kernel, arguments, kernel, struct
@@ -51,7 +53,7 @@ def _sum_storer(program: Program, slot: int, source: LoopSource, Arguments: Any,
 @cache
 def elementwise_kernel(program: Program) -> Kernel:
     """Make the kernel for a program. Scalars are arguments, so a new value compiles nothing."""
-    source = LoopSource(program)
+    source = BatchSource(program) if program.outputs_with(Role.BATCH) else LoopSource(program)
     Arguments: Any = arguments(**source.argument_fields())
     State: Any = struct("State", source.state_fields())
     Inputs = wp.types.vector(len(source.parameters), program.real)

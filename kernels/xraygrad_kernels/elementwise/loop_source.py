@@ -44,10 +44,13 @@ class LoopSource:
         self.parameters = program.formula.parameters if program.formula else names
         self.results = program.formula.results if program.formula else names
         self.written = program.outputs_with(Role.ELEMENT)
+        self.gathered = program.gathered
+        #: The element before which an item must stop.
+        self.limit = "a.size"
         self.loaded = self._inputs(Role.ELEMENT) + [y for y in self.written if y.accumulate]
 
     def _inputs(self, role: Role) -> list[Operand]:
-        return [x for x in self.program.inputs if x.role is role]
+        return [x for x in self.program.inputs if x.role is role and x not in self.gathered]
 
     def argument_fields(self) -> dict[str, Any]:
         """Return the fields of the argument block."""
@@ -64,7 +67,9 @@ class LoopSource:
         }
         for operand in self.program.inputs + self.program.outputs:
             fields[f"of_{operand.name}"] = wp.float64 if operand.role is Role.SCALAR else wp.uint64
-        fields |= {f"period_{x.name}": wp.uint32 for x in self._inputs(Role.TRAILING)}
+        # A trailing input repeats after its period, and any other keeps each value for that long.
+        periodic = self._inputs(Role.TRAILING) + self.gathered
+        fields |= {f"period_{x.name}": wp.uint32 for x in periodic}
         sums = (y for y in self.program.outputs if y.role is not Role.ELEMENT)
         return fields | {f"partials_{y.name}": wp.uint64 for y in sums}
 
@@ -84,7 +89,7 @@ class LoopSource:
         fields |= dict.fromkeys(("owned", "count", "lanes", "flags"), wp.int32)
         fields["divisor"] = wp.float64
         fields |= {f"x_{x.name}": real for x in self.program.inputs}
-        for operand in self.loaded + self.written + self._inputs(Role.TRAILING):
+        for operand in self.loaded + self.written + self._inputs(Role.TRAILING) + self.gathered:
             fields[f"x_{operand.name}"] = vector(self.width, operand.dtype)
         fields |= {f"y_{y.name}": vector(self.width, real) for y in self.program.outputs}
         fields |= {f"y_{x.name}": vector(self.width, wp.int32) for x in self.checked}
@@ -133,6 +138,12 @@ class LoopSource:
                 )
         return f"if (vectorised) {{\n{_lines(vector)}}} else {{\n{_lines(scalar)}}}"
 
+    def _aligned(self, columns: str) -> str:
+        """Test whether rows of this length can be moved 16 bytes at a time."""
+        arrays = self.loaded + self.written
+        misaligned = "".join(f" | a.of_{x.name} % {self._access_bytes(x)}" for x in arrays)
+        return f"({columns} % {self.width}{misaligned}) == 0"
+
     def _place(self) -> list[str]:
         """Find this item's columns and rows."""
         program, width = self.program, self.width
@@ -148,12 +159,10 @@ class LoopSource:
             lines.append("s.row = a.rows * s.segment / a.segments;")
             lines.append("s.stop = a.rows * (s.segment + 1) / a.segments; s.stride = columns;")
         else:  # segments interleave, so that neighbours read neighbouring memory
-            arrays = self.loaded + self.written
-            misaligned = "".join(f" | a.of_{x.name} % {self._access_bytes(x)}" for x in arrays)
             lines += [
                 "s.row = s.segment; s.stop = s.segment < a.segments ? a.rows : 0;",
                 "s.stride = wp::min(columns * a.segments, a.size);",
-                f"bool vectorised = (columns % {width}{misaligned}) == 0 && s.owned && s.stop;",
+                f"bool vectorised = {self._aligned('columns')} && s.owned && s.stop;",
                 "vectorised = __all_sync(~0u, vectorised);"
                 if program.outputs_with(Role.LEADING)
                 else "",
@@ -178,18 +187,36 @@ class LoopSource:
 
     def load(self) -> str:
         """Load the next row's elements, or return false after the last."""
-        lanes = self.sum_lanes
+        lanes, width, limit = self.sum_lanes, self.width, self.limit
         lines = [
             "if (vectorised ? s.index >= s.vector_stop : s.row >= s.stop) return false;",
-            "s.index = vectorised ? s.index : wp::min(s.index, unsigned(a.size));",
-            f"s.count = vectorised ? {self.width} : wp::min(wp::int32(a.size - s.index), s.owned);",
+            f"s.index = vectorised ? s.index : wp::min(s.index, unsigned({limit}));",
+            f"s.count = vectorised ? {width} : wp::min(wp::int32({limit} - s.index), s.owned);",
             f"s.lanes = (s.count + {lanes - 1}) / {lanes} * {lanes};",
             self._transfer(self.loaded, store=False),
             self._prefetch(),
         ]
         for x in self._inputs(Role.LEADING):
             lines.append(f"s.x_{x.name} = {self.real}({_pointer(x)}[s.row]);")
-        return _lines([*lines, "return true;"])
+        return _lines([*lines, *map(self._gather, self.gathered), "return true;"])
+
+    def _gather(self, x: Operand) -> str:
+        """Fetch a shared input's value for each lane, by the element's index."""
+        trailing = x.role is Role.TRAILING
+
+        def fetch(index: str) -> str:
+            return f"if (l < s.count) s.x_{x.name}.c[l] = {_pointer(x)}[{index}];"
+
+        step = "if (++phase == period) { phase = 0; ++cycle; }"
+        return f"""{{
+            const unsigned period = a.period_{x.name};
+            unsigned cycle = s.index / period, phase = s.index - cycle * period;
+            if (phase + s.count <= period) {{
+                {self._each_lane(fetch("size_t(phase) + l" if trailing else "cycle"))}
+            }} else {{
+                {self._each_lane(fetch("phase" if trailing else "cycle") + step)}
+            }}
+        }}"""
 
     def _prefetch(self) -> str:
         """Prefetch the next row, so that memory stays busy while this one is computed.
@@ -197,23 +224,25 @@ class LoopSource:
         On CUDA a kernel that accumulates, as a tape's backward pass does, prefetches nothing. It
         would otherwise fetch inputs that its formula ignores.
         """
+        arrays = [x for x in self.loaded if not x.may_be_unused]
         if not self.program.cuda:
             lines = (
                 f"for (unsigned k = 0; k < s.count * sizeof(*{_pointer(x)}); k += 64)"
                 f" __builtin_prefetch((const char*)({_pointer(x)} + s.index + s.stride) + k);"
-                for x in self.loaded
+                for x in arrays
             )
             return f"if (s.row + 1 < s.stop) {{\n{_lines(lines)}}}"
         if any(y.accumulate for y in self.written):
             return ""
         fetches = _lines(
             f'asm volatile("prefetch.global.L2 [%0];" :: "l"({_pointer(x)} + next));'
-            for x in self.loaded
+            for x in arrays
         )
         return f"if (unsigned next = s.index + s.stride; next < s.vector_stop) {{\n{fetches}}}"
 
     def _value(self, x: Operand) -> str:
-        return f"s.x_{x.name}" + (".c[lane]" if x.role in (Role.ELEMENT, Role.TRAILING) else "")
+        has_lanes = x.role in (Role.ELEMENT, Role.TRAILING) or x in self.gathered
+        return f"s.x_{x.name}" + (".c[lane]" if has_lanes else "")
 
     def get(self) -> str:
         """Gather one lane's arguments for the formula into a vector."""

@@ -23,6 +23,9 @@ class Role(Enum):
     DEVICE_SCALAR = "device-scalar"  # an array of one element
     TRAILING = "per-detector"  # varies along the trailing axes only, like a flat field
     LEADING = "per-view"  # varies along the leading axes only, like an exposure
+    BATCH = (
+        "per-batch"  # one value for each index of the first axis: a batch's sums, or their seeds
+    )
 
 
 class Operand(NamedTuple):
@@ -41,6 +44,8 @@ class Operand(NamedTuple):
     accumulate: bool = False
     #: Raised where this output is not finite.
     flag: Flag = Flag.NONE
+    #: The formula may well ignore this input, so it is not prefetched.
+    may_be_unused: bool = False
 
 
 class Formula(NamedTuple):
@@ -75,6 +80,14 @@ class Program(NamedTuple):
     def width(self) -> int:
         """The number of adjacent elements in a work item. On CUDA, 16 bytes of the first input."""
         return 16 // wp.types.type_size_in_bytes(self.inputs[0].dtype) if self.cuda else CPU_WIDTH
+
+    @property
+    def gathered(self) -> list[Operand]:
+        """The shared inputs that do not follow the rows and columns, and are fetched by index."""
+        roles = [Role.BATCH]
+        if self.outputs_with(Role.BATCH):
+            roles += [Role.TRAILING, Role.LEADING]
+        return [x for x in self.inputs if x.role in roles]
 
     def outputs_with(self, role: Role) -> list[Operand]:
         """Return the outputs that have the given role."""

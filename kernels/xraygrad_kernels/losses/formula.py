@@ -1,43 +1,13 @@
 """Builds elementwise formulas from the value and derivative functions that define a loss."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import warp as wp
 
 from xraygrad_kernels.elementwise.program import Formula
-from xraygrad_kernels.runtime.build import DType
-
-
-class Signature(NamedTuple):
-    """How a loss's functions are called: with these numbers, then these compile-time switches."""
-
-    numbers: tuple[str, ...]
-    switches: tuple[bool, ...]
-    real: DType
-
-
-def _with_packed_arguments(function: Any, signature: Signature) -> Any:
-    """Make ``apply(x)``, which calls the function on the numbers that a vector starts with."""
-    count, switches = len(signature.numbers), len(signature.switches)
-    Numbers = wp.types.vector(count, signature.real)
-    Switches = wp.types.vector(max(switches, 1), wp.bool)
-    switch_bits = sum(on << k for k, on in enumerate(signature.switches))
-
-    @wp.func(inline=True)
-    def apply(x: Any) -> Any:
-        numbers = Numbers()
-        for k in range(wp.static(count)):
-            numbers[k] = x[k]
-        if wp.static(switches == 0):
-            return function(*numbers)
-        else:
-            on = Switches()
-            for k in range(wp.static(switches)):
-                on[k] = (switch_bits >> k) % 2 == 1
-            return function(*numbers, *on)
-
-    return apply
+from xraygrad_kernels.elementwise.signature import Signature, packed_gradient, with_packed_arguments
+from xraygrad_kernels.math.bits import infinity
 
 
 @cache
@@ -46,7 +16,7 @@ def condition_formula(function: Any, signature: Signature, blamed: str) -> Formu
 
     A result outside the domain is reported as a fault of the input named ``blamed``.
     """
-    apply = _with_packed_arguments(function, signature)
+    apply = with_packed_arguments(function, signature)
     return Formula("condition", apply, signature.numbers, (blamed,), packed=True)
 
 
@@ -64,28 +34,24 @@ def loss_formula(
     they have in common only once.
     """
     count, gradients = len(signature.numbers), len(results) - 1
-    value, derivative = (_with_packed_arguments(function, signature) for function in functions)
+    value = with_packed_arguments(functions[0], signature)
+    derivative = packed_gradient(functions[1], signature, gradients)
     Packed = wp.types.vector(count + 2, signature.real)  # the numbers, the weight and the seed
-    Derivatives = wp.types.vector(gradients, signature.real)
     Results = wp.types.vector(gradients + 1, signature.real)
-
-    @wp.func
-    def one_derivative_per_differentiable_input(d: Derivatives) -> Derivatives:
-        """Check the vector's length. If it is wrong, Warp's error quotes this function's name."""
-        return d
 
     @wp.func(inline=True)
     def loss(x: Packed) -> Results:
-        if wp.static(gradients == 1):
-            d = Derivatives(derivative(x))
-        else:
-            d = one_derivative_per_differentiable_input(derivative(x))
+        d = derivative(x)
         y = Results()
         y[0] = value(x)
         scale = x[count + 1]
         if wp.static(weighted):
             y[0] = x[count] * y[0]
-            scale *= x[count]
+            product = scale * x[count]
+            # The gradient may fit although this product does not. Then the weight goes in first.
+            overflows = wp.abs(product) == infinity(product)
+            d *= wp.where(overflows, x[count], type(product)(1))
+            scale = wp.where(overflows, scale, product)
         for k in range(wp.static(gradients)):
             y[k + 1] = scale * d[k]
         return y

@@ -13,16 +13,20 @@ from xraygrad_kernels.math.elementary import (
     softplus_excess,
 )
 from xraygrad_kernels.math.gaussian import half_log_2pi
-from xraygrad_kernels.math.numerics import EXP_LIMIT, atanh_tail, attenuate, expm1, unit_roundoff
+from xraygrad_kernels.math.numerics import (
+    EXP_LIMIT,
+    atanh_tail,
+    attenuate,
+    expm1,
+    times,
+    unit_roundoff,
+)
+from xraygrad_kernels.math.symmetric import symmetric_2x2
 from xraygrad_kernels.runtime.build import Real
 
 _nearly_subnormal = constant(1e-30, 1e-300)
-
-
-@wp.func
-def _times(weight: Real, x: Real) -> Real:
-    """weight·x, where a weight of 0 gives 0 even if x is infinite."""
-    return wp.where(weight == type(x)(0), weight, weight * x)
+#: Above this x, e^x - t·x overflows for every finite t.
+_certain_overflow = constant(94.0, 717.0)
 
 
 @wp.func
@@ -54,11 +58,20 @@ def bce_derivatives(input: Real, target: Real, eps: Real) -> Real:
 
 
 @wp.func
+def bce_hessian(input: Real, target: Real, eps: Real) -> Real:
+    lesser, t_lesser, t_greater, _sign = _less_likely_class(input, target, eps)
+    one = type(input)(1)
+    greater = one - lesser
+    in_input = divide(divide(t_lesser, lesser), lesser) + divide(t_greater, greater * greater)
+    return symmetric_2x2(in_input, -divide(one, lesser * greater), type(input)(0))
+
+
+@wp.func
 def bce_with_logits(input: Real, target: Real, pos_weight: Real) -> Real:
     positive = pos_weight * target
     negative = type(input)(1) - target
     wrong_weight = wp.where(input > type(input)(0), negative, positive)
-    return (positive + negative) * softplus_excess(input) + _times(wrong_weight, wp.abs(input))
+    return (positive + negative) * softplus_excess(input) + times(wrong_weight, wp.abs(input))
 
 
 @wp.func
@@ -66,8 +79,15 @@ def bce_with_logits_derivatives(input: Real, target: Real, pos_weight: Real) -> 
     one = type(input)(1)
     p, q = sigmoids(input)
     d_input = (one - target) * p - pos_weight * target * q
-    linear = _times(wp.where(input > type(input)(0), one, pos_weight), -input)
+    linear = times(wp.where(input > type(input)(0), one, pos_weight), -input)
     return wp.vector(d_input, (pos_weight - one) * softplus_excess(input) + linear)
+
+
+@wp.func
+def bce_with_logits_hessian(input: Real, target: Real, pos_weight: Real) -> Real:
+    p, q = sigmoids(input)
+    total_weight = pos_weight * target + (type(input)(1) - target)
+    return symmetric_2x2(total_weight * p * q, -p - pos_weight * q, type(input)(0))
 
 
 @wp.func
@@ -80,6 +100,17 @@ def soft_margin(input: Real, target: Real) -> Real:
 def soft_margin_derivatives(input: Real, target: Real) -> Real:
     p, _q = sigmoids(-target * input)
     return wp.vector(p * -target, p * -input)
+
+
+@wp.func
+def soft_margin_hessian(input: Real, target: Real) -> Real:
+    p, q = sigmoids(-target * input)
+    # p·q = greater²·e^-|margin|, which may underflow where its product with a square does not.
+    greater = at_least(p, q)
+    size = wp.abs(target * input)
+    x = greater * input
+    t = greater * target
+    return symmetric_2x2(attenuate(size, t, t), attenuate(size, x, t) - p, attenuate(size, x, x))
 
 
 @wp.func
@@ -107,6 +138,17 @@ def kl_div_derivatives(input: Real, target: Real, log_target: bool) -> Real:
         return wp.vector(-exp(target), _times_exp(gap + one, target))
     d_target = wp.where(target <= zero, zero, log(target) + one - input)
     return wp.vector(-at_least(target, zero), d_target)
+
+
+@wp.func
+def kl_div_hessian(input: Real, target: Real, log_target: bool) -> Real:
+    zero = type(input)(0)
+    one = type(input)(1)
+    if log_target:
+        gap = at_least(target, type(input)(-EXP_LIMIT)) - input
+        return symmetric_2x2(zero, -exp(target), _times_exp(gap + type(input)(2), target))
+    in_target = wp.where(target <= zero, zero, divide(one, target))
+    return symmetric_2x2(zero, wp.where(target < zero, zero, -one), in_target)
 
 
 @wp.func
@@ -141,8 +183,9 @@ def poisson_nll(input: Real, target: Real, eps: Real, log_input: bool, full: boo
         deviance, _log_ratio = _deviance(input, target, eps, log_input)
         return deviance + (type(input)(0.5) * log(target) + half_log_2pi(input))
     if log_input:
-        return exp(input) - target * input
-    return input - _times(target, log(input + eps))
+        overflows = input > _certain_overflow(input)  # Then t stands for t·x, to avoid ∞ - ∞.
+        return exp(input) - wp.where(overflows, target, target * input)
+    return input - times(target, log(input + eps))
 
 
 @wp.func
@@ -159,3 +202,17 @@ def poisson_nll_derivatives(
         _value, log_ratio = _deviance(input, target, eps, log_input)
         d_target = quotient(type(input)(0.5), target) - log_ratio
     return wp.vector(d_input, d_target)
+
+
+@wp.func
+def poisson_nll_hessian(input: Real, target: Real, eps: Real, log_input: bool, full: bool) -> Real:
+    zero = type(input)(0)
+    one = type(input)(1)
+    in_target = zero
+    if full and target > one:
+        in_target = divide(one - divide(type(input)(0.5), target), target)
+    if log_input:
+        return symmetric_2x2(exp(input), -one, in_target)
+    rate = input + eps
+    in_input = wp.where(target == zero, zero, divide(divide(target, rate), rate))
+    return symmetric_2x2(in_input, -divide(one, rate), in_target)

@@ -42,11 +42,29 @@ def _difference_asymptotic_series(terms: int) -> list[float]:
     return [i0 - i1 for i0, i1 in pairs]
 
 
+def _slope_power_series(terms: int) -> list[float]:
+    """Return the coefficients of I₀²·(I₁/I₀)' in (x/16)². They are all positive."""
+    return [math.comb(2 * k, k) * 64**k / (2 * math.factorial(k + 1) ** 2) for k in range(terms)]
+
+
+def _slope_asymptotic_series(terms: int) -> list[float]:
+    """Return the coefficients of x²·m' in 1/x, where m = I₁/I₀ solves m' = 1 - m/x - m²."""
+    m = [1.0]
+    for k in range(1, terms + 1):
+        m.append(((k - 2) * m[k - 1] - sum(m[j] * m[k - j] for j in range(1, k))) / 2)
+    return [-k * m[k] for k in range(1, terms + 1)]
+
+
 _i0_small = polynomial(_power_series(0, 18), _power_series(0, 37))
 _i0_large = polynomial(_asymptotic_series(0, 12), _asymptotic_series(0, 26))
 _i1_small = polynomial(_power_series(1, 18), _power_series(1, 37))
 _difference_small = polynomial(_difference_power_series(46), _difference_power_series(104))
 _difference_large = polynomial(_difference_asymptotic_series(16), _difference_asymptotic_series(34))
+# The slope of I₁/I₀ is small, so its asymptotic series takes over later.
+_slope_asymptotic_from = constant(13.0, 24.0)
+_i0_longer = polynomial(_power_series(0, 22), _power_series(0, 42))
+_slope_small = polynomial(_slope_power_series(32), _slope_power_series(60))
+_slope_large = polynomial(_slope_asymptotic_series(16), _slope_asymptotic_series(36))
 
 
 @wp.func
@@ -68,3 +86,15 @@ def bessel_ratio(x: Real) -> tuple[Real, Real]:
         return type(x)(0.5) * x * _i1_small(square) / i0, complement
     complement = _difference_large(one / x) / _i0_large(one / x)
     return one - complement, complement
+
+
+@wp.func
+def bessel_ratio_slope(x: Real) -> tuple[Real, Real]:
+    """Return the derivative of I₁(x) / I₀(x), and x² times that, for x ≥ 0."""
+    if x < _slope_asymptotic_from(x):
+        square = x * x * type(x)(0.00390625)
+        i0 = _i0_longer(square)
+        slope = _slope_small(square) / (i0 * i0)
+        return slope, x * x * slope
+    scaled = _slope_large(type(x)(1) / x)
+    return scaled / x / x, scaled

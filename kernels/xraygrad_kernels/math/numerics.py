@@ -130,3 +130,9 @@ def log1p(x: Real) -> Real:
     f = fma(x, scale, scale - one)  # 1 + x = (1 + f)·2^j
     value = fma(type(x)(j), ln2(x), log_near_one(f))
     return wp.where(x > -one, value, wp.where(x == -one, -infinity(x), not_a_number(x)))
+
+
+@wp.func
+def times(weight: Real, x: Real) -> Real:
+    """weight·x, where a weight of 0 gives 0 even if x is infinite or NaN."""
+    return wp.where(weight == type(x)(0), weight, weight * x)

@@ -8,6 +8,8 @@ from functools import cache
 import warp as wp
 
 from xraygrad_kernels.elementwise.program import Formula
+from xraygrad_kernels.elementwise.signature import Signature
+from xraygrad_kernels.elementwise.tangents import Derivatives
 from xraygrad_kernels.math.bits import (
     fma,
     infinity,
@@ -26,7 +28,7 @@ from xraygrad_kernels.math.numerics import (
     split_exp,
     unit_roundoff,
 )
-from xraygrad_kernels.runtime.build import Real, on_cuda
+from xraygrad_kernels.runtime.build import DType, Real, on_cuda
 
 #: The inputs with respect to which the likelihood is differentiable.
 DIFFERENTIABLE = ("L", "n0", "exposure", "background")
@@ -135,3 +137,72 @@ def transmission_nll(has_exposure: bool, has_background: bool) -> Formula:
         ("L", "counts", *DIFFERENTIABLE[1:], "seed"),
         ("out", *(f"out_grad_{name}" for name in DIFFERENTIABLE)),
     )
+
+
+@cache
+def transmission_nll_derivatives(
+    has_exposure: bool, has_background: bool, real: DType
+) -> Derivatives:
+    """Make the gradient and the Hessian in L, n0, exposure and background."""
+    formula = transmission_nll(has_exposure, has_background)
+    nll = formula.function
+
+    @wp.func
+    def gradient(L: Real, y: Real, n0: Real, per_view: Real, background: Real) -> Real:
+        results = nll(L, y, n0, per_view, background, type(L)(1))
+        return wp.vector(results[1], results[2], results[3], results[4])
+
+    @wp.func
+    def hessian(L: Real, y: Real, n0: Real, per_view: Real, background: Real) -> Real:
+        """Evaluate for inputs of any size. Each k_x is the exponent of the mantissa x.
+
+        An entry is q·∂λ·∂λ + (1 - y/λ)·∂²λ, with q = y/λ². Where ∂²λ is not 0, the two terms
+        together are c·∂²λ, with c = 1 - q·background, so they are never subtracted.
+        """
+        zero = type(L)(0)
+        one = type(L)(1)
+        exposure = one
+        if wp.static(has_exposure):
+            exposure = per_view
+        p, k_T = split_exp(-L)
+        T = one + p
+        beam, k_beam = split(n0)
+        gain, k_gain = split(exposure)
+        count, k_count = split(y)
+        dark, k_dark = split(background)
+        # These are the derivatives of λ in n0, in the exposure and in -L.
+        d_n, k_n = gain * T, k_gain + k_T
+        d_e, k_e = beam * T, k_beam + k_T
+        signal, k_signal = split(beam * d_n)
+        k_signal += k_beam + k_n
+        rate = signal
+        k_rate = k_signal
+        if wp.static(has_background):
+            first, second, k_rate = align(signal, k_signal, dark, k_dark)
+            rate = first + second
+        q = wp.where(y == zero, zero, count / rate / rate)
+        k_q = wp.where(y == zero, k_count, k_count - 2 * k_rate)
+        c = one
+        k_c = 0
+        if wp.static(has_background):
+            has_dark = background != zero
+            k_excess = wp.where(has_dark, k_q + k_dark, 0)
+            unit, excess, k_c = align(one, 0, wp.where(has_dark, q * dark, zero), k_excess)
+            c = unit - excess
+
+        LL = ldexp(c * signal, k_c + k_signal)
+        Ln = -ldexp(c * d_n, k_c + k_n)
+        Le = -ldexp(c * d_e, k_c + k_e)
+        Lb = -ldexp(q * signal, k_q + k_signal)
+        ne = ldexp(c * T, k_c + k_T)
+        nb = ldexp(q * d_n, k_q + k_n)
+        eb = ldexp(q * d_e, k_q + k_e)
+        return wp.matrix_from_rows(
+            wp.vector(LL, Ln, Le, Lb),
+            wp.vector(Ln, ldexp(q * d_n * d_n, k_q + 2 * k_n), ne, nb),
+            wp.vector(Le, ne, ldexp(q * d_e * d_e, k_q + 2 * k_e), eb),
+            wp.vector(Lb, nb, eb, ldexp(q, k_q)),
+        )
+
+    signature = Signature(formula.parameters[:-1], (), real)
+    return Derivatives(formula.name, gradient, hessian, signature, DIFFERENTIABLE)

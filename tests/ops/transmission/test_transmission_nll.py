@@ -179,7 +179,7 @@ def test_counts_where_none_can_be_are_a_numerical_error():
         ({"mask": [1, 1]}, "mask has dtype float32 and must be bool or uint8"),
         ({"out": [0, 0]}, r"out has shape \(2,\) and must have shape \(1,\)"),
         ({"out_grad_exposure": [0, 0, 0]}, "exposure is not an array"),
-        ({"reduction": "max"}, "reduction='max' must be 'none', 'sum' or 'mean'"),
+        ({"reduction": "max"}, "reduction='max' must be 'none', 'sum', 'mean' or 'batch'"),
     ],
 )
 def test_bad_input_is_named(options, message):

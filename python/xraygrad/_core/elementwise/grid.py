@@ -12,7 +12,7 @@ from xraygrad._core.sums import one_wave, sum_partials_step, summing_items
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.elementwise.loop import elementwise_kernel
 from xraygrad_kernels.elementwise.program import Program, Role
-from xraygrad_kernels.math.integers import ceil_div, round_up
+from xraygrad_kernels.math.integers import ceil_div, next_power_of_two, round_up
 from xraygrad_kernels.runtime.reduction import MAX_PARTIALS
 
 
@@ -76,6 +76,45 @@ def _grid(
     return Grid(columns, rows, packs, max(1, min(segments, rows)))
 
 
+def _batch_grid(program: Program, size: int, rows: int, device: wp.Device) -> Grid:
+    """Return the grid for one sum from each row, in the terms of ``batch_source``."""
+    if size == 0:
+        return Grid(columns=0, rows=0, packs=1, segments=1)
+    columns = size // rows
+    if not program.cuda:
+        items = summing_items(size, device)
+        return Grid(columns, rows, ceil_div(rows, items), max(1, items // rows))
+    # A thread loads about four times, but eight neighbours should read one line of the cache.
+    loads = ceil_div(columns, program.width)
+    threads = max(ceil_div(loads, 4), min(loads, 8))
+    threads = min(threads, max(32, 16 * one_wave(device) // rows))
+    return Grid(
+        columns, rows, 1, next_power_of_two(threads) if threads < 32 else threads // 32 * 32
+    )
+
+
+def _batch_steps(
+    program: Program, size: int, rows: int, device: wp.Device, block_dim: int, **fields: Any
+) -> list[Step]:
+    """Return the steps of a program that has a ``BATCH`` output."""
+    (output,) = program.outputs_with(Role.BATCH)
+    grid = _batch_grid(program, size, rows, device)
+    items = ceil_div(grid.rows, grid.packs) * grid.segments
+    terms = ceil_div(grid.segments, 32 if program.cuda else 1) if size else 0
+    fields |= grid._asdict() | {"size": size, "summed_later": terms != 1}
+    kernel = KernelStep(elementwise_kernel(program), items, fields, size, block_dim)
+    if terms == 1:
+        return [kernel]
+    fields[f"partials_{output.name}"] = partials = HEADER.then(8 * rows * terms)
+    out = fields[f"of_{output.name}"]
+    return [
+        kernel,
+        sum_partials_step(
+            partials, out, output.dtype, rows, terms, by_block=program.cuda, flag=output.flag
+        ),
+    ]
+
+
 def elementwise_steps(
     program: Program,
     size: int,
@@ -87,16 +126,24 @@ def elementwise_steps(
     """Return the steps that run ``program`` over ``size`` elements.
 
     Args:
-        sizes: The size of each trailing or leading operand.
+        sizes: The size of each trailing, leading or batch operand.
         fields: Further fields of the argument block. An operand ``x`` is the argument of that
             name, unless the field ``of_x`` is given.
     """
     sizes = sizes or {}
+    operands = {f"of_{x.name}": x.name for x in program.inputs + program.outputs}
+    fields = {"divisor": 1.0} | operands | fields
+    for x in program.inputs:
+        if x.role is Role.TRAILING:
+            fields[f"period_{x.name}"] = max(sizes[x.name], 1)
+        elif x in program.gathered:
+            fields[f"period_{x.name}"] = size // sizes[x.name] if size else 1
+    if sums := program.outputs_with(Role.BATCH):
+        return _batch_steps(program, size, sizes[sums[0].name], device, block_dim, **fields)
+
     grid = _grid(program, size, sizes, device, block_dim)
     items = grid.packs * grid.segments
-    operands = {f"of_{x.name}": x.name for x in program.inputs + program.outputs}
-    fields = grid._asdict() | {"size": size, "divisor": 1.0} | operands | fields
-    fields |= {f"period_{x.name}": sizes[x.name] for x in program.inputs if x.role is Role.TRAILING}
+    fields = grid._asdict() | {"size": size} | fields
     fields["summed_later"] = program.cuda and items > one_wave(device)
 
     steps: list[Step] = [KernelStep(elementwise_kernel(program), items, fields, size, block_dim)]

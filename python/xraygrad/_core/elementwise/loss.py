@@ -1,4 +1,4 @@
-"""The base of the elementwise losses: their reductions, one-pass gradients and VJPs."""
+"""The base of the elementwise losses: their reductions, one-pass gradients and derivatives."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from xraygrad._core.operator import Arguments, Gradients, Output
 from xraygrad._core.steps import Scratch, Step
 from xraygrad._core.workspace import Workspace
 from xraygrad_kernels.elementwise.program import COUNT_UNMASKED, Formula, Operand, Program, Role
+from xraygrad_kernels.elementwise.tangents import Mode
 
 #: Where a mean keeps its number of unmasked elements: the first slot of the scratch's header.
 UNMASKED_COUNT = Scratch(0, 8)
@@ -20,11 +21,19 @@ UNMASKED_COUNT = Scratch(0, 8)
 class ElementwiseLoss(ElementwiseOperator):
     """An elementwise operator that has the inputs ``mask`` and ``reduction``."""
 
+    has_second_derivatives = True
+
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
         super().__init__(arguments, workspace)
         self.reduction = arguments["reduction"]
-        total = Output((1,), self.real, total=True)
-        self.outputs = {"out": self.like_first_input() if self.reduction == "none" else total}
+        unsummed = {"none": self.like_first_input(), "batch": Output(self.shape[:1], self.real)}
+        self.outputs = {"out": unsummed.get(self.reduction, Output((1,), self.real, total=True))}
+        #: What the sum is divided by, or None if the mask's contents decide that.
+        self.mean_divisor: int | None = 1
+        if self.reduction == "batchmean":
+            self.mean_divisor = max(self.shape[0], 1)
+        elif self.reduction == "mean" and self.size:
+            self.mean_divisor = None if "mask" in self.arrays else self.size
 
     @abstractmethod
     def formula(self) -> Formula:
@@ -34,32 +43,41 @@ class ElementwiseLoss(ElementwiseOperator):
         return self.forward_with_gradients({})
 
     def forward_with_gradients(self, gradients: Gradients) -> list[Step]:
-        outputs = self.output_operands() + self.gradient_operands(gradients, accumulate=False)
+        (value,), results = self.output_operands(), self.gradient_operands(gradients, False)
         seed = Operand("seed", Role.SCALAR, self.real, averaged=True)
-        return self._steps(outputs, seed, of_seed=1.0)
+        passes = [[value, *results]]
+        if value.role is Role.BATCH and any(y.role is not Role.ELEMENT for y in results):
+            passes = [[value], results]  # A shared input's gradient is summed in another layout.
+        return [step for outputs in passes for step in self._steps(outputs, seed, of_seed=1.0)]
 
     def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
         # As a mask, a seed of 0 gives a gradient of 0 even where the derivative is infinite.
         seed = self.seed_operands()[0]._replace(is_mask=True)
         return self._steps(self.gradient_operands(gradients, accumulate), seed)
 
+    def tangent_steps(
+        self, mode: Mode, directions: Sequence[Operand], outputs: Sequence[Operand], **fields: Any
+    ) -> list[Step]:
+        counting, mean = self._averaging()
+        return counting + super().tangent_steps(mode, directions, outputs, **mean, **fields)
+
     def _steps(self, outputs: Sequence[Operand], seed: Operand, **fields: Any) -> list[Step]:
-        counting: list[Step] = []
-        if self.reduction == "batchmean":
-            fields["divisor"] = self.shape[0]
-        elif self.reduction == "mean" and "mask" in self.arrays and self.size:
-            # The mask's own elements are counted, and each of them stands for several.
-            mask_size = self.arrays["mask"].size
-            mask = self.operands["mask"]._replace(role=Role.ELEMENT)
-            count = Operand("unmasked", Role.DEVICE_SCALAR, wp.float64)
-            program = Program(COUNT_UNMASKED, wp.float32, (mask,), (count,), self.device.is_cuda)
-            counting = elementwise_steps(
-                program, mask_size, self.device, self.block_dim, of_unmasked=UNMASKED_COUNT
-            )
-            fields |= {"divisor": self.size // mask_size, "count": UNMASKED_COUNT}
-        elif self.reduction == "mean":
-            fields["divisor"] = self.size
-        return counting + self.formula_steps(self.formula(), outputs, [seed], **fields)
+        counting, mean = self._averaging()
+        return counting + self.formula_steps(self.formula(), outputs, [seed], **mean, **fields)
+
+    def _averaging(self) -> tuple[list[Step], dict[str, Any]]:
+        """Return the steps that count a mean's elements, if any, and the fields of its divisor."""
+        if self.mean_divisor is not None:
+            return [], {"divisor": self.mean_divisor}
+        # The mask's own elements are counted, and each of them stands for several.
+        mask_size = self.arrays["mask"].size
+        mask = self.operands["mask"]._replace(role=Role.ELEMENT)
+        count = Operand("unmasked", Role.DEVICE_SCALAR, wp.float64)
+        program = Program(COUNT_UNMASKED, wp.float32, (mask,), (count,), self.device.is_cuda)
+        counting = elementwise_steps(
+            program, mask_size, self.device, self.block_dim, of_unmasked=UNMASKED_COUNT
+        )
+        return counting, {"divisor": self.size // mask_size, "count": UNMASKED_COUNT}
 
     def variant(self, selected: Sequence[str]) -> str:
         return super().variant([self.reduction, *selected])

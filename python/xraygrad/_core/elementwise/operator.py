@@ -1,7 +1,7 @@
 """The base of the operators that apply one formula to every element."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,22 @@ import warp as wp
 from xraygrad._core.arguments import MASKS, ArrayType, Shape, listing
 from xraygrad._core.elementwise.grid import elementwise_steps
 from xraygrad._core.inputs import Input
-from xraygrad._core.operator import Arguments, Gradients, Operator, Output, gradient_name, seed_name
+from xraygrad._core.operator import (
+    Arguments,
+    Gradients,
+    Operator,
+    Output,
+    gradient_name,
+    second_tangent_name,
+    seed_name,
+    tangent_name,
+)
 from xraygrad._core.steps import Step
 from xraygrad._core.validation import DomainCheck
 from xraygrad._core.workspace import Workspace
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.elementwise.program import Formula, Operand, Program, Role
+from xraygrad_kernels.elementwise.tangents import Derivatives, Mode, tangent_formula
 from xraygrad_kernels.runtime.status import Flag
 
 #: The roles of an array that is given in full, as one element, or once for all views.
@@ -53,7 +63,10 @@ MASK = ElementInput(dtypes=MASKS, domain=None, optional=True, roles=SHARED, is_m
 
 
 class ElementwiseOperator(Operator):
-    """An operator whose inputs are all ``ElementInput``, and whose steps run a formula."""
+    """An operator whose inputs are all ``ElementInput``, and whose steps run a formula.
+
+    One that gives ``derivatives`` has forward mode and second derivatives.
+    """
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
         super().__init__(arguments, workspace)
@@ -83,18 +96,26 @@ class ElementwiseOperator(Operator):
         dtype = wp.uint8 if array.dtype is wp.bool else array.dtype
         return Operand(name, role, dtype, is_mask=declared.is_mask)
 
+    @property
+    def pooled_inputs(self) -> tuple[str, ...]:
+        """The inputs from whose whole arrays something is computed, so that their rows mix."""
+        return ()
+
     def like_first_input(self) -> Output:
         """Return the type of an output with one value for each element."""
         return Output(self.shape, self.dtype, like=self.first_input)
 
     def output_operands(self) -> list[Operand]:
         """Return how the formula's results reach the outputs."""
-        return [
-            Operand(name, Role.DEVICE_SCALAR, output.dtype, averaged=True, flag=Flag.VALUE)
-            if output.total
-            else Operand(name, Role.ELEMENT, output.dtype)
-            for name, output in self.outputs.items()
-        ]
+        return [self._output_operand(name, output) for name, output in self.outputs.items()]
+
+    def _output_operand(self, name: str, output: Output) -> Operand:
+        if output.like:
+            return Operand(name, Role.ELEMENT, output.dtype)
+        if output.total:
+            return Operand(name, Role.DEVICE_SCALAR, output.dtype, averaged=True, flag=Flag.VALUE)
+        role = Role.ELEMENT if output.shape == (self.size,) else Role.BATCH
+        return Operand(name, role, output.dtype, flag=Flag.VALUE)
 
     def seed_operands(self) -> list[Operand]:
         """Return how the seeds reach the formula."""
@@ -118,7 +139,10 @@ class ElementwiseOperator(Operator):
         """Return the steps that run a formula on exactly these operands."""
         program = Program(formula, self.real, tuple(inputs), tuple(outputs), self.device.is_cuda)
         sizes = {name: array.size for name, array in self.arrays.items()}
-        sizes |= {gradient_name(name): size for name, size in sizes.items()}
+        for name_of in (gradient_name, tangent_name, second_tangent_name):
+            sizes |= {name_of(name): array.size for name, array in self.arrays.items()}
+        for name, output in self.outputs.items():
+            sizes[name] = sizes[seed_name(name)] = math.prod(output.shape)
         return elementwise_steps(program, self.size, self.device, self.block_dim, sizes, **fields)
 
     def formula_steps(
@@ -133,20 +157,63 @@ class ElementwiseOperator(Operator):
         inputs = [x for x in self.operands.values() if x.name not in unused]
         return self.program_steps(formula, [*inputs, *seeds], outputs, **fields)
 
+    def derivatives(self) -> Derivatives:
+        """Return the gradient and the Hessian of an operator that has one output."""
+        raise NotImplementedError
+
+    def tangent_formula(self, mode: Mode) -> Formula:
+        """Return the formula of one mode. An operator with several outputs writes its own."""
+        return tangent_formula(self.derivatives(), mode)
+
+    def tangent_steps(
+        self, mode: Mode, directions: Sequence[Operand], outputs: Sequence[Operand], **fields: Any
+    ) -> list[Step]:
+        """Return the steps that run a mode's formula on the inputs and these tangents and seeds."""
+        # Second derivatives often do not depend on every input, as Poisson's do not on the counts.
+        inputs = [x._replace(may_be_unused=mode is not Mode.JVP) for x in self.operands.values()]
+        results = [y._replace(flag=Flag.GRADIENT) for y in outputs]
+        formula = self.tangent_formula(mode)
+        return self.program_steps(formula, [*inputs, *directions], results, **fields)
+
+    def _tangent_operands(
+        self, names: Collection[str], name_of: Callable[[str], str] = tangent_name
+    ) -> list[Operand]:
+        return [self.operands[name]._replace(name=name_of(name)) for name in names]
+
+    def jvp(self, tangents: Sequence[str]) -> list[Step]:
+        directions = self._tangent_operands(tangents)
+        return self.tangent_steps(Mode.JVP, directions, self.output_operands())
+
+    def hvp(self, tangents: Sequence[str], gradients: Gradients) -> list[Step]:
+        seeds = self.seed_operands()
+        if len(seeds) == 1:  # As a mask, a seed of 0 gives 0 even where a derivative is infinite.
+            seeds = [seeds[0]._replace(is_mask=True)]
+        results = self.gradient_operands(gradients, accumulate=False)
+        return self.tangent_steps(Mode.HVP, self._tangent_operands(tangents) + seeds, results)
+
+    def second_jvp(self, tangents: Sequence[str], second_tangents: Sequence[str]) -> list[Step]:
+        directions = self._tangent_operands(tangents)
+        directions += self._tangent_operands(second_tangents, second_tangent_name)
+        return self.tangent_steps(Mode.SECOND_JVP, directions, self.output_operands())
+
     def domain_checks(self, arrays: Mapping[str, ArrayType]) -> list[DomainCheck]:
         """All the arrays are checked in one pass, which skips the elements that are masked."""
+        tangents = self._tangent_operands(self.operands)
+        tangents += self._tangent_operands(self.operands, second_tangent_name)
         operands = [
             x._replace(domain=self.domain(x.name), averaged=False)
-            for x in (*self.operands.values(), *self.seed_operands())
+            for x in (*self.operands.values(), *self.seed_operands(), *tangents)
             if x.name in arrays
         ]
         return [self.check_of(None, operands)]
 
     def check_of(self, condition: Formula | None, operands: Sequence[Operand]) -> DomainCheck:
         """Return the check of the operands that have a domain, or of a condition's results."""
+        # An offender is found in a batch's seed as it is in any other array along the first axis.
+        named = [x._replace(role=Role.LEADING) if x.role is Role.BATCH else x for x in operands]
         return DomainCheck(
             self.size,
-            [x for x in operands if x.domain],
+            [x for x in named if x.domain],
             lambda first: self.program_steps(condition, operands, (), first_operand=first),
         )
 

@@ -28,7 +28,11 @@ _PER_REFLECTION = replace(PER_ROW, roles=(Role.ELEMENT, Role.TRAILING, *PER_ROW.
 
 
 class GaussianXrayNll(Loss):
-    functions = regression.gaussian_xray_nll, regression.gaussian_xray_nll_derivatives
+    functions = (
+        regression.gaussian_xray_nll,
+        regression.gaussian_xray_nll_derivatives,
+        regression.gaussian_xray_nll_hessian,
+    )
     inputs = loss_inputs(
         ("sum", "mean", "none"),
         f_obs=Paired(differentiable=False),
@@ -44,7 +48,7 @@ class GaussianXrayNll(Loss):
 
 
 class RiceXrayNll(Loss):
-    functions = rice.rice_xray_nll, rice.rice_xray_nll_derivatives
+    functions = rice.rice_xray_nll, rice.rice_xray_nll_derivatives, rice.rice_xray_nll_hessian
     inputs = loss_inputs(
         ("sum", "mean", "none"),
         f_obs=Paired(domain=NON_NEGATIVE, differentiable=False),
@@ -89,7 +93,8 @@ def gaussian_xray_nll(
             not, which must then be an array.
         weight: Multiplies each element, and gets no gradient. It has the shape of ``f_obs``, a
             trailing part of that shape, or one element.
-        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements) or ``"none"``.
+        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements), ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_f_calc: Receives the gradient in ``f_calc``, from the same pass as the result. It
             is like that input, but may be float32 for a half type.
@@ -99,8 +104,9 @@ def gaussian_xray_nll(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element, which is float32 (or float64 if ``f_obs`` or the array for it is), or with
-        ``reduction="none"`` an array like ``f_obs``.
+        One element, which is float32 (or float64 if ``f_obs`` or the array for it is); with
+        ``reduction="batch"``, one for each index of the first axis, in float32 (or float64 for
+        float64 data); or with ``"none"``, an array like ``f_obs``.
     """
     return call(gaussian_xray_nll, locals())
 
@@ -140,10 +146,11 @@ def gaussian_xray_nll_vjp(
             not, which must then be an array.
         weight: Multiplies each element, and gets no gradient. It has the shape of ``f_obs``, a
             trailing part of that shape, or one element.
-        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements) or ``"none"``.
+        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements), ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         seed: The gradient in the result, whose shape and dtype it has: one element, which is
-            float32 (or float64 if ``f_obs`` or the array for it is), or with ``reduction="none"``
-            an array like ``f_obs``.
+            float32 (or float64 if ``f_obs`` or the array for it is); with ``reduction="batch"``,
+            one for each index of the first axis; or with ``"none"``, an array like ``f_obs``.
         out_grad_f_calc: Receives the gradient in ``f_calc``. It is like that input, but may be
             float32 for a half type.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
@@ -193,7 +200,8 @@ def rice_xray_nll(
             exactly 0, whatever they hold.
         weight: Multiplies each element, and gets no gradient. It has the shape of ``f_obs``, a
             trailing part of that shape, or one element.
-        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements) or ``"none"``.
+        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements), ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_f_calc: Receives the gradient in ``f_calc``, from the same pass as the result. It
             is like that input, but may be float32 for a half type.
@@ -205,8 +213,9 @@ def rice_xray_nll(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element, which is float32 (or float64 if ``f_obs`` or the array for it is), or with
-        ``reduction="none"`` an array like ``f_obs``.
+        One element, which is float32 (or float64 if ``f_obs`` or the array for it is); with
+        ``reduction="batch"``, one for each index of the first axis, in float32 (or float64 for
+        float64 data); or with ``"none"``, an array like ``f_obs``.
 
     References:
         N. S. Pannu and R. J. Read, Acta Cryst. A52 (1996) 659.
@@ -253,10 +262,11 @@ def rice_xray_nll_vjp(
             exactly 0, whatever they hold.
         weight: Multiplies each element, and gets no gradient. It has the shape of ``f_obs``, a
             trailing part of that shape, or one element.
-        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements) or ``"none"``.
+        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements), ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         seed: The gradient in the result, whose shape and dtype it has: one element, which is
-            float32 (or float64 if ``f_obs`` or the array for it is), or with ``reduction="none"``
-            an array like ``f_obs``.
+            float32 (or float64 if ``f_obs`` or the array for it is); with ``reduction="batch"``,
+            one for each index of the first axis; or with ``"none"``, an array like ``f_obs``.
         out_grad_f_calc: Receives the gradient in ``f_calc``. It is like that input, but may be
             float32 for a half type.
         out_grad_variance: Receives the gradient in ``variance``. It is like that input, but may be

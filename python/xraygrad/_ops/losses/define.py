@@ -14,7 +14,7 @@ from xraygrad._core.arguments import Array, listing, require_choice
 from xraygrad._core.call import call
 from xraygrad._core.definition import CALL_KEYWORDS, make_function, operator, vjp_of
 from xraygrad._core.inputs import SWITCH, Choice, Input
-from xraygrad._core.operator import Arguments, gradient_name
+from xraygrad._core.operator import Arguments, gradient_name, second_tangent_name, tangent_name
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.losses.operator import (
     PER_ROW,
@@ -58,6 +58,13 @@ def _read_domains(
     return rules
 
 
+def _is_second_order(arguments: Arguments, inputs: Sequence[str]) -> bool:
+    def given(name_of: Callable[[str], str]) -> bool:
+        return any(name_of(name) in arguments for name in inputs)
+
+    return given(second_tangent_name) or (given(tangent_name) and given(gradient_name))
+
+
 class _UsersLoss(Loss):
     """A loss whose domains are as :func:`define_loss` takes them."""
 
@@ -65,6 +72,11 @@ class _UsersLoss(Loss):
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
         super().__init__(arguments, workspace)
+        if not self.has_second_derivatives and _is_second_order(arguments, self.derivative_inputs):
+            raise ContractError(
+                f"{type(self).__name__} has first derivatives only, and this needs its second: "
+                "pass second_derivative to define_loss"
+            )
         names = parameter_names(self.functions[0])
         self._rules = _read_domains(type(self).domains, names, self._switches)
 
@@ -109,11 +121,13 @@ def define_loss(
     positional: Sequence[str] = (),
     error_bound: str = "that of the functions which define it",
     doc: str | None = None,
+    second_derivative: Any = None,
 ) -> LossOperator:
-    """Make a loss operator from two ``wp.func`` of one element. See :doc:`/losses`.
+    """Make a loss operator from two or three ``wp.func`` of one element. See :doc:`/losses`.
 
     It has everything that the built-in losses have: four dtypes, weights, masks, reductions,
-    validation, the tape, one-pass gradients and plans. Its VJP is its ``vjp`` attribute.
+    validation, the tape, one-pass gradients, forward mode and plans. Its VJP is its ``vjp``
+    attribute.
 
     Args:
         name: The operator's name.
@@ -131,16 +145,24 @@ def define_loss(
             domains depend on the switches, pass a function that takes those by name and returns
             the mapping.
         differentiable: The inputs that get gradients; all by default.
-        reductions: Those allowed, the default first. ``"batchmean"`` may be among them.
+        reductions: Those allowed, the default first. ``"batchmean"`` may be among them. One that
+            allows ``"sum"`` also allows ``"batch"``.
         positional: Keywords that may also follow the inputs by position.
         error_bound: What its plans' ``guarantee`` says of one element's error.
         doc: The operator's docstring; by default that of ``value``.
+        second_derivative: Takes the same arguments, and returns the symmetric matrix of second
+            derivatives in the ``differentiable`` inputs, or a number if there is only one. Without
+            it, asking for a second derivative is an error.
     """
     if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
         raise ContractError(f"name={name!r} must be an ASCII identifier")
     arguments, defaults = _argument_names("value", value), dict(parameters or {})
-    if len(_argument_names("derivative", derivative)) != len(arguments):
-        raise ContractError(f"derivative must take the same arguments as value: {arguments}")
+    derivatives = {"derivative": derivative}
+    if second_derivative is not None:
+        derivatives["second_derivative"] = second_derivative
+    for role, function in derivatives.items():
+        if len(_argument_names(role, function)) != len(arguments):
+            raise ContractError(f"{role} must take the same arguments as value: {arguments}")
     for taken in (k for k in arguments if k in _RESERVED or k.startswith("out_grad_")):
         raise ContractError(f"value has an argument {taken!r}, a keyword of every loss: rename it")
     for key, default in defaults.items():
@@ -153,7 +175,7 @@ def define_loss(
         raise ContractError("a loss needs at least one differentiable input and one reduction")
     for what, names, choices in (
         ("differentiable", wanted, data),
-        ("reduction", reductions, ("none", "sum", "mean", "batchmean")),
+        ("reduction", reductions, ("none", "sum", "mean", "batchmean", "batch")),
         ("positional", positional, [*defaults, "weight", "mask", "reduction"]),
     ):
         for key in names:
@@ -177,7 +199,8 @@ def define_loss(
         require_choice("bool input", key, [k for k in data[2:] if k not in wanted] or [None])
         inputs[key] = TRUTH_VALUES
     declarations = {
-        "functions": (value, derivative),
+        "functions": (value, derivative, second_derivative),
+        "has_second_derivatives": second_derivative is not None,
         "inputs": loss_inputs(reductions, **inputs),
         "derivative_inputs": wanted,
         "domains": domains or {},

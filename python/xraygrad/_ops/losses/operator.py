@@ -1,6 +1,5 @@
-"""The base of the losses that are defined by a value and a derivative of one element."""
+"""The base of the losses that are defined by a value and the derivatives of one element."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -8,6 +7,12 @@ from typing import Any, ClassVar
 import warp as wp
 
 from xraygrad._core.arguments import FLOATS, MASKS, ArrayType, Shape
+from xraygrad._core.elementwise.broadcasting import (
+    MAX_AXES,
+    holds_truth_values,
+    spread,
+    spread_over_last_axes,
+)
 from xraygrad._core.elementwise.loss import UNMASKED_COUNT, ElementwiseLoss
 from xraygrad._core.elementwise.operator import MASK, SHARED, ElementInput
 from xraygrad._core.inputs import SWITCH, Arithmetic, Choice, Input, SameAsFirst
@@ -18,7 +23,9 @@ from xraygrad._core.validation import DomainCheck
 from xraygrad._core.workspace import Workspace
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.elementwise.program import Formula, Operand, Role
-from xraygrad_kernels.losses.formula import Signature, condition_formula, loss_formula
+from xraygrad_kernels.elementwise.signature import Signature
+from xraygrad_kernels.elementwise.tangents import Derivatives
+from xraygrad_kernels.losses.formula import condition_formula, loss_formula
 from xraygrad_kernels.runtime.domains import POSITIVE
 from xraygrad_kernels.runtime.warp_internals import first_parameter_types, parameter_names
 
@@ -55,23 +62,27 @@ TRUTH_VALUES = Paired(dtypes=MASKS, domain=None, differentiable=False, number=Tr
 def loss_inputs(
     reductions: Sequence[str] = ("mean", "sum", "none"), /, **own: Input | Choice
 ) -> Inputs:
-    """Return a loss's inputs, given those that its functions take."""
+    """Return a loss's inputs, given those that its functions take. "sum" brings "batch" too."""
     weight = Parameter(number=False, optional=True)
-    return {**own, "weight": weight, "mask": MASK, "reduction": Choice(tuple(reductions))}
+    allowed = dict.fromkeys([*reductions, "batch"] if "sum" in reductions else reductions)
+    return {**own, "weight": weight, "mask": MASK, "reduction": Choice(tuple(allowed))}
 
 
 class Loss(ElementwiseLoss):
     """A subclass gives ``functions``, and ``inputs`` from :func:`loss_inputs`."""
 
     float_types = FLOATS
-    #: Two ``wp.func`` of one element: the loss, and its derivatives in the differentiable inputs.
-    functions: ClassVar[tuple[Any, Any]]
+    #: Three ``wp.func`` of one element: the loss, and its gradient and its Hessian in the
+    #: differentiable inputs. The last is None if the loss has no second derivatives.
+    functions: ClassVar[tuple[Any, Any, Any]]
     #: The order of those derivatives, if it is not that of the inputs.
     derivative_inputs: ClassVar[Sequence[str]] = ()
+    #: Whether PyTorch's loss of this kind warns of an input and a target of different shapes.
+    warns_of_broadcast: ClassVar[bool] = False
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
         super().__init__(arguments, workspace)
-        for function in self.functions:
+        for function in filter(None, self.functions):
             kinds = {
                 wp.float32 if kind is float else kind for kind in first_parameter_types(function)
             }
@@ -87,6 +98,7 @@ class Loss(ElementwiseLoss):
         #: The steps that compute default parameters, and where each leaves its result.
         self._default_steps: list[Step] = []
         self._default_fields: dict[str, Scratch] = {}
+        self._default_sources: list[str] = []
         for name, declared in self.inputs.items():
             if isinstance(declared, Parameter) and declared.default_from and name not in arguments:
                 self._compute_default(name, *declared.default_from, workspace)
@@ -101,6 +113,11 @@ class Loss(ElementwiseLoss):
         self.operands[name] = Operand(name, Role.DEVICE_SCALAR, recipe.writes["out"].dtype)
         replacements = arguments | {"out": slot, op._definition.first_input: source}
         self._default_steps += [Rebound(step, replacements) for step in recipe.steps]
+        self._default_sources.append(source)
+
+    @property
+    def pooled_inputs(self) -> tuple[str, ...]:
+        return tuple(self._default_sources)
 
     def conditions(self) -> Mapping[str, tuple[Any, str]]:
         """Return the conditions that involve several inputs, by the input that takes the blame.
@@ -109,11 +126,16 @@ class Loss(ElementwiseLoss):
         """
         return {}
 
-    def formula(self) -> Formula:
+    def derivatives(self) -> Derivatives:
         paired = [k for k, v in self.inputs.items() if isinstance(v, Paired) and v.differentiable]
-        results = ("out", *map(gradient_name, self.derivative_inputs or paired))
-        name, weighted = self.functions[0].key, "weight" in self.operands
-        return loss_formula(name, self.functions, self._signature, results, weighted)
+        value, first, second = self.functions
+        inputs, weighted = tuple(self.derivative_inputs or paired), "weight" in self.operands
+        return Derivatives(value.key, first, second, self._signature, inputs, weighted=weighted)
+
+    def formula(self) -> Formula:
+        d = self.derivatives()
+        results = ("out", *map(gradient_name, d.inputs))
+        return loss_formula(d.name, self.functions[:2], d.signature, results, d.weighted)
 
     def program_steps(
         self,
@@ -143,32 +165,42 @@ class Loss(ElementwiseLoss):
     @classmethod
     def broadcast(cls, arguments: dict[str, Any], library: ArrayLibrary) -> Shape | None:
         """The paired inputs broadcast by NumPy's rule, and are promoted to one float type."""
-        given = [name for name in cls.inputs if isinstance(arguments[name], library.array)]
-        shape, dtype = arguments[given[0]].shape, arguments[given[0]].dtype
-        if len(shape) <= 4 and all(
-            arguments[name].shape == shape and arguments[name].dtype == dtype for name in given
-        ):
-            return None
         inputs: Any = cls.inputs
+        given = [name for name in inputs if isinstance(arguments[name], library.array)]
+        shape, dtype = arguments[given[0]].shape, arguments[given[0]].dtype
+        floats, fits = [], len(shape) <= MAX_AXES
+        for name in given:
+            array = arguments[name]
+            if inputs[name].dtypes != MASKS:
+                floats.append(name)
+                fits = fits and array.dtype == dtype
+            elif not holds_truth_values(array, library):
+                arguments[name] = library.cast(array, library.bool)
+            fits = fits and array.shape == shape
+        if fits:
+            return None
         paired = [name for name in given if isinstance(inputs[name], Paired)]
+        if cls.warns_of_broadcast and paired[1:] and arguments[paired[1]].shape != shape:
+            library.warn_of_broadcast(
+                f"Using a target size ({tuple(arguments[paired[1]].shape)}) that is different to "
+                f"the input size ({tuple(shape)}). They are broadcast together, which is seldom "
+                "what is meant: give them one shape."
+            )
         for name in paired:
             if _is_per_row(inputs[name], arguments[name].shape, shape):
                 arguments[name] = arguments[name][..., None]
         shape = tuple(library.broadcast_shapes(*[arguments[name].shape for name in paired]))
-        floats = [name for name in given if wp.bool not in inputs[name].dtypes]
         dtype = library.common_type([arguments[name] for name in paired if name in floats])
         for name in given:
             array = arguments[name]
             if name in floats and array.dtype != dtype:
                 keeps_precision = name not in paired and dtype.itemsize < 4
                 array = library.cast(array, library.float32 if keeps_precision else dtype)
-            is_trailing = array.ndim == 0 or tuple(array.shape) == shape[-array.ndim :]
-            if name in paired or len(shape) > 4 or not is_trailing:
-                array = library.broadcast_to(array, shape)
-            if len(shape) > 4:  # Warp's arrays have at most four axes.
-                array = array.reshape(shape[0], math.prod(shape[1:]))
-            arguments[name] = array
-        return shape if len(shape) > 4 and arguments["reduction"] == "none" else None
+            if name in paired:
+                arguments[name] = spread(array, shape, library)
+            else:
+                arguments[name] = spread_over_last_axes(array, shape, library)
+        return shape if len(shape) > MAX_AXES and arguments["reduction"] == "none" else None
 
 
 def _is_per_row(declared: Paired, shape: Any, full: Any) -> bool:

@@ -20,14 +20,18 @@ _PROBABILITY = Paired(domain=interval("[0, 1]"))
 
 
 class Bce(Loss):
-    functions = kernels.bce, kernels.bce_derivatives
+    functions = kernels.bce, kernels.bce_derivatives, kernels.bce_hessian
     inputs = loss_inputs(
         input=_PROBABILITY, target=_PROBABILITY, eps=Parameter(domain=interval("(0, 0.5]"))
     )
 
 
 class BceWithLogits(Loss):
-    functions = kernels.bce_with_logits, kernels.bce_with_logits_derivatives
+    functions = (
+        kernels.bce_with_logits,
+        kernels.bce_with_logits_derivatives,
+        kernels.bce_with_logits_hessian,
+    )
     inputs = loss_inputs(
         input=Paired(domain=interval("[-inf, inf]")),
         target=_PROBABILITY,
@@ -36,12 +40,12 @@ class BceWithLogits(Loss):
 
 
 class SoftMargin(Loss):
-    functions = kernels.soft_margin, kernels.soft_margin_derivatives
+    functions = kernels.soft_margin, kernels.soft_margin_derivatives, kernels.soft_margin_hessian
     inputs = loss_inputs(input=Paired(), target=Paired())
 
 
 class KlDiv(Loss):
-    functions = kernels.kl_div, kernels.kl_div_derivatives
+    functions = kernels.kl_div, kernels.kl_div_derivatives, kernels.kl_div_hessian
     inputs = loss_inputs(
         ("mean", "sum", "none", "batchmean"),
         input=Paired(domain=interval("[-inf, inf)")),
@@ -51,7 +55,7 @@ class KlDiv(Loss):
 
 
 class PoissonNll(Loss):
-    functions = kernels.poisson_nll, kernels.poisson_nll_derivatives
+    functions = kernels.poisson_nll, kernels.poisson_nll_derivatives, kernels.poisson_nll_hessian
     inputs = loss_inputs(
         input=Paired(),
         target=Paired(domain=NON_NEGATIVE),
@@ -97,7 +101,8 @@ def bce(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
             like that input, but may be float32 for a half type.
@@ -109,8 +114,9 @@ def bce(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
-        ``reduction="none"`` an array like ``input``.
+        One element, which is float32 (or float64 if ``input`` or the array for it is); with
+        ``reduction="batch"``, one for each index of the first axis, in float32 (or float64 for
+        float64 data); or with ``"none"``, an array like ``input``.
     """
     return call(bce, locals())
 
@@ -148,10 +154,11 @@ def bce_vjp(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         seed: The gradient in the result, whose shape and dtype it has: one element, which is
-            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
-            an array like ``input``.
+            float32 (or float64 if ``input`` or the array for it is); with ``reduction="batch"``,
+            one for each index of the first axis; or with ``"none"``, an array like ``input``.
         out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
             float32 for a half type.
         out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
@@ -195,7 +202,8 @@ def bce_with_logits(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
             like that input, but may be float32 for a half type.
@@ -207,8 +215,9 @@ def bce_with_logits(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
-        ``reduction="none"`` an array like ``input``.
+        One element, which is float32 (or float64 if ``input`` or the array for it is); with
+        ``reduction="batch"``, one for each index of the first axis, in float32 (or float64 for
+        float64 data); or with ``"none"``, an array like ``input``.
     """
     return call(bce_with_logits, locals())
 
@@ -247,10 +256,11 @@ def bce_with_logits_vjp(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         seed: The gradient in the result, whose shape and dtype it has: one element, which is
-            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
-            an array like ``input``.
+            float32 (or float64 if ``input`` or the array for it is); with ``reduction="batch"``,
+            one for each index of the first axis; or with ``"none"``, an array like ``input``.
         out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
             float32 for a half type.
         out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
@@ -289,7 +299,8 @@ def soft_margin(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
             like that input, but may be float32 for a half type.
@@ -301,8 +312,9 @@ def soft_margin(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
-        ``reduction="none"`` an array like ``input``.
+        One element, which is float32 (or float64 if ``input`` or the array for it is); with
+        ``reduction="batch"``, one for each index of the first axis, in float32 (or float64 for
+        float64 data); or with ``"none"``, an array like ``input``.
     """
     return call(soft_margin, locals())
 
@@ -335,10 +347,11 @@ def soft_margin_vjp(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         seed: The gradient in the result, whose shape and dtype it has: one element, which is
-            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
-            an array like ``input``.
+            float32 (or float64 if ``input`` or the array for it is); with ``reduction="batch"``,
+            one for each index of the first axis; or with ``"none"``, an array like ``input``.
         out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
             float32 for a half type.
         out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
@@ -381,8 +394,9 @@ def kl_div(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"none"``, or
-            ``"batchmean"``, which divides the sum by the length of the first axis.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis), ``"none"``, or ``"batchmean"``, which divides the sum by the length
+            of the first axis.
         out: Receives the result. It is allocated if it is left out.
         out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
             like that input, but may be float32 for a half type.
@@ -394,8 +408,9 @@ def kl_div(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
-        ``reduction="none"`` an array like ``input``.
+        One element, which is float32 (or float64 if ``input`` or the array for it is); with
+        ``reduction="batch"``, one for each index of the first axis, in float32 (or float64 for
+        float64 data); or with ``"none"``, an array like ``input``.
     """
     return call(kl_div, locals())
 
@@ -432,11 +447,12 @@ def kl_div_vjp(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"none"``, or
-            ``"batchmean"``, which divides the sum by the length of the first axis.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis), ``"none"``, or ``"batchmean"``, which divides the sum by the length
+            of the first axis.
         seed: The gradient in the result, whose shape and dtype it has: one element, which is
-            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
-            an array like ``input``.
+            float32 (or float64 if ``input`` or the array for it is); with ``reduction="batch"``,
+            one for each index of the first axis; or with ``"none"``, an array like ``input``.
         out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
             float32 for a half type.
         out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
@@ -484,7 +500,8 @@ def poisson_nll(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
             like that input, but may be float32 for a half type.
@@ -496,8 +513,9 @@ def poisson_nll(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
-        ``reduction="none"`` an array like ``input``.
+        One element, which is float32 (or float64 if ``input`` or the array for it is); with
+        ``reduction="batch"``, one for each index of the first axis, in float32 (or float64 for
+        float64 data); or with ``"none"``, an array like ``input``.
     """
     return call(poisson_nll, locals())
 
@@ -540,10 +558,11 @@ def poisson_nll_vjp(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         seed: The gradient in the result, whose shape and dtype it has: one element, which is
-            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
-            an array like ``input``.
+            float32 (or float64 if ``input`` or the array for it is); with ``reduction="batch"``,
+            one for each index of the first axis; or with ``"none"``, an array like ``input``.
         out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
             float32 for a half type.
         out_grad_target: Receives the gradient in ``target``. It is like that input, but may be

@@ -20,30 +20,36 @@ from xraygrad_kernels.losses import regression as kernels
 from xraygrad_kernels.runtime.domains import NON_NEGATIVE, POSITIVE
 
 
-class Mse(Loss):
-    functions = kernels.mse, kernels.mse_derivatives
+class _Distance(Loss):
+    """A function of input - target alone."""
+
+    warns_of_broadcast = True
+
+
+class Mse(_Distance):
+    functions = kernels.mse, kernels.mse_derivatives, kernels.mse_hessian
     inputs = loss_inputs(input=Paired(), target=Paired())
 
 
-class L1(Loss):
-    functions = kernels.l1, kernels.l1_derivatives
+class L1(_Distance):
+    functions = kernels.l1, kernels.l1_derivatives, kernels.l1_hessian
     inputs = loss_inputs(input=Paired(), target=Paired())
 
 
 # region book:huber
-class Huber(Loss):
-    functions = kernels.huber, kernels.huber_derivatives
+class Huber(_Distance):
+    functions = kernels.huber, kernels.huber_derivatives, kernels.huber_hessian
     inputs = loss_inputs(input=Paired(), target=Paired(), delta=Parameter(domain=POSITIVE))
     # endregion book:huber
 
 
-class SmoothL1(Loss):
-    functions = kernels.smooth_l1, kernels.smooth_l1_derivatives
+class SmoothL1(_Distance):
+    functions = kernels.smooth_l1, kernels.smooth_l1_derivatives, kernels.smooth_l1_hessian
     inputs = loss_inputs(input=Paired(), target=Paired(), beta=Parameter(domain=POSITIVE))
 
 
 class GaussianNll(Loss):
-    functions = kernels.gaussian_nll, kernels.gaussian_nll_derivatives
+    functions = kernels.gaussian_nll, kernels.gaussian_nll_derivatives, kernels.gaussian_nll_hessian
     inputs = loss_inputs(
         input=Paired(),
         target=Paired(),
@@ -80,7 +86,8 @@ def mse(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
             like that input, but may be float32 for a half type.
@@ -92,8 +99,9 @@ def mse(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
-        ``reduction="none"`` an array like ``input``.
+        One element, which is float32 (or float64 if ``input`` or the array for it is); with
+        ``reduction="batch"``, one for each index of the first axis, in float32 (or float64 for
+        float64 data); or with ``"none"``, an array like ``input``.
     """
     return call(mse, locals())
 
@@ -126,10 +134,11 @@ def mse_vjp(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         seed: The gradient in the result, whose shape and dtype it has: one element, which is
-            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
-            an array like ``input``.
+            float32 (or float64 if ``input`` or the array for it is); with ``reduction="batch"``,
+            one for each index of the first axis; or with ``"none"``, an array like ``input``.
         out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
             float32 for a half type.
         out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
@@ -169,7 +178,8 @@ def l1(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
             like that input, but may be float32 for a half type.
@@ -181,8 +191,9 @@ def l1(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
-        ``reduction="none"`` an array like ``input``.
+        One element, which is float32 (or float64 if ``input`` or the array for it is); with
+        ``reduction="batch"``, one for each index of the first axis, in float32 (or float64 for
+        float64 data); or with ``"none"``, an array like ``input``.
     """
     return call(l1, locals())
 
@@ -215,10 +226,11 @@ def l1_vjp(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         seed: The gradient in the result, whose shape and dtype it has: one element, which is
-            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
-            an array like ``input``.
+            float32 (or float64 if ``input`` or the array for it is); with ``reduction="batch"``,
+            one for each index of the first axis; or with ``"none"``, an array like ``input``.
         out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
             float32 for a half type.
         out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
@@ -261,7 +273,8 @@ def huber(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
             like that input, but may be float32 for a half type.
@@ -273,8 +286,9 @@ def huber(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
-        ``reduction="none"`` an array like ``input``.
+        One element, which is float32 (or float64 if ``input`` or the array for it is); with
+        ``reduction="batch"``, one for each index of the first axis, in float32 (or float64 for
+        float64 data); or with ``"none"``, an array like ``input``.
 
     References:
         P. J. Huber, Ann. Math. Statist. 35 (1964) 73.
@@ -314,10 +328,11 @@ def huber_vjp(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         seed: The gradient in the result, whose shape and dtype it has: one element, which is
-            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
-            an array like ``input``.
+            float32 (or float64 if ``input`` or the array for it is); with ``reduction="batch"``,
+            one for each index of the first axis; or with ``"none"``, an array like ``input``.
         out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
             float32 for a half type.
         out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
@@ -360,7 +375,8 @@ def smooth_l1(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
             like that input, but may be float32 for a half type.
@@ -372,8 +388,9 @@ def smooth_l1(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
-        ``reduction="none"`` an array like ``input``.
+        One element, which is float32 (or float64 if ``input`` or the array for it is); with
+        ``reduction="batch"``, one for each index of the first axis, in float32 (or float64 for
+        float64 data); or with ``"none"``, an array like ``input``.
     """
     return call(smooth_l1, locals())
 
@@ -410,10 +427,11 @@ def smooth_l1_vjp(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         seed: The gradient in the result, whose shape and dtype it has: one element, which is
-            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
-            an array like ``input``.
+            float32 (or float64 if ``input`` or the array for it is); with ``reduction="batch"``,
+            one for each index of the first axis; or with ``"none"``, an array like ``input``.
         out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
             float32 for a half type.
         out_grad_target: Receives the gradient in ``target``. It is like that input, but may be
@@ -464,7 +482,8 @@ def gaussian_nll(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_input: Receives the gradient in ``input``, from the same pass as the result. It is
             like that input, but may be float32 for a half type.
@@ -478,8 +497,9 @@ def gaussian_nll(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element, which is float32 (or float64 if ``input`` or the array for it is), or with
-        ``reduction="none"`` an array like ``input``.
+        One element, which is float32 (or float64 if ``input`` or the array for it is); with
+        ``reduction="batch"``, one for each index of the first axis, in float32 (or float64 for
+        float64 data); or with ``"none"``, an array like ``input``.
     """
     return call(gaussian_nll, locals())
 
@@ -522,10 +542,11 @@ def gaussian_nll_vjp(
             trailing part of that shape, or one element.
         mask: bool or uint8, shaped as ``weight`` may be. Elements where it is false contribute
             exactly 0, whatever they hold.
-        reduction: ``"mean"`` (over the unmasked elements), ``"sum"`` or ``"none"``.
+        reduction: ``"mean"`` (over the unmasked elements), ``"sum"``, ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         seed: The gradient in the result, whose shape and dtype it has: one element, which is
-            float32 (or float64 if ``input`` or the array for it is), or with ``reduction="none"``
-            an array like ``input``.
+            float32 (or float64 if ``input`` or the array for it is); with ``reduction="batch"``,
+            one for each index of the first axis; or with ``"none"``, an array like ``input``.
         out_grad_input: Receives the gradient in ``input``. It is like that input, but may be
             float32 for a half type.
         out_grad_target: Receives the gradient in ``target``. It is like that input, but may be

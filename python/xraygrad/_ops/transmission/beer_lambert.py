@@ -15,6 +15,8 @@ from xraygrad._core.steps import Step
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.transmission.workspace import BEAM, TransmissionOperator
 from xraygrad._util.errors import ContractError
+from xraygrad_kernels.elementwise.program import Formula
+from xraygrad_kernels.elementwise.tangents import Derivatives, Mode
 from xraygrad_kernels.runtime.domains import BELOW_ONE, FINITE, NON_NEGATIVE, Domain
 from xraygrad_kernels.transmission import beer_lambert as kernels
 
@@ -68,6 +70,9 @@ class Transmit(TransmissionOperator):
         results = self.gradient_operands(gradients, accumulate)
         return self.formula_steps(formula, results, seeds, unused)
 
+    def tangent_formula(self, mode: Mode) -> Formula:
+        return kernels.TRANSMIT_TANGENTS[mode]
+
 
 @operator(Transmit)
 def transmit(
@@ -87,8 +92,8 @@ def transmit(
     """Attenuate a beam by the Beer-Lambert law, T = exp(-L).
 
     It computes the outputs whose arrays are given, each of which has L's shape and dtype. With
-    none, it allocates and computes ``counts`` if there is an ``n0``, and ``T`` otherwise. See
-    :doc:`/transmission`.
+    none, it allocates and computes ``counts`` if there is an ``n0``, and ``T`` otherwise. In
+    PyTorch and JAX, ``n0`` broadcasts against L. See :doc:`/transmission`.
 
     Args:
         L: Optical depth, the line integral of attenuation, which has no unit. float32 or float64,
@@ -171,6 +176,9 @@ class OpticalDepth(TransmissionOperator):
         results = self.gradient_operands(gradients, accumulate)
         return self.formula_steps(kernels.DEPTH_VJP, results, self.seed_operands())
         # endregion book:inverse
+
+    def derivatives(self) -> Derivatives:
+        return kernels.depth_derivatives(self.real)
 
 
 @operator(OpticalDepth)

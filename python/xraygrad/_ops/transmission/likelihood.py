@@ -13,6 +13,7 @@ from xraygrad._core.inputs import Choice, SameAsFirst
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.transmission.workspace import BEAM, TransmissionOperator
 from xraygrad_kernels.elementwise.program import Formula, Role
+from xraygrad_kernels.elementwise.tangents import Derivatives
 from xraygrad_kernels.runtime.domains import NON_NEGATIVE
 from xraygrad_kernels.transmission import likelihood as kernels
 
@@ -22,14 +23,23 @@ class TransmissionNll(TransmissionOperator, ElementwiseLoss):
         "L": ElementInput(differentiable=True),
         "counts": ElementInput(dtypes=(SameAsFirst, wp.uint16), domain=NON_NEGATIVE),
         "n0": BEAM,
-        "exposure": replace(BEAM, number=False, optional=True, roles=(Role.LEADING,)),
+        "exposure": replace(
+            BEAM,
+            number=False,
+            optional=True,
+            roles=(Role.LEADING, Role.ELEMENT, Role.DEVICE_SCALAR),
+        ),
         "background": replace(BEAM, optional=True),
         "mask": MASK,
-        "reduction": Choice(("none", "sum", "mean")),
+        "reduction": Choice(("none", "sum", "mean", "batch")),
     }
 
     def formula(self) -> Formula:
         return kernels.transmission_nll("exposure" in self.operands, "background" in self.operands)
+
+    def derivatives(self) -> Derivatives:
+        has_exposure, has_background = "exposure" in self.operands, "background" in self.operands
+        return kernels.transmission_nll_derivatives(has_exposure, has_background, self.real)
 
 
 @operator(TransmissionNll)
@@ -56,7 +66,8 @@ def transmission_nll(
 
     Each element gives the half-deviance λ - y + y·log(y/λ), where the expected count is λ =
     exposure·n0·exp(-L) + background. It is never negative, and a good fit leaves about ½ for each
-    pixel. See :doc:`/transmission`.
+    pixel. In PyTorch and JAX, ``n0``, ``background``, ``mask`` and an ``exposure`` of L's rank
+    broadcast against L, and the counts and the mask may be integers. See :doc:`/transmission`.
 
     Args:
         L: Optical depth, which has no unit. float32 or float64, of any shape; finite, and negative
@@ -66,11 +77,13 @@ def transmission_nll(
         n0: The open-beam count, in photons; finite and non-negative. It is a number, or an array in
             L's dtype that has one element, L's shape, or a trailing part of that shape, as a flat
             field does.
-        exposure: One non-negative factor for each view, which is L's first axis, in L's dtype.
+        exposure: A non-negative factor for each view, which is L's first axis, or for each element,
+            or one for all, in L's dtype.
         background: The dark count, in photons, in any form that ``n0`` may take.
         mask: bool or uint8, in any shape that ``n0`` may have. Elements where it is false
             contribute exactly 0, whatever they hold.
-        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements) or ``"none"``.
+        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements), ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         out: Receives the result. It is allocated if it is left out.
         out_grad_L: Receives the gradient in ``L``, from the same pass as the result. It has that
             input's shape and dtype.
@@ -86,8 +99,8 @@ def transmission_nll(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        One element in L's dtype (or float64 if the array for it is), or with ``reduction="none"``
-        an array like L.
+        One element in L's dtype (or float64 if the array for it is); with ``reduction="batch"``,
+        one for each index of the first axis, in L's dtype; or with ``"none"``, an array like L.
     """
     return call(transmission_nll, locals())
 
@@ -125,13 +138,16 @@ def transmission_nll_vjp(
         n0: The open-beam count, in photons; finite and non-negative. It is a number, or an array in
             L's dtype that has one element, L's shape, or a trailing part of that shape, as a flat
             field does.
-        exposure: One non-negative factor for each view, which is L's first axis, in L's dtype.
+        exposure: A non-negative factor for each view, which is L's first axis, or for each element,
+            or one for all, in L's dtype.
         background: The dark count, in photons, in any form that ``n0`` may take.
         mask: bool or uint8, in any shape that ``n0`` may have. Elements where it is false
             contribute exactly 0, whatever they hold.
-        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements) or ``"none"``.
+        reduction: ``"sum"``, ``"mean"`` (over the unmasked elements), ``"batch"`` (the sum over all
+            but the first axis) or ``"none"``.
         seed: The gradient in the result, whose shape and dtype it has: one element in L's dtype (or
-            float64 if the array for it is), or with ``reduction="none"`` an array like L.
+            float64 if the array for it is); with ``reduction="batch"``, one for each index of the
+            first axis; or with ``"none"``, an array like L.
         out_grad_L: Receives the gradient in ``L``. It has that input's shape and dtype.
         out_grad_n0: Receives the gradient in ``n0``. It has that input's shape and dtype.
         out_grad_exposure: Receives the gradient in ``exposure``. It has that input's shape and

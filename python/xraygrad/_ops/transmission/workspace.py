@@ -1,13 +1,15 @@
 """Workspaces that hold the transmission operators to one declared configuration."""
 
 import dataclasses
+from typing import Any
 
 import warp as wp
 
-from xraygrad._core.arguments import require_choice, require_count
+from xraygrad._core.arguments import Shape, require_choice, require_count
 from xraygrad._core.elementwise.operator import SHARED, ElementInput, ElementwiseOperator
-from xraygrad._core.operator import Arguments, gradient_name
+from xraygrad._core.operator import Arguments, ArrayLibrary, gradient_name
 from xraygrad._core.workspace import Workspace
+from xraygrad._ops.transmission.broadcasting import broadcast_against_first
 from xraygrad._util.errors import ContractError, TransmissionError
 from xraygrad_kernels.runtime.domains import NON_NEGATIVE
 
@@ -106,6 +108,7 @@ class TransmissionOperator(ElementwiseOperator):
     """An operator that a ``TransmissionWorkspace`` holds to its size and its spec."""
 
     error = TransmissionError
+    has_second_derivatives = True
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
         super().__init__(arguments, workspace)
@@ -120,6 +123,11 @@ class TransmissionOperator(ElementwiseOperator):
             self._require_beam(workspace.spec.beam)
             self._set_active("L", "active_L", workspace.spec.active_L)
             self._set_active("n0", "active_beam", workspace.spec.active_beam)
+
+    @classmethod
+    def broadcast(cls, arguments: dict[str, Any], library: ArrayLibrary) -> Shape | None:
+        names = [name for name in cls.inputs if isinstance(arguments[name], library.array)]
+        return broadcast_against_first(names, arguments, library)
 
     def _require_beam(self, declared: str) -> None:
         found = self.operands["n0"].role.value if "n0" in self.operands else "none"
