@@ -1,8 +1,8 @@
 """The VJP of Joseph's projector with respect to the geometry and the pose.
 
 The first kernel differentiates with respect to each view's Plücker coordinates, the direction d and
-the moment n (see ``ray_table``). The second applies the chain rule from those to the parameters
-that ``placement`` reads.
+the moment n, and its source (see ``ray_table``). The second applies the chain rule from those to
+the parameters that ``placement`` reads.
 """
 
 from functools import cache
@@ -12,140 +12,82 @@ import warp as wp
 from xraygrad_kernels.math.grid import centred
 from xraygrad_kernels.projection import placement
 from xraygrad_kernels.projection.placement import Placing, Vectors
-from xraygrad_kernels.projection.ray_march import (
-    RUN,
-    Marching,
-    Ray,
-    Sums,
-    crossing,
-    marcher,
-    ordered,
-    thread_pixel,
-)
-from xraygrad_kernels.projection.ray_table import (
-    DIRECTION,
-    MOMENT,
-    at_pixel,
-    driving_axis,
-    sample_spacing,
-)
-from xraygrad_kernels.runtime.build import Kernel, kernel
-from xraygrad_kernels.runtime.memory import block_loader, load_float32, load_float64, store_float64
+from xraygrad_kernels.projection.ray_derivatives import differentiator
+from xraygrad_kernels.projection.ray_march import Marching, element_selector, marcher
+from xraygrad_kernels.projection.ray_table import DIRECTION, MOMENT, SOURCE, table_access
+from xraygrad_kernels.runtime.build import DType, Kernel, kernel
+from xraygrad_kernels.runtime.memory import block_loader, load_float64, loader, store_float64
 from xraygrad_kernels.runtime.reduction import block_size, block_sum, warp_size, warp_sum
 from xraygrad_kernels.runtime.status import GRADIENT_FLAG, halted, raise_flags
 
-#: The size of the gradient of a view's d and n, each of which is a 3 × 3 block of the table.
-GRADIENTS_PER_VIEW = 18
+#: The size of the gradient of a view's d, n and source, which are seven rows of the table.
+GRADIENTS_PER_VIEW = 21
+_Pose = wp.types.vector(6, wp.float64)
 #: The gradients of the pose (six numbers), center, center_row and the two distances.
 _Shared = wp.types.vector(10, wp.float64)
-_Totals = wp.types.vector(5, wp.float64)
-_load_matrix = block_loader(wp.mat33d)
+_load_rows = block_loader(wp.types.matrix((7, 3), wp.float64))
 
 
 @wp.func
-def _unordered(v: wp.vec3, axis: int) -> wp.vec3:
-    """Undo ``ordered``: move a vector's first component back to position ``axis``."""
-    y = wp.where(axis == 0, v[1], wp.where(axis == 1, v[0], v[2]))
-    return wp.vec3(wp.where(axis == 0, v[0], v[1]), y, wp.where(axis == 2, v[0], v[2]))
+def _add_to_partials(a: Marching, entry: int, thread: int, value: wp.float64, first: bool) -> None:
+    """Add a warp's values to its own partial sum of an entry, which the first call overwrites."""
+    total = warp_sum(value)
+    if thread % warp_size() == 0:
+        at = wp.int64(entry) * a.partials_stride + wp.int64(thread // warp_size())
+        if not first:
+            total += load_float64(a.partials, at)
+        store_float64(a.partials, at, total)
 
 
 @cache
-def ray_gradients_kernel(planar: bool) -> Kernel:
-    """Make the kernel for the gradient of Σ seed·(line integrals) in each view's d and n.
+def ray_gradients_kernel(planar: bool, batched: bool = False, real: DType = wp.float32) -> Kernel:
+    """Make the kernel for the gradient of Σ seed·(line integrals) in each view's d, n and source.
 
     The seed is in ``projections``. Each warp stores its own sums in ``partials``, which is float64,
-    (views, GRADIENTS_PER_VIEW, warps).
+    (poses, views, GRADIENTS_PER_VIEW, warps). The last axis has the warps of every element of the
+    batch that has that pose.
     """
-    make_ray, locate, interpolate, _, sum_run = marcher(planar)
+    thread_pixel, select = marcher(planar, real).thread_pixel, element_selector(batched)
+    ray_derivatives = differentiator(planar, real).ray_derivatives
+    view_row, load = table_access(real).view_row, loader(real)
+    Gradient = wp.types.matrix((3, 3), real)
 
-    @wp.func
-    def sums_along(a: Marching, exact: Ray, part: int) -> _Totals:
-        """Return the ``Sums`` over one thread's part of a ray, in float64."""
-        # Interpolation has a kink on a cell's edge, where the derivative is taken to be the mean of
-        # those on either side. A nudge puts each sample that is on an edge, to within float32's
-        # rounding, just inside the upper cell. The inner loop then adds half of the jump.
-        nudge = 6.0e-8 * float(wp.max(wp.max(exact.size), 32))
-        ray = exact
-        ray.start = exact.start + wp.vec2(nudge)
-        totals = _Totals()
-        for run in range(part, ray.first + ray.count, RUN * a.parts):
-            if run + RUN * a.parts > ray.first:
-                s, least = sum_run(a, ray, run, False)
-                kinks = wp.where(least < 2.0 * nudge, RUN, 0)
-                for j in range(run, run + kinks * a.parts, a.parts):
-                    t = float(j) - ray.middle
-                    cell, f = locate(ray, t)
-                    edge = wp.vec2i(int(f[0] < 2.0 * nudge), int(f[1] < 2.0 * nudge))
-                    before = interpolate(a.volume, ray, j, cell - edge, f + wp.vec2(edge), False)
-                    jump = 0.5 * (before - interpolate(a.volume, ray, j, cell, f, False))
-                    v = wp.cw_mul(jump, wp.vec3(0.0, float(edge[0]), float(edge[1])))
-                    s += Sums(0.0, v[1], v[2], t * v[1], t * v[2])
-                totals += _Totals(s)
-        return totals
-
-    @wp.func
-    def ray_derivatives(a: Marching, view: int, pixel: wp.vec3i) -> tuple[wp.vec3, wp.vec3]:
-        """Return the derivatives of one line integral with respect to its ray's d and n."""
-        row = centred(pixel[0], a.rows)
-        column = centred(pixel[1], a.columns)
-        d = at_pixel(a.table, view, DIRECTION, column, row)
-        n = at_pixel(a.table, view, MOMENT, column, row)
-        sides = wp.vec3(a.dx, a.dy, a.dz)
-        axis = driving_axis(d)
-        # A ray at 45° has a kink between driving along x and along y, so average the two.
-        choices = wp.where(axis < 2 and wp.abs(wp.abs(d[0]) - wp.abs(d[1])) < 2.0e-7, 2, 1)
-        grad_d = wp.vec3()
-        grad_n = wp.vec3()
-        for _choice in range(choices):
-            s = Sums(sums_along(a, make_ray(a, view, pixel[0], d, n, axis), pixel[2]))
-            along = ordered(d, axis)
-            start = crossing(n, axis)
-            rate = 1.0 / along[0]  # the change in the ray's parameter from plane to plane
-            weighted = s[1] * start[0] + s[2] * start[1] + s[3] * along[1] + s[4] * along[2]
-            scaled_d = wp.cw_mul(d, sides)
-            # d moves the samples, and also changes their spacing.
-            grad_d += _unordered(wp.vec3(-s[0] - weighted * rate, s[3], s[4]) * rate, axis)
-            grad_d += wp.cw_mul(scaled_d, sides) * (s[0] / wp.length_sq(scaled_d))
-            grad_n += _unordered(wp.vec3(0.0, s[2], -s[1]) * wp.where(axis == 1, -rate, rate), axis)
-            axis = 1 - axis
-        length = sample_spacing(d, sides) / float(choices)
-        return grad_d * length, grad_n * length
-
-    @kernel("ray_gradients", Marching, launch_bounds=(256, 3))
-    def ray_gradients(a: Marching) -> None:
-        if halted(a.status):
+    @kernel("ray_gradients", Marching, launch_bounds=(256, 3 if real is wp.float32 else 1))
+    def ray_gradients(batch: Marching) -> None:
+        if halted(batch.status):
             return
-        item = a.first + wp.tid()
+        thread = wp.tid() % block_size()
         # Start where the forward pass ended, which may still be in the cache.
-        block = a.items // block_size() - 1 - item // block_size()
-        view = block // a.groups
-        group = block % a.groups
-        warps = block_size() // warp_size()
-        warp = group * warps + item % block_size() // warp_size()
+        a, item = select(batch, batch.items - 1 - batch.first - wp.tid())
+        view = item // block_size() // a.groups
+        group = item // block_size() % a.groups
+        in_view = group * block_size() + thread
         across = (a.columns + a.tile_width - 1) // a.tile_width
         for tile in range(
             group, across * ((a.rows + a.tile_height - 1) // a.tile_height), a.groups
         ):
-            pixel = thread_pixel(a, view, tile // across, tile % across, item % block_size())
-            grad_d = wp.vec3()
-            grad_n = wp.vec3()
+            pixel = thread_pixel(a, view, tile // across, tile % across, thread)
+            derivatives = Gradient()
             seed = wp.float64(0)
             if pixel[0] < a.rows and pixel[1] < a.columns:
-                grad_d, grad_n = ray_derivatives(a, view, pixel)
+                derivatives = ray_derivatives(a, view, pixel)
                 index = (view * a.rows + pixel[0]) * a.columns + pixel[1]
-                seed = wp.float64(load_float32(a.projections, wp.int64(index))) * a.unit
+                seed = wp.float64(load(a.projections, wp.int64(index))) * a.unit
+            gradient = wp.mat33d(derivatives) * seed
             # d and n are affine in the pixel's column and row.
             basis = wp.vec3d(wp.vec3(1.0, centred(pixel[1], a.columns), centred(pixel[0], a.rows)))
+            entry = view * GRADIENTS_PER_VIEW
             for which in range(2):
-                gradient = wp.vec3d(wp.where(which == 0, grad_d, grad_n)) * seed
                 for k in range(9):
-                    total = warp_sum(basis[k // 3] * gradient[k % 3])
-                    if item % warp_size() == 0:
-                        entry = wp.int64(view * GRADIENTS_PER_VIEW + 9 * which + k)
-                        at = entry * wp.int64(a.groups * warps) + wp.int64(warp)
-                        if tile != group:  # after this block's first tile
-                            total += load_float64(a.partials, at)
-                        store_float64(a.partials, at, total)
+                    term = basis[k // 3] * gradient[which, k % 3]
+                    _add_to_partials(a, entry + 9 * which + k, in_view, term, tile == group)
+            # The place of a source that is clear of the grid matters only through d and n.
+            source = wp.abs(wp.vec3(view_row(a.table, view, SOURCE)))
+            gap = wp.max(source - 0.5 * wp.vec3(wp.vec3i(a.nx, a.ny, a.nz)))
+            if tile == group or gap < 3.0:
+                for k in range(3):
+                    term = gradient[2, k]
+                    _add_to_partials(a, entry + 3 * SOURCE + k, in_view, term, tile == group)
 
     return ray_gradients
 
@@ -169,55 +111,78 @@ def _torque(vectors: Vectors, gradient: Vectors) -> wp.vec3d:
     return total
 
 
+@wp.func
+def _view_gradients(a: Placing, view: int, element: int, lab: Vectors) -> tuple[Vectors, _Pose]:
+    """Return the gradients of a view's four vectors and of its pose, for one pose of the batch."""
+    cone = placement.is_cone(a)
+    rotation, jacobian, shift = placement.pose_of(a, view, element)
+    moved = placement.shifted(a, lab, shift)
+    to_grid = rotation * placement.per_voxel(a)
+    v = moved * to_grid
+    length = wp.length(cone * v[1] - v[0])  # the table's d and n are divided by this
+    rows = _load_rows(a.ray_gradients, element * a.views + view)
+    g = Vectors()
+    grad_source = cone * length * rows[SOURCE] - rows[DIRECTION]
+    for k in range(3):
+        g[k + 1] = cone * rows[DIRECTION + k] + wp.cross(rows[MOMENT + k], v[0])
+        grad_source += wp.cross(v[k + 1], rows[MOMENT + k])
+    g[0] = grad_source
+    g = g * wp.transpose(to_grid) / length
+    # Moving the volume is the same as moving the source and the detector the other way.
+    grad_turn = -_torque(moved, g) * jacobian
+    grad_shift = -(cone * g[0] + g[1])
+    return g, _Pose(*grad_turn, *grad_shift)
+
+
 @cache
 def parameters_kernel() -> Kernel:
-    """Make the kernel, of one block, that takes ``ray_gradients`` back to the parameters."""
+    """Make the kernel that takes ``ray_gradients`` back to the parameters, with a block for a pose.
 
-    @kernel("geometry_gradients", Placing)
+    The first block also writes the gradients of the geometry's values, which all poses share. It
+    must be launched even if there are no poses.
+    """
+
+    @kernel("geometry_gradients", Placing, launch_bounds=256)
     def geometry_gradients(a: Placing) -> None:
         if halted(a.status):
             return
-        cone = placement.is_cone(a)
+        block = (a.first + wp.tid()) // block_size()
+        thread = wp.tid() % block_size()
+        wanted = a.out_grad_vectors | a.out_grad_angles | a.out_grad_center | a.out_grad_center_row
+        wanted |= a.out_grad_source_to_axis | a.out_grad_source_to_detector
+        writes_geometry = block == 0 and wanted != wp.uint64(0)
+        stop = wp.where(writes_geometry, a.poses, wp.min(block + 1, a.poses))
         shared = _Shared()
         finite = int(1)
-        for view in range(wp.tid(), a.views, a.items):
-            rotation, jacobian, shift = placement.pose_of(a, view)
+        for view in range(thread, a.views, block_size()):
             lab = placement.lab_vectors(a, view)
-            moved = placement.shifted(a, lab, shift)
-            to_grid = rotation * placement.per_voxel(a)
-            v = moved * to_grid
-            grad_d = _load_matrix(a.ray_gradients, 2 * view)
-            grad_n = _load_matrix(a.ray_gradients, 2 * view + 1)
             g = Vectors()  # the gradient of the view's four vectors
-            grad_source = -grad_d[0]
-            for k in range(3):
-                g[k + 1] = cone * grad_d[k] + wp.cross(grad_n[k], v[0])
-                grad_source += wp.cross(v[k + 1], grad_n[k])
-            g[0] = grad_source
-            g = g * wp.transpose(to_grid) / wp.length(cone * v[1] - v[0])
-
-            # Moving the volume is the same as moving the source and the detector the other way.
-            grad_turn = -_torque(moved, g) * jacobian
-            grad_shift = -(cone * g[0] + g[1])
-            outward = wp.vec3d(lab[2, 1], -lab[2, 0], wp.float64(0)) / a.column_pitch
-            own = _Shared(
-                *grad_turn, *grad_shift,
+            grad_pose = _Pose()
+            for element in range(block, stop):
+                of_vectors, of_pose = _view_gradients(a, view, element, lab)
+                g += of_vectors
+                grad_pose = wp.where(element == block, of_pose, grad_pose)
+            outward = placement.outward(a, lab)
+            shared += _Shared(
+                *grad_pose,
                 -wp.dot(g[1], lab[2]), -wp.dot(g[1], lab[3]),
                 wp.dot(g[0] + g[1], outward), -wp.dot(g[1], outward),
             )  # fmt: skip
-            shared += own
-            grad_angle = _torque(lab, g)[2]
-            finite &= _write(a, a.out_grad_angles, a.angles_bytes, view, grad_angle)
-            for k in range(12):
-                value = g[k // 3, k % 3]
-                finite &= _write(a, a.out_grad_vectors, a.vectors_bytes, 12 * view + k, value)
-            for j in range(a.pose_stride):  # only if each view has its own pose
-                finite &= _write(a, a.out_grad_pose, a.pose_bytes, 6 * view + j, own[j])
+            if writes_geometry:
+                finite &= _write(a, a.out_grad_angles, a.angles_bytes, view, _torque(lab, g)[2])
+                for k in range(12):
+                    value = g[k // 3, k % 3]
+                    finite &= _write(a, a.out_grad_vectors, a.vectors_bytes, 12 * view + k, value)
+            if block < a.poses:
+                at = placement.pose_index(a, view, block)
+                for j in range(a.pose_stride):  # only if each view has its own pose
+                    finite &= _write(a, a.out_grad_pose, a.pose_bytes, at + j, grad_pose[j])
         for k in range(10):
             shared[k] = block_sum(shared[k])
-        if wp.tid() == 0:
+        if thread == 0 and block < a.poses:
             for j in range(6 - a.pose_stride):  # only if one pose serves every view
-                finite &= _write(a, a.out_grad_pose, a.pose_bytes, j, shared[j])
+                finite &= _write(a, a.out_grad_pose, a.pose_bytes, 6 * block + j, shared[j])
+        if thread == 0 and writes_geometry:
             finite &= _write(a, a.out_grad_center, a.center_bytes, 0, shared[6])
             finite &= _write(a, a.out_grad_center_row, a.center_row_bytes, 0, shared[7])
             finite &= _write(a, a.out_grad_source_to_axis, a.source_to_axis_bytes, 0, shared[8])

@@ -21,33 +21,37 @@ PARAMETERS = (
     "center_row",  # (1,), the detector row that is level with the source
     "source_to_axis",  # (1,), a length
     "source_to_detector",  # (1,), a length
-    "pose",  # (6,) or (views, 6): a rotation vector in radians, and a shift
+    "pose",  # (6,) or (views, 6), for each of ``poses``: a rotation vector in radians, and a shift
 )
 #: The sizes of the volume and of the projections.
 EXTENT = dict.fromkeys(("nx", "ny", "nz", "views", "rows", "columns"), wp.int32)
 
 Vectors = wp.types.matrix((4, 3), wp.float64)
-# Each parameter is float32 or float64, as its *_bytes field says, and its gradient is like it.
+# Each parameter is float32 or float64, as its *_bytes field says, like its gradient and tangent.
 # dx, dy, dz and the pitches are lengths, in the geometry's unit.
-# table: float32, (views, VIEW_ROWS, 4), which ray_table describes.
-# tilted_views: float64, (1,), the number of views that are not upright.
-# ray_gradients: float64, (views, 2, 3, 3), the gradients of the table's directions and moments.
+# table: (poses, views, VIEW_ROWS, 4), which ray_table describes.
+# tilted_views: float64, (blocks,), the number of each block's views that are not upright.
+# ray_gradients: float64, (poses, views, 7, 3), the gradients of the table's first seven rows.
 Placing: Any = arguments(
     **EXTENT,
     **dict.fromkeys((*PARAMETERS, *(f"out_grad_{name}" for name in PARAMETERS)), wp.uint64),
+    **{f"tangent_{name}": wp.uint64 for name in PARAMETERS},
     **{f"{name}_bytes": wp.int32 for name in PARAMETERS},
     **dict.fromkeys(("dx", "dy", "dz", "row_pitch", "column_pitch"), wp.float64),
     **dict.fromkeys(("table", "tilted_views", "ray_gradients"), wp.uint64),
     pose_stride=wp.int32,  # 6, or 0 if one pose serves every view
+    poses=wp.int32,  # the size of the batch if the pose has a batch axis, and otherwise 1
+    pose_size=wp.int32,  # the numbers in the pose of one element of the batch
+    merged=wp.int32,  # whether one block fills the table for all poses, and not one block for each
     planar=wp.int32,  # whether every ray stays within one slice
     operand=wp.int32,  # 0, or 1 + the operand number under which a degenerate view is reported
     accumulate=wp.int32,
 )
 
 
-@wp.func_native("return bytes == 8 ? ((double*)address)[k] : ((float*)address)[k];")
+@wp.func_native("return !address ? 0 : bytes == 8 ? ((double*)address)[k] : ((float*)address)[k];")
 def _read(address: wp.uint64, bytes: int, k: int) -> wp.float64:
-    """Load element k of a float32 or float64 array whose elements have this many bytes."""
+    """Load element k of an array whose floats have this many bytes. A missing array reads as 0."""
 
 
 @wp.func
@@ -86,7 +90,50 @@ def lab_vectors(a: Placing, view: int) -> Vectors:
 
 
 @wp.func
-def pose_of(a: Placing, view: int) -> tuple[wp.mat33d, wp.mat33d, wp.vec3d]:
+def outward(a: Placing, lab: Vectors) -> wp.vec3d:
+    """Return the unit vector from the axis towards the source of a circular scan."""
+    return wp.vec3d(lab[2, 1], -lab[2, 0], wp.float64(0)) / a.column_pitch
+
+
+@wp.func
+def turned(vectors: Vectors, turn: wp.vec3d) -> Vectors:
+    """Return the rate at which the four vectors change under this angular velocity."""
+    return -vectors * wp.skew(turn)
+
+
+@wp.func
+def lab_tangents(a: Placing, view: int, lab: Vectors) -> Vectors:
+    """Return the tangents of ``lab_vectors``, which are given as ``lab``."""
+    zero = wp.float64(0)
+    tangents = turned(lab, wp.vec3d(zero, zero, _read(a.tangent_angles, a.angles_bytes, view)))
+    radius = _read(a.tangent_source_to_axis, a.source_to_axis_bytes, 0)
+    distance = _read(a.tangent_source_to_detector, a.source_to_detector_bytes, 0)
+    middle = outward(a, lab) * (radius - distance)
+    middle -= lab[2] * _read(a.tangent_center, a.center_bytes, 0)
+    middle -= lab[3] * _read(a.tangent_center_row, a.center_row_bytes, 0)
+    tangents += wp.matrix_from_rows(outward(a, lab) * radius, middle, wp.vec3d(), wp.vec3d())
+    given = Vectors()
+    for k in range(4):
+        given[k] = _read_vector(a.tangent_vectors, a.vectors_bytes, 12 * view + 3 * k)
+    return tangents + given
+
+
+@wp.func
+def pose_index(a: Placing, view: int, element: int) -> int:
+    """Return where a view's six numbers start in the pose, for one element of the batch."""
+    return element * a.pose_size + view * a.pose_stride
+
+
+@wp.func
+def pose_tangents(a: Placing, view: int, element: int) -> tuple[wp.vec3d, wp.vec3d]:
+    """Return the tangents of a view's rotation vector and shift."""
+    at = pose_index(a, view, element)
+    turn = _read_vector(a.tangent_pose, a.pose_bytes, at)
+    return turn, _read_vector(a.tangent_pose, a.pose_bytes, at + 3)
+
+
+@wp.func
+def pose_of(a: Placing, view: int, element: int = 0) -> tuple[wp.mat33d, wp.mat33d, wp.vec3d]:
     """Return a view's rotation matrix by Rodrigues' formula, its Jacobian, and the shift.
 
     The Jacobian is the left Jacobian of SO(3). It takes a change of the rotation vector to the
@@ -95,7 +142,8 @@ def pose_of(a: Placing, view: int) -> tuple[wp.mat33d, wp.mat33d, wp.vec3d]:
     identity = wp.identity(3, dtype=wp.float64)
     if a.pose == wp.uint64(0):
         return identity, identity, wp.vec3d()
-    omega = _read_vector(a.pose, a.pose_bytes, view * a.pose_stride)
+    at = pose_index(a, view, element)
+    omega = _read_vector(a.pose, a.pose_bytes, at)
     angle = wp.max(wp.length(omega), wp.float64(1.0e-30))
     K = wp.skew(omega)
     K2 = K * K
@@ -104,7 +152,7 @@ def pose_of(a: Placing, view: int) -> tuple[wp.mat33d, wp.mat33d, wp.vec3d]:
     versine = wp.float64(2) * half_sinc * half_sinc
     rotation = identity + sinc * K + versine * K2
     jacobian = identity + versine * K + (wp.float64(1) - sinc) / (angle * angle) * K2
-    return rotation, jacobian, _read_vector(a.pose, a.pose_bytes, view * a.pose_stride + 3)
+    return rotation, jacobian, _read_vector(a.pose, a.pose_bytes, at + 3)
 
 
 @wp.func

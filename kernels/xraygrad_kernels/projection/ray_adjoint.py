@@ -42,13 +42,18 @@ BORDER = wp.constant(3)
 #: Marks an axis that cannot be the driving axis. It is so large that no minimum picks it.
 _EXCLUDED = wp.constant(1.0e30)
 _store_float32 = storer(wp.float32, wp.float32, False)
+#: The arrays of which each element of a batch may have its own.
+_ARRAYS = ("table", "tilted_views", "scaled", "volume")
 # table: float32, (views, VIEW_ROWS, 4), which ray_table describes.
 # tilted_views: float64, (1,), the number of views that are not upright.
 # scaled: float32, (views, columns, height), the projections times the sample spacing over the unit.
 # volume: float32, (nz, ny, nx), the result, in the projections' unit times a length.
 _Arguments: Any = arguments(
     **EXTENT,
-    **dict.fromkeys(("table", "tilted_views", "scaled", "volume"), wp.uint64),
+    **dict.fromkeys(_ARRAYS, wp.uint64),
+    # The bytes from one element of the batch to the next, or 0 for an array that they share.
+    **{f"{name}_step": wp.uint64 for name in _ARRAYS},
+    element_items=wp.int32,  # the work items that one element of the batch takes
     unit=wp.float64,  # the length of a voxel's longest side
     height=wp.int32,  # the rows, and both borders unless the rays are planar
     lanes=wp.int32,  # the number of a block's threads along z
@@ -56,6 +61,25 @@ _Arguments: Any = arguments(
     tile_width=wp.int32,  # along x
     flag=wp.int32,
 )
+
+
+@cache
+def _element_selector(batched: bool) -> Any:
+    @wp.func(inline=True)
+    def select(batch: _Arguments, item: int) -> tuple[_Arguments, int]:
+        """Return the arguments of the item's element of the batch, and its number within that."""
+        if wp.static(batched):
+            element = wp.uint64(item // batch.element_items)
+            a = batch
+            a.table = batch.table + element * batch.table_step
+            a.tilted_views = batch.tilted_views + element * batch.tilted_views_step
+            a.scaled = batch.scaled + element * batch.scaled_step
+            a.volume = batch.volume + element * batch.volume_step
+            return a, item % batch.element_items
+        else:
+            return batch, item
+
+    return select
 
 
 @wp.func_native(
@@ -67,16 +91,17 @@ def _load_pixel(column: wp.uint64, row: wp.uint32, tap: int) -> float:
 
 
 @cache
-def rows_innermost_kernel() -> Kernel:
+def rows_innermost_kernel(repeats: bool = False) -> Kernel:
     """Make the kernel that swaps the last two axes of an array, and pads the new last axis.
 
     Given a ray table, it also multiplies by each ray's sample spacing. A thread moves eight rows.
+    ``repeats`` lets the source or the table have fewer views than the target, which a batch shares.
     """
     # source: float32, (views, rows, columns). target: float32, (views, columns, height).
     # table is optional, and dx, dy and dz are a voxel's sides, divided by the longest.
     Arguments: Any = arguments(
         **dict.fromkeys(("source", "target", "table"), wp.uint64),
-        **dict.fromkeys(("rows", "columns", "height"), wp.int32),
+        **dict.fromkeys(("rows", "columns", "height", "source_views", "table_views"), wp.int32),
         **dict.fromkeys(("dx", "dy", "dz"), wp.float32),
     )
 
@@ -88,15 +113,21 @@ def rows_innermost_kernel() -> Kernel:
         bands = (a.height + 7) // 8
         column = item % a.columns
         view = item // a.columns // bands
+        source_view = view
+        table_view = view
+        if wp.static(repeats):
+            source_view = view % a.source_views
+            table_view = view % a.table_views
         top = item // a.columns % bands * 8
         for k in range(top, wp.min(top + 8, a.height)):
             row = k - (a.height - a.rows) // 2
             value = float(0.0)
             if row >= 0 and row < a.rows:
-                value = load_float32(a.source, wp.int64((view * a.rows + row) * a.columns + column))
+                index = (source_view * a.rows + row) * a.columns + column
+                value = load_float32(a.source, wp.int64(index))
                 if a.table != wp.uint64(0):
                     c = centred(column, a.columns)
-                    d = at_pixel(a.table, view, DIRECTION, c, centred(row, a.rows))
+                    d = at_pixel(a.table, table_view, DIRECTION, c, centred(row, a.rows))
                     value *= sample_spacing(d, wp.vec3(a.dx, a.dy, a.dz))
             at = wp.int64(view * a.columns + column) * wp.int64(a.height) + wp.int64(k)
             _store_float32(a.target, at, value)
@@ -129,7 +160,7 @@ def _camera(a: _Arguments, view: int, k: int, q: wp.vec3) -> tuple[float, wp.vec
 
 
 @wp.func
-def _excluded_axes(to_voxel: wp.vec3) -> wp.vec3:
+def excluded_axes(to_voxel: wp.vec3) -> wp.vec3:
     """Return 0 for each axis that may drive a ray near a voxel, and ``_EXCLUDED`` for the rest.
 
     ``to_voxel`` runs from the source to the voxel.
@@ -144,7 +175,7 @@ def _excluded_axes(to_voxel: wp.vec3) -> wp.vec3:
 
 
 @wp.func
-def _footprint(
+def footprint_range(
     u: float, grad_u: wp.vec3, w: float, grad_w: wp.vec3, excluded: wp.vec3, size: int
 ) -> wp.vec2i:
     """Return the first and last column (or row) whose rays may pass within a voxel of a point.
@@ -162,10 +193,11 @@ def _footprint(
         first = wp.clamp(wp.ceil(hit + middle - reach), 0.0, float(size))
         last = wp.clamp(wp.floor(hit + middle + reach), -1.0, float(size - 1))
         return wp.vec2i(int(first), int(last))
-    # A voxel in the plane of the source may be seen by any pixel, or else by none.
-    if w > -w_change:
-        least_u = wp.abs(u) - wp.dot(wp.abs(grad_u), wp.vec3(1.0))
-        if least_u <= (middle + 1.0) * (w + w_change):
+    # A voxel in the plane of the source may be seen by any pixel, or else by none. It reaches 1.5
+    # here, because a sample half a voxel behind the source still counts.
+    if w > -1.5 * w_change:
+        least_u = wp.abs(u) - wp.dot(wp.abs(grad_u), wp.vec3(1.5))
+        if least_u <= (middle + 1.0) * (w + 1.5 * w_change):
             return wp.vec2i(0, size - 1)
     return wp.vec2i(0, -1)
 
@@ -184,9 +216,9 @@ def _voxel_storer(accumulate: bool) -> Any:
 
 
 @cache
-def tilted_kernel(accumulate: bool) -> Kernel:
+def tilted_kernel(accumulate: bool, batched: bool = False) -> Kernel:
     """Make the backprojector for any views, which takes one thread for each voxel."""
-    store_voxel = _voxel_storer(accumulate)
+    store_voxel, select = _voxel_storer(accumulate), _element_selector(batched)
 
     @wp.func(inline=True)
     def along_one_axis(
@@ -241,11 +273,11 @@ def tilted_kernel(accumulate: bool) -> Kernel:
                 axis = driving_axis(direction)
                 driving = ordered(direction, axis)[0]
                 offset = ordered(axpy(r, moment[2], column_moment), axis) * quotient(1.0, driving)
-                # Nothing behind the source counts.
-                if driving * ordered(to_voxel, axis)[0] > 0.0:
+                ahead = wp.sign(driving) * ordered(to_voxel, axis)[0] + 0.5  # of the source
+                if ahead > 0.0:
                     row = wp.uint32(r - centred(0, a.rows))
                     value = _load_pixel(pixels, row, (a.height - a.rows) // 2)
-                    part = fma(hat(offset[1]) * hat(offset[2]), value, part)
+                    part = fma(hat(offset[1]) * hat(offset[2]), value * wp.min(ahead, 1.0), part)
                 r += 1.0
             total += wp.float64(part)
         return total
@@ -257,9 +289,9 @@ def tilted_kernel(accumulate: bool) -> Kernel:
         v, grad_v = _camera(a, view, 1, q)
         w, grad_w = _camera(a, view, 2, q)
         to_voxel = q - view_row(a.table, view, SOURCE)
-        excluded = _excluded_axes(to_voxel)
-        columns = _footprint(u, grad_u, w, grad_w, excluded, a.columns)
-        rows = _footprint(v, grad_v, w, grad_w, excluded, a.rows)
+        excluded = excluded_axes(to_voxel)
+        columns = footprint_range(u, grad_u, w, grad_w, excluded, a.columns)
+        rows = footprint_range(v, grad_v, w, grad_w, excluded, a.rows)
         footprint = wp.vec4i(columns[0], columns[1], rows[0], rows[1])
         d = wp.mat33()
         moment = wp.mat33()  # about the voxel, with rows as in the table
@@ -273,10 +305,11 @@ def tilted_kernel(accumulate: bool) -> Kernel:
         return along_any_axis(a, view, d, moment, to_voxel, footprint) + wp.float64(w - w)
 
     @kernel("backproject_tilted", _Arguments, launch_bounds=256)
-    def backproject_tilted(a: _Arguments) -> None:
+    def backproject_tilted(batch: _Arguments) -> None:
+        a, item = select(batch, batch.first + wp.tid())
         if halted(a.status) or not any_tilted(a.tilted_views):
             return
-        at = _first_voxel(a, a.first + wp.tid(), 1)
+        at = _first_voxel(a, item, 1)
         if at[0] >= a.nx or at[1] >= a.ny or at[2] >= a.nz:
             return
         q = wp.vec3(centred(at[0], a.nx), centred(at[1], a.ny), centred(at[2], a.nz))
@@ -289,12 +322,12 @@ def tilted_kernel(accumulate: bool) -> Kernel:
 
 
 @cache
-def upright_kernel(per_thread: int, planar: bool, accumulate: bool) -> Kernel:
+def upright_kernel(per_thread: int, planar: bool, accumulate: bool, batched: bool = False) -> Kernel:
     """Make the backprojector for upright views, in which a thread takes voxels above each other.
 
     ``planar`` is for a fan beam, which has one slice and one detector row.
     """
-    store_voxel = _voxel_storer(accumulate)
+    store_voxel, select = _voxel_storer(accumulate), _element_selector(batched)
     Stack, Total = (wp.types.vector(per_thread, real) for real in (wp.float32, wp.float64))
 
     def row_adder(taps: int) -> Any:
@@ -330,9 +363,9 @@ def upright_kernel(per_thread: int, planar: bool, accumulate: bool) -> Kernel:
         u, grad_u = _camera(a, view, 0, q)
         w, grad_w = _camera(a, view, 2, q)
         to_voxel = q - view_row(a.table, view, SOURCE)
-        excluded = _excluded_axes(wp.vec3(to_voxel[0], to_voxel[1], 0.0))
+        excluded = excluded_axes(wp.vec3(to_voxel[0], to_voxel[1], 0.0))
         excluded[2] = _EXCLUDED
-        columns = _footprint(u, grad_u, w, grad_w, excluded, a.columns)
+        columns = footprint_range(u, grad_u, w, grad_w, excluded, a.columns)
         sums = Stack(before)
         for column in range(columns[0], columns[1] + 1):
             c = centred(column, a.columns)
@@ -368,10 +401,11 @@ def upright_kernel(per_thread: int, planar: bool, accumulate: bool) -> Kernel:
         return sums
 
     @kernel("backproject_upright", _Arguments, launch_bounds=(256, 2))
-    def backproject_upright(a: _Arguments) -> None:
+    def backproject_upright(batch: _Arguments) -> None:
+        a, item = select(batch, batch.first + wp.tid())
         if halted(a.status) or any_tilted(a.tilted_views):
             return
-        at = _first_voxel(a, a.first + wp.tid(), per_thread)
+        at = _first_voxel(a, item, per_thread)
         if at[0] >= a.nx or at[1] >= a.ny or at[2] >= a.nz:
             return
         q = wp.vec3(centred(at[0], a.nx), centred(at[1], a.ny), centred(at[2], a.nz))

@@ -1,7 +1,9 @@
 """Scan geometries: where each detector pixel's ray runs."""
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -51,6 +53,24 @@ def _single(name: str, value: Any, pixels: int = 0) -> float | Array:
     return require_number(name, middle if value is None else value, domain)
 
 
+def _view_indices(views: Any, count: int) -> npt.NDArray[np.intp]:
+    """Return a list or an array of indices as an array, if each picks one of this many views."""
+    refusal = ContractError(
+        "a geometry's views are chosen by a slice, or by a list or an array of whole numbers "
+        f"with one axis, not by {views!r}"
+    )
+    try:
+        indices = np.asarray(views)
+    except (TypeError, ValueError):
+        raise refusal from None
+    whole = indices.size == 0 or indices.dtype.kind in "iu"
+    if isinstance(views, tuple) or indices.ndim != 1 or not whole:
+        raise refusal
+    if (outside := indices[(indices < -count) | (indices >= count)]).size:
+        raise ContractError(f"view {outside[0]} is out of range for a geometry of {count} views")
+    return indices.astype(np.intp)
+
+
 class ScanGeometry(Registered):
     """The base of the geometries: a detector, a grid, and the values that place the rays."""
 
@@ -59,6 +79,8 @@ class ScanGeometry(Registered):
     _values: dict[str, Any]
     #: None where there is a row for each slice.
     _rows: int | None
+    #: It can be indexed, but it is not a sequence. So it has no length either.
+    __iter__ = None
 
     def _set_sizes(self, rows: int | None, columns: int, voxel_size: Any) -> None:
         self._rows, self._columns = rows, require_count("columns", columns)
@@ -76,12 +98,46 @@ class ScanGeometry(Registered):
 
     @property
     def _views(self) -> int:
-        return len(next(iter(self._values.values())))
+        return int(next(iter(self._values.values())).shape[0])
 
     @property
     def _arrays(self) -> dict[str, Array]:
         """The values that are read at every call, and can get gradients."""
         return {name: value for name, value in self._values.items() if isinstance(value, wp.array)}
+
+    def _with_values(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy in which these replace some of the values."""
+        changed = copy.copy(self)
+        changed._values = self._values | dict(values)
+        return changed
+
+    def __getitem__(self, views: slice | Sequence[int] | npt.NDArray[np.integer]) -> Self:
+        """Return the geometry of some of the views, in the order given.
+
+        Args:
+            views: A slice, or a list or an array of indices. Negative ones count from the end.
+                If the angles or the vectors are a Warp array, it must be a slice with a step of 1.
+                The result then shares that array's memory and its gradient.
+        """
+        name, values = next(iter(self._values.items()))
+        if not isinstance(views, slice):
+            chosen: Any = _view_indices(views, self._views)
+        else:
+            try:
+                chosen = range(self._views)[views]
+            except (TypeError, ValueError) as cause:
+                raise ContractError(f"{views} cannot choose a geometry's views: {cause}") from None
+        if not isinstance(values, wp.array):
+            part = values[np.asarray(chosen, np.intp)]
+            part.flags.writeable = False
+        elif isinstance(chosen, range) and chosen.step == 1:
+            part = values[chosen.start : chosen.start + len(chosen)]
+        else:
+            raise ContractError(
+                f"{name} is a Warp array, which is read at every call, so only a slice with a step "
+                "of 1 can choose its views: any other choice would need a copy"
+            )
+        return self._with_values({name: part})
 
     def __repr__(self) -> str:
         (name, _), *others = self._values.items()
@@ -130,7 +186,8 @@ class ParallelBeam(_CircularScan):
         columns: The detector's width in pixels.
         center: The column on which the axis falls, with pixel centres at integers; the middle
             by default. A number, or a one-element Warp array.
-        pixel_size: One number, or (row, column) pitches.
+        pixel_size: The column pitch, or (row, column) pitches. The rows are always as far apart as
+            the slices, so if the two pitches differ, the first must be the voxel's z side.
         voxel_size: One number, or (z, y, x) sides, in the same unit.
     """
 
@@ -147,6 +204,13 @@ class ParallelBeam(_CircularScan):
     ) -> None:
         self._set_sizes(None, columns, voxel_size)
         self._set_circle(angles, center, pixel_size)
+        (row_pitch, column_pitch), dz = self._pixel_size, self._voxel_size[0]
+        if row_pitch != column_pitch and not math.isclose(row_pitch, dz, rel_tol=1e-6):
+            raise ContractError(
+                f"pixel_size has a row pitch of {row_pitch}, but the slices are {dz} apart, and in "
+                "a parallel beam row r sees slice r: give voxel_size that z side, or pass the "
+                "column pitch alone"
+            )
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         slots = dict(state[1])

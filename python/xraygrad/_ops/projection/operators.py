@@ -14,18 +14,28 @@ from xraygrad._core.arguments import (
     Array,
     ArrayType,
     Shape,
+    listing,
     require_array,
     require_count,
 )
 from xraygrad._core.call import call
 from xraygrad._core.definition import operator, vjp_of
 from xraygrad._core.inputs import Input, match_shape
-from xraygrad._core.operator import Arguments, Gradients, Operator, Output, gradient_name
+from xraygrad._core.operator import (
+    Arguments,
+    ArrayLibrary,
+    Gradients,
+    Operator,
+    Output,
+    gradient_name,
+    tangent_name,
+)
 from xraygrad._core.steps import Step
 from xraygrad._core.validation import DomainCheck
 from xraygrad._core.workspace import Workspace
+from xraygrad._ops.projection.fan_projector import FanProjector
 from xraygrad._ops.projection.geometry import DOMAINS, ParallelBeam, ScanGeometry
-from xraygrad._ops.projection.ray_projector import RayProjector
+from xraygrad._ops.projection.ray_projector import Batch, RayProjector
 from xraygrad._ops.projection.slice_projector import SliceProjector
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.projection.geometry_gradients import GRADIENTS_PER_VIEW
@@ -36,60 +46,84 @@ from xraygrad_kernels.runtime.status import Flag
 
 #: Positions along an axis are float32, which resolves 1/16 of a voxel at this length.
 _MAX_AXIS = 2**20
-_VOLUME = Input("(slices, ny, nx)", differentiable=True)
-#: The arrays that place the rays. A geometry has checked the shapes of its own.
+_VOLUME = Input("(slices, ny, nx)", differentiable=True, batched=True)
+_PROJECTIONS = Input("(views, rows, columns)", differentiable=True, batched=True)
+_SHAPES = {"vectors": "(views, 12)", "angles": "(views,)", "pose": "(6,) or (views, 6)"}
+#: The arrays that place the rays. Only the pose can differ between the elements of a batch.
 _PLACEMENT = {
     name: Input(
-        "(6,) or (views, 6)" if name == "pose" else "",
+        _SHAPES.get(name, "(1,)"),
         REALS,
         DOMAINS.get(name, FINITE),
         differentiable=True,
         optional=True,
+        batched="(batch, 1, 6) or (batch, views, 6)" if name == "pose" else False,
     )
     for name in PARAMETERS
 }
+_GEOMETRY_VALUES = tuple(name for name in PARAMETERS if name != "pose")
 
 
-def _projections_shape(geometry: ScanGeometry, volume: Shape, by_slice: bool) -> Shape:
-    """Return the shape of a volume's projections, unless the two are too large to index."""
+def _projections_shape(geometry: ScanGeometry, volume: Shape, batch: int, by_slice: bool) -> Shape:
+    """Return the shape of a volume's projections, unless a batch of them is too large to index."""
     slices, ny, nx = volume
     rows = slices if geometry._rows is None else geometry._rows
     views, _, columns = projections = geometry._views, rows, geometry.columns
     planes = bordered(ny) * bordered(nx), bordered(views) * bordered(columns)
-    largest = max(math.prod(volume), math.prod(projections), *planes, GRADIENTS_PER_VIEW * views)
+    sizes = math.prod(projections), GRADIENTS_PER_VIEW * views
+    largest = max(math.prod(volume), *planes, max(batch, 1) * max(sizes))
     axes = (ny, nx, columns) if by_slice else (*volume, rows, columns)
     if largest > MAX_SIZE or max(axes) > _MAX_AXIS:
-        raise ContractError(
-            f"a volume of shape {volume} with projections of shape {projections} is "
-            "over 2^31 - 1 elements or 2^20 along an axis: work on a part at a time"
-        )
+        raise _too_large(volume, projections, batch)
     return projections
+
+
+def _too_large(volume: Shape, projections: Shape, batch: int) -> ContractError:
+    return ContractError(
+        f"a volume of shape {volume} with projections of shape {projections}"
+        + (f", in a batch of {batch}," if batch > 1 else "")
+        + " is over 2^31 - 1 elements or 2^20 along an axis: work on a part at a time"
+    )
 
 
 class _XrayTransform(Operator):
     """What projection and backprojection share. Each is the other's adjoint, and so its VJP."""
 
-    float_types = (wp.float32,)
-    error_bound = "32·u times the sum of the terms' sizes, with ray positions rounded to float32"
+    framework_keywords = _GEOMETRY_VALUES
+    error_bound = "32·u times the sum of the terms' sizes, with ray positions rounded to that type"
 
     @classmethod
     def unpack(cls, arguments: dict[str, Any], workspace: Workspace) -> dict[str, Any]:
-        """The Warp arrays that a geometry holds are inputs, like the pose."""
+        """The Warp arrays that a geometry holds are inputs, unless keywords replace them."""
         geometry = arguments["geometry"]
         if not isinstance(geometry, ScanGeometry):
             raise ContractError(
                 "geometry must be a ParallelBeam, ConeBeam or ConeVectors, not "
                 + type(geometry).__name__
             )
-        return arguments | geometry._arrays
+        return arguments | {k: v for k, v in geometry._arrays.items() if arguments.get(k) is None}
+
+    @classmethod
+    def broadcast(cls, arguments: dict[str, Any], library: ArrayLibrary) -> None:
+        """A geometry's values may be given as host numbers, which become arrays."""
+        for name in _GEOMETRY_VALUES:
+            value = arguments.get(name)
+            if value is not None and not isinstance(value, library.array):
+                arguments[name] = library.from_host(value, arguments[cls.linear_in])
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
-        geometry = arguments["geometry"]
-        super().__init__(arguments, workspace, views=geometry._views)
+        geometry = self._check_inputs(arguments, workspace)
         self._parallel = isinstance(geometry, ParallelBeam)
-        by_slice = self._parallel and "pose" not in arguments
+        #: The result's batch axis, if it has one.
+        self.leading = (self.lengths["batch"],) if self.batched else ()
+        size, single = math.prod(self.leading), self.dtype is wp.float32
+        by_slice = self._parallel and "pose" not in arguments and single
         self.volume_shape = self.find_volume_shape()
-        self.projections_shape = _projections_shape(geometry, self.volume_shape, by_slice)
+        self.projections_shape = _projections_shape(geometry, self.volume_shape, size, by_slice)
+        has_axis = {name: bool(self.batched) for name in ("volume", "projections")}
+        has_axis |= {name: name in self.batched for name in (self.linear_in, "pose")}
+        if has_axis["volume"] and size * math.prod(self.volume_shape) > MAX_SIZE:
+            raise _too_large(self.volume_shape, self.projections_shape, size)
         self.constants = {
             name: np.array(value, np.float64, ndmin=1)
             for name, value in geometry._values.items()
@@ -97,10 +131,28 @@ class _XrayTransform(Operator):
         }
         placement = {name: ArrayType(v.shape, wp.float64) for name, v in self.constants.items()}
         placement |= {name: array for name, array in self.arrays.items() if name in PARAMETERS}
-        setting = geometry, self.volume_shape, self.projections_shape, placement, self.device
-        #: It handles any rays, and gives every gradient in their placement.
-        self.rays = RayProjector(*setting)
-        self.projector = SliceProjector(*setting) if by_slice else self.rays
+        setting = geometry, self.volume_shape, self.projections_shape, placement
+        #: It handles any rays, and gives every derivative in their placement.
+        self.rays = RayProjector(*setting, self.device, Batch(size, **has_axis), self.dtype)
+        self.projector: RayProjector | SliceProjector | FanProjector = self.rays
+        if by_slice:
+            self.projector = SliceProjector(*setting, self.device, size)
+        elif single and FanProjector.serves(*setting, size):
+            self.projector = FanProjector(*setting, self.device, size)
+
+    def _check_inputs(self, arguments: Arguments, workspace: Workspace) -> Any:
+        """Return the geometry, with the type of each array that is given in place of its value."""
+        geometry = arguments["geometry"]
+        given = {name: arguments[name] for name in _GEOMETRY_VALUES if name in arguments}
+        for name in given:
+            if name not in geometry._values:
+                raise ContractError(
+                    f"{name} was given, but a {type(geometry).__name__} has no such value: "
+                    f"it takes {listing(geometry._values)}"
+                )
+        views = {} if given.keys() & {"angles", "vectors"} else {"views": geometry._views}
+        super().__init__(arguments, workspace, **views)
+        return geometry._with_values(given) if given else geometry
 
     @abstractmethod
     def find_volume_shape(self) -> Shape:
@@ -108,7 +160,8 @@ class _XrayTransform(Operator):
 
     def domain_checks(self, arrays: Mapping[str, ArrayType]) -> list[DomainCheck]:
         checks = super().domain_checks(arrays)
-        return [*checks, self.rays.view_check()] if self.projector is self.rays else checks
+        by_slice = isinstance(self.projector, SliceProjector)
+        return checks if by_slice else [*checks, self.rays.view_check()]
 
     def variant(self, selected: Sequence[str]) -> str:
         return f"{super().variant(selected)}/{'parallel' if self._parallel else 'cone'}"
@@ -120,10 +173,10 @@ class Project(_XrayTransform):
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
         super().__init__(arguments, workspace)
-        self.outputs = {"out": Output(self.projections_shape, self.dtype)}
+        self.outputs = {"out": Output(self.leading + self.projections_shape, self.dtype)}
 
     def find_volume_shape(self) -> Shape:
-        return self.arrays["volume"].shape
+        return self.arrays["volume"].shape[-3:]
 
     def forward(self) -> list[Step]:
         return self.projector.project("volume", "out", Flag.NONE, accumulate=False)
@@ -135,15 +188,22 @@ class Project(_XrayTransform):
         target = gradient_name("volume")
         return self.projector.backproject("seed", target, Flag.GRADIENT, accumulate) + steps
 
+    def jvp(self, tangents: Sequence[str]) -> list[Step]:
+        steps = self.rays.project_tangent("volume", "out", tangents)
+        if "volume" not in tangents:
+            return steps
+        source = tangent_name("volume")
+        return steps + self.projector.project(source, "out", Flag.GRADIENT, accumulate=True)
+
 
 class Backproject(_XrayTransform):
-    inputs = {"projections": Input("(views, rows, columns)", differentiable=True), **_PLACEMENT}
+    inputs = {"projections": _PROJECTIONS, **_PLACEMENT}
     linear_in = "projections"
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
         super().__init__(arguments, workspace)
-        self.outputs = {"out": Output(self.volume_shape, self.dtype)}
-        if (given := self.arrays["projections"].shape) != self.projections_shape:
+        self.outputs = {"out": Output(self.leading + self.volume_shape, self.dtype)}
+        if (given := self.arrays["projections"].shape)[-3:] != self.projections_shape:
             raise ContractError(
                 f"projections has shape {given}, but the geometry and a volume of shape "
                 f"{self.volume_shape} give {self.projections_shape}, as (views, rows, columns)"
@@ -159,8 +219,9 @@ class Backproject(_XrayTransform):
         if name not in self.arguments:
             raise ContractError("no size for the volume was given: pass shape or out")
         shape = require_array(name, self.arguments[name]).shape
-        match_shape(name, shape, _VOLUME.shapes, {}, {})
-        return shape
+        allowed = _VOLUME.batched_shapes if self.batched else _VOLUME.shapes
+        match_shape(name, shape, allowed, self.lengths, self._origins)
+        return shape[-3:]
 
     def forward(self) -> list[Step]:
         return self.projector.backproject("projections", "out", Flag.NONE, accumulate=False)
@@ -171,6 +232,13 @@ class Backproject(_XrayTransform):
             return steps
         target = gradient_name("projections")
         return self.projector.project("seed", target, Flag.GRADIENT, accumulate) + steps
+
+    def jvp(self, tangents: Sequence[str]) -> list[Step]:
+        steps = self.rays.backproject_tangent("projections", "out", tangents)
+        if "projections" not in tangents:
+            return steps
+        source = tangent_name("projections")
+        return steps + self.projector.backproject(source, "out", Flag.GRADIENT, accumulate=True)
 
 
 @operator(Project)
