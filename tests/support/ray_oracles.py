@@ -23,7 +23,7 @@ def circle(angles, rows, columns, pitch, center, center_row=None, radius=1.0, di
 def project(volume, vectors, rows, columns, sides, pose=None, parallel=False):
     """Joseph's sums. For a parallel beam, the first vector points towards the source."""
     volume, (source, middle, u, v) = tensor(volume), tensor(vectors).reshape(-1, 4, 3).unbind(1)
-    r, c = (torch.arange(n) - (n - 1) / 2 for n in (rows, columns))
+    r, c = (tensor(range(n)) - (n - 1) / 2 for n in (rows, columns))
     pixel = (
         middle[:, None, None] + c[:, None] * u[:, None, None] + r[:, None, None] * v[:, None, None]
     )
@@ -55,7 +55,8 @@ def project(volume, vectors, rows, columns, sides, pose=None, parallel=False):
             if k != axis
         ]
         samples = torch.einsum("vrcja,vrcjb,jab->vrcj", *hats, volume.movedim(axis, 0))
-        counted = samples * ((along > 0) | parallel) / speed.abs()
+        ahead = 1 if parallel else (along * speed.abs() + 0.5).clamp(0, 1)  # of the source
+        counted = samples * ahead / speed.abs()
         total = total + chosen * length * counted.sum(-1)
     return total
 

@@ -322,7 +322,9 @@ def tilted_kernel(accumulate: bool, batched: bool = False) -> Kernel:
 
 
 @cache
-def upright_kernel(per_thread: int, planar: bool, accumulate: bool, batched: bool = False) -> Kernel:
+def upright_kernel(
+    per_thread: int, planar: bool, accumulate: bool, batched: bool = False
+) -> Kernel:
     """Make the backprojector for upright views, in which a thread takes voxels above each other.
 
     ``planar`` is for a fan beam, which has one slice and one detector row.

@@ -45,9 +45,19 @@ class Differentiator(NamedTuple):
 @cache
 def differentiator(planar: bool, real: DType) -> Differentiator:
     """Make the functions for planar rays, or for rays in any direction."""
-    Ray, Sums, _, sides_of, make_ray, ahead_of_source, only_plane, locate, interpolate, sum_run, _ = (
-        marcher(planar, real)
-    )
+    (
+        Ray,
+        Sums,
+        _,
+        sides_of,
+        make_ray,
+        ahead_of_source,
+        only_plane,
+        locate,
+        interpolate,
+        sum_run,
+        _,
+    ) = marcher(planar, real)
     _, _, view_row, at_pixel = table_access(real)
     Pair, Vector = wp.types.vector(2, real), wp.types.vector(3, real)
     Matrix = wp.types.matrix((3, 3), real)

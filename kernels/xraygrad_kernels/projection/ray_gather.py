@@ -129,7 +129,9 @@ def gather_kernel(planar: bool, accumulate: bool, real: DType, tangent: bool) ->
                 rows = footprint_range(v, grad_v, w, grad_w, excluded, a.rows)
             for row in range(rows[0], rows[1] + 1):
                 for column in range(columns[0], columns[1] + 1):
-                    value = load(a.projections, wp.int64((view * a.rows + row) * a.columns + column))
+                    value = load(
+                        a.projections, wp.int64((view * a.rows + row) * a.columns + column)
+                    )
                     total += wp.float64(weigh(a, view, row, column, voxel)) * wp.float64(value)
             total += wp.float64(w - w)  # 0, or NaN for a degenerate view
         raise_flags(a.status, wp.where(store(a.volume, wp.int64(item), total * a.unit), 0, a.flag))

@@ -22,6 +22,7 @@ CASES = {
     "cone": ((9, 10, 11), 8, CONE),
     "cone, barely posed": ((9, 10, 11), 8, CONE | {"pose": np.zeros(6)}),
     "cone, moving": ((9, 10, 11), 8, CONE | {"pose": np.outer([1, 2, -1, 0.1], POSE["pose"])}),
+    "cone, from inside": ((9, 10, 11), 8, CONE | {"source_to_axis": [3.3]} | POSE),
     "fan": ((1, 10, 11), 1, {k: v for k, v in CONE.items() if k != "center_row"}),
     "vectors": ((9, 10, 11), 8, {"vectors": VECTORS.reshape(-1, 12)} | POSE),
 }
@@ -34,7 +35,7 @@ def geometry_of(values, rows, columns=13, pitch=PITCH, sides=SIDES):
     sizes = {"columns": columns, "pixel_size": pitch, "voxel_size": sides}
     if "source_to_axis" in values:
         return xg.ConeBeam(**placing, rows=rows, **sizes)
-    return xg.ParallelBeam(**placing, **sizes)
+    return xg.ParallelBeam(**placing, **sizes | {"pixel_size": np.ravel(pitch)[-1]})
 
 
 def reference(volume, values, rows):
@@ -84,7 +85,7 @@ def test_every_gradient_matches_autograd(case, dtype):
         np.testing.assert_allclose(got, right, atol=1e-4 * np.abs(right).max(), err_msg=name)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if "inside" not in case])
 def test_every_gradient_matches_finite_differences(case):
     shape, rows, values = CASES[case]
     # Interpolation has a kink at every voxel, so the steps span many small ones.

@@ -149,7 +149,7 @@ def test_empty_input_is_valid(shape, views):
     ("call", "message"),
     [
         (lambda g: xg.project(wp.ones((4, 4)), g), r"volume has shape .* \(slices, ny, nx\)"),
-        (lambda g: xg.project(put(np.ones((1, 2, 2)), "f8"), g), "volume has dtype float64"),
+        (lambda g: xg.project(put(np.ones((1, 2, 2)), "f2"), g), "volume has dtype float16"),
         (lambda g: xg.project(put([[[0, np.nan]]]), g), r"volume\[0, 0, 1\]=nan must be finite"),
         (lambda g: xg.project(wp.ones((1, 2, 2)), [0, 1]), "geometry must be a ParallelBeam"),
         (lambda g: xg.project(wp.ones((1, 2, 2)), g, out=wp.ones((1, 2, 4))), r"shape \(2, 1, 4\)"),
@@ -157,6 +157,7 @@ def test_empty_input_is_valid(shape, views):
         (lambda g: xg.backproject(wp.ones((2, 1, 4)), g, shape=[2, 4, 4]), "one row per slice"),
         (lambda g: xg.backproject(wp.ones((2, 1, 4)), g, shape=(1, 2**16, 2**16)), "over 2"),
         (lambda g: xg.ParallelBeam([0, np.inf], 4), r"angles\[1\]=inf"),
+        (lambda g: xg.ParallelBeam([0], 4, pixel_size=(2, 1)), "row r sees slice r"),
         (lambda g: xg.ParallelBeam([[0]], 4), "one axis"),
         (lambda g: xg.ParallelBeam([0], 2.5), "columns must be a whole number"),
         (

@@ -260,12 +260,14 @@ def project(
     volume, the pose and every Warp array that the geometry holds. See :doc:`/projection`.
 
     Args:
-        volume: Attenuation per unit of the geometry's length. float32, (slices, ny, nx).
+        volume: Attenuation per unit of the geometry's length. float32 or float64, (slices, ny, nx)
+            or (batch, slices, ny, nx).
         geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
             where the rays run.
         pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
             a shift in the geometry's unit of length, each as (x, y, z). float32 or float64, (6,),
-            or (views, 6) for a volume that moves.
+            or (views, 6) for a volume that moves. A batch of poses is (batch, 1, 6) or
+            (batch, views, 6), and goes with data that has the same batch axis or none.
         out: Receives the result. It is allocated if it is left out.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
@@ -273,8 +275,8 @@ def project(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        Line integrals, which have no unit. float32, (views, rows, columns). A parallel beam has one
-        row for each slice.
+        Line integrals, which have no unit, in the volume's dtype. (views, rows, columns), after the
+        batch axis if an input has one. A parallel beam has one row for each slice.
 
     References:
         P. M. Joseph, IEEE Trans. Med. Imaging 1 (1982) 192.
@@ -305,18 +307,21 @@ def project_vjp(
 
     Projection is linear in the volume, so the gradient there is the backprojection of the seed. The
     gradient in a value p that places the rays is Σ seed·∂L/∂p over all rays, where L is the ray's
-    line integral. It overwrites those of the gradients' arrays that are given. See
-    :doc:`/projection`.
+    line integral. It overwrites those of the gradients' arrays that are given.
+    An input that a batch shares gets the sum over the batch. See :doc:`/projection`.
 
     Args:
-        volume: Attenuation per unit of the geometry's length. float32, (slices, ny, nx).
+        volume: Attenuation per unit of the geometry's length. float32 or float64, (slices, ny, nx)
+            or (batch, slices, ny, nx).
         geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
             where the rays run.
         pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
             a shift in the geometry's unit of length, each as (x, y, z). float32 or float64, (6,),
-            or (views, 6) for a volume that moves.
+            or (views, 6) for a volume that moves. A batch of poses is (batch, 1, 6) or
+            (batch, views, 6), and goes with data that has the same batch axis or none.
         seed: The gradient in the result, whose shape and dtype it has: line integrals, which have
-            no unit. float32, (views, rows, columns). A parallel beam has one row for each slice.
+            no unit, in the volume's dtype. (views, rows, columns), after the batch axis if an input
+            has one. A parallel beam has one row for each slice.
         out_grad_volume: Receives the gradient in ``volume``. It has that input's shape and dtype.
         out_grad_vectors: Receives the gradient in ``vectors``. The geometry must hold that as a
             Warp array, whose shape and dtype this has.
@@ -358,13 +363,16 @@ def backproject(
     array that the geometry holds. See :doc:`/projection`.
 
     Args:
-        projections: One value for each ray, in any unit. float32, (views, rows, columns).
+        projections: One value for each ray, in any unit. float32 or float64, (views, rows, columns)
+            or (batch, views, rows, columns).
         geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
             where the rays run.
-        shape: The volume's (slices, ny, nx). It may be left out if an array of that shape is given.
+        shape: The volume's (slices, ny, nx). It never includes a batch axis, and may be left out
+            if an array of the result's shape is given.
         pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
             a shift in the geometry's unit of length, each as (x, y, z). float32 or float64, (6,),
-            or (views, 6) for a volume that moves.
+            or (views, 6) for a volume that moves. A batch of poses is (batch, 1, 6) or
+            (batch, views, 6), and goes with data that has the same batch axis or none.
         out: Receives the result. It is allocated if it is left out.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
@@ -372,8 +380,8 @@ def backproject(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        A volume, in the projections' unit times the geometry's unit of length. float32, (slices,
-        ny, nx).
+        A volume, in the projections' dtype, and in their unit times the geometry's unit of length.
+        (slices, ny, nx), after the batch axis if an input has one.
     """
     return call(backproject, locals())
 
@@ -402,19 +410,23 @@ def backproject_vjp(
 
     Backprojection is linear in the projections, so the gradient there is the projection of the
     seed. The gradient in a value p that places the rays is Σ projections·∂L/∂p over all rays, where
-    L is the seed's line integral. It overwrites those of the gradients' arrays that are given. See
-    :doc:`/projection`.
+    L is the seed's line integral. It overwrites those of the gradients' arrays that are given.
+    An input that a batch shares gets the sum over the batch. See :doc:`/projection`.
 
     Args:
-        projections: One value for each ray, in any unit. float32, (views, rows, columns).
+        projections: One value for each ray, in any unit. float32 or float64, (views, rows, columns)
+            or (batch, views, rows, columns).
         geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
             where the rays run.
-        shape: The volume's (slices, ny, nx). It may be left out if an array of that shape is given.
+        shape: The volume's (slices, ny, nx). It never includes a batch axis, and may be left out
+            if an array of the result's shape is given.
         pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
             a shift in the geometry's unit of length, each as (x, y, z). float32 or float64, (6,),
-            or (views, 6) for a volume that moves.
+            or (views, 6) for a volume that moves. A batch of poses is (batch, 1, 6) or
+            (batch, views, 6), and goes with data that has the same batch axis or none.
         seed: The gradient in the result, whose shape and dtype it has: a volume, in the
-            projections' unit times the geometry's unit of length. float32, (slices, ny, nx).
+            projections' dtype, and in their unit times the geometry's unit of length.
+            (slices, ny, nx), after the batch axis if an input has one.
         out_grad_projections: Receives the gradient in ``projections``. It has that input's shape
             and dtype.
         out_grad_vectors: Receives the gradient in ``vectors``. The geometry must hold that as a

@@ -195,7 +195,10 @@ class RayProjector:
                 )
             )
         items = fields["views"] * self._tiles_per_view(fields) * self._threads
-        return [self._for_each_element(kernel, items, fields, rays * max(self._volume), size), *sums]
+        return [
+            self._for_each_element(kernel, items, fields, rays * max(self._volume), size),
+            *sums,
+        ]
 
     def _needs_offsets(self, elements: int) -> bool:
         """Return whether to take a kernel's variant for batches, which alone serves float64."""
