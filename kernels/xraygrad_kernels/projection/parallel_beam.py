@@ -13,51 +13,31 @@ References:
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import warp as wp
 
 from xraygrad_kernels.math.bits import fma, hat, quotient
 from xraygrad_kernels.projection.stacks import (
+    GATHER_FIELDS,
     RUN,
-    UNSTACKED_FIELDS,
-    Stacking,
+    Tiling,
     load_view,
+    locator,
     stack_functions,
+    store_view,
     unstacker,
 )
 from xraygrad_kernels.runtime.build import DType, Kernel, arguments, kernel
 from xraygrad_kernels.runtime.memory import loader
 from xraygrad_kernels.runtime.status import halted
 
-
-class Tiling(NamedTuple):
-    """The tile of outputs that one CUDA block computes. Neighbours share cached inputs."""
-
-    stacking: Stacking
-    lines: int
-    cells: int
-
-    @property
-    def threads(self) -> int:
-        return self.stacking.lanes * self.lines * self.cells
-
-
 _Arguments: Any = arguments(
-    **UNSTACKED_FIELDS,  # the output: float32, (views, slices, columns) or (slices, ny, nx)
-    flag=wp.int32,  # raised if an output is not finite
-    stacked=wp.uint64,  # the input: float32, (chunks, height, width, depth)
-    in_lines=wp.int32,  # the input's size without its border
-    in_cells=wp.int32,
-    height=wp.int32,
-    width=wp.int32,
-    table=wp.uint64,  # float32, (bordered(views), 4)
+    **GATHER_FIELDS,
+    table=wp.uint64,  # float32, (bordered(views), 4), or as fan_beam describes
+    table_width=wp.int32,  # bordered(columns), for a fan beam
     reach=wp.int32,  # the number of columns on either side of a voxel whose rays may touch it
 )
-
-
-@wp.func_native("((wp::vec4*)table)[view] = row;")
-def _store_view(table: wp.uint64, view: int, row: wp.vec4) -> None: ...
 
 
 @cache
@@ -94,33 +74,30 @@ def table_kernel(angle_type: DType, center_type: DType) -> Kernel:
         # offset - offset is 0, unless the centre is not finite, when it makes the spacing NaN.
         spacing = a.dx * a.dy / wp.abs(across) + (offset - offset)
         signed = wp.where(along_y, spacing, -spacing)
-        _store_view(a.table, view, wp.vec4(wp.vec4d(offset, per_column, per_line, signed)))
+        store_view(a.table, view, wp.vec4(wp.vec4d(offset, per_column, per_line, signed)))
 
     return ray_table
 
 
 @cache
-def _locator(tiling: Tiling) -> Any:
-    lanes, lines, cells, threads = tiling.stacking.lanes, tiling.lines, tiling.cells, tiling.threads
+def project_kernel(
+    tiling: Tiling, accumulate: bool, grouped: bool = False, fan: bool = False
+) -> Kernel:
+    """Make the projector. A thread follows one ray through a few slices at once.
+
+    ``grouped`` describes the projections, as in ``slice_locator``. In a ``fan`` beam the table has
+    a row for each ray.
+    """
+    Stack, Total, origin, add_weighted = stack_functions(tiling.stacking)
+    locate = locator(tiling, _Arguments)
+    unstack = unstacker(tiling.stacking, _Arguments, accumulate, grouped)
 
     @wp.func
-    def locate(a: _Arguments, item: int) -> tuple[int, int, int, int]:
-        """Return this thread's chunk, lane, line and cell. The last two may be out of range."""
-        across = (a.cells + cells - 1) // cells
-        down = (a.lines + lines - 1) // lines
-        tile = item // threads
-        within = item % threads // lanes
-        line = tile // across % down * lines + within // cells
-        return tile // across // down, item % lanes, line, tile % across * cells + within % cells
-
-    return locate
-
-
-@cache
-def project_kernel(tiling: Tiling, accumulate: bool) -> Kernel:
-    """Make the projector. A thread follows one ray through a few slices at once."""
-    Stack, Total, origin, add_weighted = stack_functions(tiling.stacking)
-    locate, unstack = _locator(tiling), unstacker(tiling.stacking, _Arguments, accumulate)
+    def load_ray(a: _Arguments, view: int, column: int) -> wp.vec4:
+        row = wp.min(view, a.lines - 1)
+        if wp.static(fan):
+            row = (row + 1) * a.table_width + 1 + wp.min(column, a.cells - 1)
+        return load_view(a.table, row)
 
     # region book:project
     @kernel("project", _Arguments, launch_bounds=tiling.threads)
@@ -129,7 +106,7 @@ def project_kernel(tiling: Tiling, accumulate: bool) -> Kernel:
             return
         chunk, lane, view, column = locate(a, a.first + wp.tid())
         volume = origin(a.stacked, wp.int64(chunk), wp.int64(a.height * a.width), lane)
-        ray = load_view(a.table, wp.min(view, a.lines - 1))
+        ray = load_ray(a, view, column)
         along_y = ray[3] > 0.0
         samples = wp.where(along_y, a.in_lines, a.in_cells)
         edge = float(wp.where(along_y, a.in_cells, a.in_lines))
@@ -178,7 +155,8 @@ def backproject_kernel(tiling: Tiling, accumulate: bool, narrow: bool) -> Kernel
     ``narrow`` promises that ``reach`` is 1, so that a voxel meets two rays in each view.
     """
     Stack, Total, origin, add_weighted = stack_functions(tiling.stacking)
-    locate, unstack = _locator(tiling), unstacker(tiling.stacking, _Arguments, accumulate)
+    locate = locator(tiling, _Arguments)
+    unstack = unstacker(tiling.stacking, _Arguments, accumulate, False)
 
     @wp.func(inline=True)
     def add_view(

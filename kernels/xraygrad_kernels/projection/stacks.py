@@ -1,8 +1,9 @@
-"""Copies of volumes and sinograms with the slice axis innermost, for the parallel-beam kernels.
+"""Copies of volumes and sinograms with the slice axis innermost, for parallel and fan beams.
 
 Every slice has the same geometry, so one interpolation weight serves a whole *stack* of slices. The
 kernels treat both kinds of array as slices of *lines* of *cells*: a volume's lines and cells are y
-and x, and a sinogram's are views and detector columns.
+and x, and a sinogram's are views and detector columns. The slices of a batch's elements are
+numbered one after another, as if they were those of one volume.
 
 A stacked array is float32, (chunks, height, width, depth). A chunk holds ``depth`` slices. The
 height and width include a border of zeros, which makes bounds checks unnecessary. On CUDA, eight
@@ -40,6 +41,24 @@ class Stacking(NamedTuple):
         return self.per_thread * self.lanes
 
 
+class Tiling(NamedTuple):
+    """The tile of outputs that one CUDA block computes. Neighbours share cached inputs."""
+
+    stacking: Stacking
+    lines: int  # in patches
+    cells: int
+    patch: tuple[int, int] = (1, 1)  # the lines and cells that one thread computes
+
+    @property
+    def threads(self) -> int:
+        return self.stacking.lanes * self.lines * self.cells
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The lines and cells of a tile."""
+        return self.lines * self.patch[0], self.cells * self.patch[1]
+
+
 class StackFunctions(NamedTuple):
     """The vector types for a thread's slices, in float32 and float64, and functions on them."""
 
@@ -60,6 +79,11 @@ def load_view(table: wp.uint64, view: int) -> wp.vec4:
 
     The CPU reads four scalars, since its compiler cannot vectorise a loop that reads a vector.
     """
+
+
+@wp.func_native("((wp::vec4*)table)[view] = row;")
+def store_view(table: wp.uint64, view: int, row: wp.vec4) -> None:
+    """Store one row of a float32 table with four columns."""
 
 
 @cache
@@ -94,14 +118,65 @@ UNSTACKED_FIELDS = {
     "cells": wp.int32,
     "slice_stride": wp.int64,
     "line_stride": wp.int64,
+    "group_size": wp.int32,
+    "group_stride": wp.int64,
+}
+#: The fields of a kernel that gathers from a stacked array into an unstacked one.
+GATHER_FIELDS = UNSTACKED_FIELDS | {
+    "flag": wp.int32,  # raised if an output is not finite
+    "stacked": wp.uint64,  # the input: float32, (chunks, height, width, depth)
+    "in_lines": wp.int32,  # the input's size without its border
+    "in_cells": wp.int32,
+    "height": wp.int32,
+    "width": wp.int32,
 }
 
 
 @cache
-def unstacker(stacking: Stacking, Arguments: Any, accumulate: bool) -> Any:
+def locator(tiling: Tiling, Arguments: Any) -> Any:
+    """Make the function that finds which outputs a thread computes."""
+    lanes, cells, threads = tiling.stacking.lanes, tiling.cells, tiling.threads
+    (tile_lines, tile_cells), (patch_lines, patch_cells) = tiling.shape, tiling.patch
+
+    @wp.func
+    def locate(a: Arguments, item: int) -> tuple[int, int, int, int]:
+        """Return a thread's chunk, lane, first line and first cell, which may be out of range."""
+        across = (a.cells + tile_cells - 1) // tile_cells
+        down = (a.lines + tile_lines - 1) // tile_lines
+        tile = item // threads
+        within = item % threads // lanes
+        line = tile // across % down * tile_lines + within // cells * patch_lines
+        cell = tile % across * tile_cells + within % cells * patch_cells
+        return tile // across // down, item % lanes, line, cell
+
+    return locate
+
+
+@cache
+def slice_locator(Arguments: Any, grouped: bool) -> Any:
+    """Make the function that returns the offset of a slice in an unstacked array.
+
+    The slices are evenly spaced unless they are ``grouped``, as a batch of projections with several
+    rows is. Each element of that is a group of ``group_size`` slices.
+    """
+
+    @wp.func
+    def slice_offset(a: Arguments, z: int) -> wp.int64:
+        if wp.static(grouped):
+            group = wp.int64(z // a.group_size) * a.group_stride
+            return group + wp.int64(z % a.group_size) * a.slice_stride
+        else:
+            return wp.int64(z) * a.slice_stride
+
+    return slice_offset
+
+
+@cache
+def unstacker(stacking: Stacking, Arguments: Any, accumulate: bool, grouped: bool) -> Any:
     """Make the function that writes one thread's totals into an unstacked array."""
     Total = stack_functions(stacking).Total
     store = storer(wp.float32, wp.float64, accumulate)
+    slice_offset = slice_locator(Arguments, grouped)
     per_thread, lanes = stacking
 
     @wp.func
@@ -110,7 +185,7 @@ def unstacker(stacking: Stacking, Arguments: Any, accumulate: bool) -> Any:
         for k in range(wp.static(per_thread)):
             z = (chunk * lanes + lane) * per_thread + k
             if z < a.slices:
-                at = wp.int64(z) * a.slice_stride + wp.int64(line) * a.line_stride + wp.int64(cell)
+                at = slice_offset(a, z) + wp.int64(line) * a.line_stride + wp.int64(cell)
                 flags |= wp.where(store(a.unstacked, at, total[k]), 0, a.flag)
         raise_flags(a.status, flags)
 
@@ -118,7 +193,7 @@ def unstacker(stacking: Stacking, Arguments: Any, accumulate: bool) -> Any:
 
 
 @cache
-def stack_kernel(stacking: Stacking) -> Kernel:
+def stack_kernel(stacking: Stacking, grouped: bool = False) -> Kernel:
     """Make the kernel that fills a stacked array and its border.
 
     Given a ray table, it also multiplies each view by its sample spacing, as the adjoint needs.
@@ -128,6 +203,7 @@ def stack_kernel(stacking: Stacking) -> Kernel:
     Arguments: Any = arguments(
         **UNSTACKED_FIELDS, stacked=wp.uint64, height=wp.int32, width=wp.int32, table=wp.uint64
     )
+    slice_offset = slice_locator(Arguments, grouped)
 
     @wp.func_native(f"""
         struct alignas({min(4 * per_thread, 16)}) Part {{ float v[{per_thread}]; }} part;
@@ -156,9 +232,7 @@ def stack_kernel(stacking: Stacking) -> Kernel:
             for k in range(wp.static(per_thread)):
                 z = (chunk * lanes + lane) * per_thread + k
                 if z < a.slices:
-                    values[k] = scale * load_float32(
-                        a.unstacked, start + wp.int64(z) * a.slice_stride
-                    )
+                    values[k] = scale * load_float32(a.unstacked, start + slice_offset(a, z))
         store(origin(a.stacked, wp.int64(chunk), wp.int64(area), lane), place, values)
 
     return stack

@@ -12,10 +12,12 @@ from xraygrad._core.steps import Scratch, Step
 from xraygrad._ops.projection.geometry import ParallelBeam
 from xraygrad_kernels.math.integers import ceil_div, next_power_of_two
 from xraygrad_kernels.projection import parallel_beam
-from xraygrad_kernels.projection.parallel_beam import Tiling
-from xraygrad_kernels.projection.stacks import Stacking, bordered, stack_kernel
+from xraygrad_kernels.projection.stacks import Stacking, Tiling, bordered, stack_kernel
 from xraygrad_kernels.runtime.build import Kernel
 from xraygrad_kernels.runtime.status import Flag
+
+#: The fields that describe an unstacked array: see ``stacks.UNSTACKED_FIELDS``.
+Layout = dict[str, Any]
 
 
 def tiling_for(slices: int, cuda: bool) -> Tiling:
@@ -27,8 +29,35 @@ def tiling_for(slices: int, cuda: bool) -> Tiling:
     return Tiling(Stacking(min(depth, 4), lanes), 4, 64 // lanes)
 
 
+def contiguous_slices(slices: int, lines: int, cells: int) -> Layout:
+    """Describe an array of shape (slices, lines, cells)."""
+    strides = {"slice_stride": lines * cells, "line_stride": cells}
+    return {"slices": slices, "lines": lines, "cells": cells} | strides
+
+
+def stack_and_gather(
+    kernel: Kernel, tiling: Tiling, origin: Layout, result: Layout, used: Scratch, **fields: Any
+) -> list[Step]:
+    """Return the steps that copy an input with its slices innermost, and run a kernel on the copy.
+
+    One weight then serves many slices. The copy follows the scratch that is already ``used``.
+    """
+    stacking = tiling.stacking
+    stacks = ceil_div(origin["slices"], stacking.depth)
+    height, width = bordered(origin["lines"]), bordered(origin["cells"])
+    cells = stacks * height * width
+    stacked = {"stacked": used.then(4 * cells * stacking.depth), "height": height, "width": width}
+    copy = stack_kernel(stacking, "group_size" in origin)
+    stack = KernelStep(copy, cells * stacking.lanes, origin | stacked, cells * stacking.depth)
+    tile_lines, tile_cells = tiling.shape
+    tiles = ceil_div(result["lines"], tile_lines) * ceil_div(result["cells"], tile_cells)
+    items = stacks * tiles * tiling.threads
+    fields |= result | stacked | {"in_lines": origin["lines"], "in_cells": origin["cells"]}
+    return [stack, KernelStep(kernel, items, fields, items * height, tiling.threads)]
+
+
 class SliceProjector:
-    """Maps volumes of one shape to projections and back, in a parallel beam with no pose.
+    """Maps a batch of volumes to projections and back, in a parallel beam with no pose.
 
     The kernels see both as slices of lines of cells. A slice of the projections is a sinogram,
     whose lines are the views.
@@ -41,13 +70,17 @@ class SliceProjector:
         projections: Shape,
         placement: Mapping[str, ArrayType],
         device: wp.Device,
+        batch: int = 1,
     ) -> None:
         (slices, ny, nx), (views, _, columns) = volume, projections
-        self._tiling = tiling_for(slices, device.is_cuda)
-        self._volume = {"slices": slices, "lines": ny, "cells": nx}
-        self._volume |= {"slice_stride": ny * nx, "line_stride": nx}
-        self._sinograms = {"slices": slices, "lines": views, "cells": columns}
-        self._sinograms |= {"slice_stride": columns, "line_stride": slices * columns}
+        self._tiling = tiling_for(batch * slices, device.is_cuda)
+        self._volume = contiguous_slices(batch * slices, ny, nx)
+        self._sinograms = contiguous_slices(batch * slices, views, columns)
+        if slices > 1:
+            self._sinograms |= {"slice_stride": columns, "line_stride": slices * columns}
+        self._grouped = slices > 1 and batch > 1
+        if self._grouped:
+            self._sinograms |= {"group_size": slices, "group_stride": math.prod(projections)}
         (_, dy, dx), pitch = geometry.voxel_size, geometry.pixel_size[1]
         #: How many detector columns on either side of a voxel have rays that may touch it.
         self._reach = max(1, math.ceil(min(max(dy, dx) / pitch, columns + 1)))
@@ -60,12 +93,9 @@ class SliceProjector:
 
     def project(self, source: str, target: str, flag: Flag, accumulate: bool) -> list[Step]:
         """Return the steps that project the array named ``source`` into ``target``."""
-        kernel = parallel_beam.project_kernel(self._tiling, accumulate)
-        origin, result = (
-            self._volume | {"unstacked": source},
-            self._sinograms | {"unstacked": target},
-        )
-        return self._steps(kernel, origin, result, flag)
+        kernel = parallel_beam.project_kernel(self._tiling, accumulate, self._grouped)
+        origin = self._volume | {"unstacked": source}
+        return self._steps(kernel, origin, self._sinograms | {"unstacked": target}, flag)
 
     def backproject(self, source: str, target: str, flag: Flag, accumulate: bool) -> list[Step]:
         """Return the steps that backproject the array named ``source`` into ``target``."""
@@ -74,22 +104,7 @@ class SliceProjector:
         origin = self._sinograms | {"unstacked": source, "table": self._table}
         return self._steps(kernel, origin, self._volume | {"unstacked": target}, flag)
 
-    def _steps(
-        self, kernel: Kernel, origin: dict[str, Any], result: dict[str, Any], flag: Flag
-    ) -> list[Step]:
-        """The input is first copied with its slices innermost, so one weight serves them all."""
-        tiling, stacking = self._tiling, self._tiling.stacking
-        stacks = ceil_div(origin["slices"], stacking.depth)
-        height, width = bordered(origin["lines"]), bordered(origin["cells"])
-        cells = stacks * height * width
-        copy = self._table.then(4 * cells * stacking.depth)
-        stacked = {"stacked": copy, "height": height, "width": width}
-        stack = KernelStep(
-            stack_kernel(stacking), cells * stacking.lanes, origin | stacked, cells * stacking.depth
-        )
-        tiles = ceil_div(result["lines"], tiling.lines) * ceil_div(result["cells"], tiling.cells)
-        items = stacks * tiles * tiling.threads
-        fields = result | stacked | {"table": self._table, "flag": flag.value, "reach": self._reach}
-        fields |= {"in_lines": origin["lines"], "in_cells": origin["cells"]}
-        gather = KernelStep(kernel, items, fields, items * height, tiling.threads)
-        return [self._fill_table, stack, gather]
+    def _steps(self, kernel: Kernel, origin: Layout, result: Layout, flag: Flag) -> list[Step]:
+        fields = {"table": self._table, "flag": flag.value, "reach": self._reach}
+        gather = stack_and_gather(kernel, self._tiling, origin, result, self._table, **fields)
+        return [self._fill_table, *gather]
