@@ -16,7 +16,7 @@ from xraygrad_kernels.projection.ray_derivatives import differentiator
 from xraygrad_kernels.projection.ray_march import Marching, element_selector, marcher
 from xraygrad_kernels.projection.ray_table import DIRECTION, MOMENT, SOURCE, table_access
 from xraygrad_kernels.runtime.build import DType, Kernel, kernel
-from xraygrad_kernels.runtime.memory import block_loader, load_float64, loader, store_float64
+from xraygrad_kernels.runtime.memory import block_loader, loader
 from xraygrad_kernels.runtime.reduction import block_size, block_sum, warp_size, warp_sum
 from xraygrad_kernels.runtime.status import GRADIENT_FLAG, halted, raise_flags
 
@@ -28,15 +28,18 @@ _Shared = wp.types.vector(10, wp.float64)
 _load_rows = block_loader(wp.types.matrix((7, 3), wp.float64))
 
 
+# In Warp's language the conditional load would be carried around the caller's loop, and spill.
+@wp.func_native("double& sum = ((double*)partials)[at]; sum = first ? value : value + sum;")
+def _add(partials: wp.uint64, at: wp.int64, value: wp.float64, first: bool) -> None: ...
+
+
 @wp.func
 def _add_to_partials(a: Marching, entry: int, thread: int, value: wp.float64, first: bool) -> None:
     """Add a warp's values to its own partial sum of an entry, which the first call overwrites."""
     total = warp_sum(value)
+    at = wp.int64(entry) * a.partials_stride + wp.int64(thread // warp_size())
     if thread % warp_size() == 0:
-        at = wp.int64(entry) * a.partials_stride + wp.int64(thread // warp_size())
-        if not first:
-            total += load_float64(a.partials, at)
-        store_float64(a.partials, at, total)
+        _add(a.partials, at, total, first)
 
 
 @cache

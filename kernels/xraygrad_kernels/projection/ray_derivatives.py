@@ -99,7 +99,7 @@ def differentiator(planar: bool, real: DType) -> Differentiator:
 
     @wp.func
     def sums_along(a: Marching, exact: Ray, part: int) -> tuple[Sums, real]:
-        """Return the ``Sums`` over a thread's part of a ray, and the first's slope in the source."""
+        """Return the ``Sums`` of a thread's part of a ray, and the first's slope in the source."""
         ray, on_edge = nudged(exact)
         totals = _Totals()
         per_source = real(0)
@@ -110,8 +110,8 @@ def differentiator(planar: bool, real: DType) -> Differentiator:
             v = interpolate(a.volume, plane, j, cell, f, False) + half_jump(a, plane, j, on_edge)
             weight, slope = source_weight(ray, t, on_edge)
             per_source += slope * v[0]
-            if weight < real(1):  # or else it is among the whole planes below
-                totals += _Totals(Sums(v[0], v[1], v[2], t * v[1], t * v[2]) * weight)
+            weight = wp.where(weight < real(1), weight, real(0))  # whole planes are summed below
+            totals += _Totals(Sums(v[0], v[1], v[2], t * v[1], t * v[2]) * weight)
         for run in range(part, ray.first + ray.count, RUN * a.parts):
             if run + RUN * a.parts > ray.first:
                 s, least = sum_run(a, ray, run, False)
@@ -159,7 +159,7 @@ def differentiator(planar: bool, real: DType) -> Differentiator:
 
     @wp.func
     def ray_tangents(a: Marching, view: int, column: float, row: float) -> Matrix:
-        """Return the tangents of the ray of a pixel, which is counted from the detector's middle."""
+        """Return the tangents of a pixel's ray. It is counted from the detector's middle."""
         d = at_pixel(a.tangents, view, DIRECTION, column, row)
         n = at_pixel(a.tangents, view, MOMENT, column, row)
         return wp.matrix_from_rows(d, n, view_row(a.tangents, view, SOURCE))

@@ -225,6 +225,15 @@ def test_a_batchs_derivatives_have_the_same_bits_for_any_thread_count(monkeypatc
     assert len(seen) == 1
 
 
+def test_a_float64_pair_is_adjoint_in_a_wide_cone():
+    rng, shape = np.random.default_rng(0), (20, 24, 22)
+    for values in (CONE, CONE | POSE | {"source_to_axis": [6.0]}):
+        scan = Scan(shape, 30, values | {"center": [20.2], "center_row": [13.9]}, "f8", columns=40)
+        x = rng.normal(size=shape)
+        Ax = scan.apply(xg.project, x)
+        assert np.vdot(x, scan.apply(xg.backproject, Ax)) == pytest.approx(np.vdot(Ax, Ax), 1e-14)
+
+
 def test_a_tangent_that_overflows_is_reported_and_a_bad_one_writes_nothing():
     center = put([6.3])
     geometry = xg.ParallelBeam(TURN["angles"], 13, center=center)

@@ -131,7 +131,8 @@ class ScanGeometry(Registered):
             part = values[np.asarray(chosen, np.intp)]
             part.flags.writeable = False
         elif isinstance(chosen, range) and chosen.step == 1:
-            part = values[chosen.start : chosen.start + len(chosen)]
+            start = chosen.start if chosen else 0  # Warp refuses a slice that starts at the end.
+            part = values[start : start + len(chosen)] if self._views else values
         else:
             raise ContractError(
                 f"{name} is a Warp array, which is read at every call, so only a slice with a step "
