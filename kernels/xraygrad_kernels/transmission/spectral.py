@@ -3,6 +3,7 @@
 Each term is computed as (w·h)·h with h = e^(-x/2), so that it is right wherever it can be stored.
 If the result is ``logged`` (minus the logarithm of the sum), log2 h is first lowered by the pixel's
 *level*, which is log2 h at its most penetrating energy. This is the log-sum-exp method.
+An energy whose weight is 0 adds nothing, even where its h overflows.
 
 For the value and the paths' gradient, a work item owns a few pixels and loops over the energies.
 For the gradients of w and μ, it owns a few energies and loops over the pixels.
@@ -39,18 +40,18 @@ _Arguments: Any = arguments(
 
 
 @wp.func
-def _log2_h_per_x(like: Real) -> Real:
+def log2_h_per_x(like: Real) -> Real:
     """Return log2(h) / x, which is -1 / (2·ln 2)."""
     return type(like)(-0.5) * log2e(like)
 
 
 @cache
-def _column_loader(real: DType, materials: int) -> Any:
+def column_loader(real: DType, materials: int) -> Any:
+    """Make ``load(address, index, stride)`` for an array whose first axis is the materials."""
     load, Column = loader(real), wp.types.vector(materials, real)
 
     @wp.func(inline=True)
     def load_column(address: wp.uint64, index: int, stride: int) -> Column:
-        """Load one value for each material."""
         column = Column()
         for m in range(wp.static(materials)):
             column[m] = load(address, wp.int64(m * stride + index))
@@ -60,7 +61,7 @@ def _column_loader(real: DType, materials: int) -> Any:
 
 
 @cache
-def _fused_dot(materials: int) -> Any:
+def fused_dot(materials: int) -> Any:
     """Make the dot product over materials, as a chain of fused multiply-adds."""
 
     @wp.func(inline=True)
@@ -89,7 +90,7 @@ def pixels_kernel(
     Levels, get_level, put_level = lanes_of(1, lanes, real)
     Sums, get_sum, put_sum = lanes_of(sums, lanes, real)
     Totals, get_total, put_total = lanes_of(sums, lanes, wp.float64)
-    load, load_column, dot = loader(real), _column_loader(real, materials), _fused_dot(materials)
+    load, load_column, dot = loader(real), column_loader(real, materials), fused_dot(materials)
     store, store_level = storer(real, wp.float64, accumulate), storer(real, wp.float64, False)
 
     # region book:spectral
@@ -106,6 +107,18 @@ def pixels_kernel(
             after[m + 1] = fma(weight * h * h, mu[m], before[m + 1])
         return after
         # endregion book:spectral
+
+    @wp.func
+    def sum_weighted_energies(a: _Arguments, pixel: int) -> Total:
+        """Sum a plain result's terms again, without the energies whose weight is 0."""
+        path = load_column(a.paths, pixel, a.pixels) * log2_h_per_x(real(0))
+        total = Total()
+        for e in range(a.energies):
+            weight = load(a.weights, wp.int64(e))
+            if weight != real(0):
+                mu = load_column(a.mu, e, a.energies)
+                total += Total(add_term(Sum(), path, real(0), weight, mu))
+        return total
 
     @wp.func
     def finish(a: _Arguments, pixel: int, level: real, total: Total) -> None:
@@ -140,7 +153,7 @@ def pixels_kernel(
         levels = Levels()
         for lane in range(count):
             pixel = first + wp.min(lane * stride, a.pixels - 1 - first)
-            put_path(paths, lane, load_column(a.paths, pixel, a.pixels) * _log2_h_per_x(real(0)))
+            put_path(paths, lane, load_column(a.paths, pixel, a.pixels) * log2_h_per_x(real(0)))
             if wp.static(logged):
                 put_level(levels, lane, Level(-infinity(real(0))))
         if wp.static(logged):
@@ -164,10 +177,21 @@ def pixels_kernel(
                     lane += 1
             for lane in range(count):
                 put_total(totals, lane, get_total(totals, lane) + Total(get_sum(run, lane)))
+        # A weight of 0 times an infinite h is rare, so it is mended after the inner loop.
+        to_mend = wp.uint64(0)  # one bit for each lane
         for lane in range(count):
             if lane * stride < a.pixels - first:
-                level = get_level(levels, lane)[0]
-                finish(a, first + lane * stride, level, get_total(totals, lane))
+                total = get_total(totals, lane)
+                if wp.static(not logged) and wp.isnan(total[0]):
+                    to_mend |= wp.uint64(1) << wp.uint64(lane)
+                else:
+                    finish(a, first + lane * stride, get_level(levels, lane)[0], total)
+        pixel = first
+        while to_mend != wp.uint64(0):
+            if to_mend & wp.uint64(1) != wp.uint64(0):
+                finish(a, pixel, real(0), sum_weighted_energies(a, pixel))
+            to_mend >>= wp.uint64(1)
+            pixel += stride
 
     return spectral
 
@@ -185,7 +209,7 @@ def energies_kernel(real: DType, materials: int, cuda: bool, logged: bool) -> Ke
     Scales, get_scale, put_scale = lanes_of(1, lanes, real)
     Sums, get_sum, put_sum = lanes_of(materials + 1, lanes, real)
     Totals, get_total, put_total = lanes_of(materials + 1, lanes, wp.float64)
-    load, load_column, dot = loader(real), _column_loader(real, materials), _fused_dot(materials)
+    load, load_column, dot = loader(real), column_loader(real, materials), fused_dot(materials)
 
     @wp.func(inline=True)
     def add_term(before: Sum, path: Any, level: real, seed: real, mu: Any, scale: real) -> Sum:
@@ -213,7 +237,7 @@ def energies_kernel(real: DType, materials: int, cuda: bool, logged: bool) -> Ke
         scales = Scales()  # a power of two near a large weight, which keeps its terms in range
         for lane in range(count):
             e = wp.min(first + lane, a.energies - 1)
-            put_mu(mus, lane, load_column(a.mu, e, a.energies) * _log2_h_per_x(real(0)))
+            put_mu(mus, lane, load_column(a.mu, e, a.energies) * log2_h_per_x(real(0)))
             power = wp.max(exponent(load(a.weights, wp.int64(e))), 0)
             put_scale(scales, lane, Scale(pow2(power - power % 32, real(0))))
         totals = Totals()
@@ -240,7 +264,8 @@ def energies_kernel(real: DType, materials: int, cuda: bool, logged: bool) -> Ke
                 weight = wp.float64(load(a.weights, wp.int64(first + lane)))
                 for m in range(wp.static(materials + 1)):
                     at = wp.int64(m * a.energies + first + lane) * wp.int64(a.chunks)
-                    value = wp.where(m == 0, total[m], -weight * total[m])
+                    weighted = wp.where(weight == wp.float64(0), weight, -weight * total[m])
+                    value = wp.where(m == 0, total[m], weighted)
                     store_float64(a.partials, at + wp.int64(chunk), value)
 
     return spectral_tables

@@ -10,18 +10,33 @@ from xraygrad._core.call import call
 from xraygrad._core.definition import operator, vjp_of
 from xraygrad._core.inputs import SWITCH, Input
 from xraygrad._core.launch import KernelStep
-from xraygrad._core.operator import Arguments, Gradients, Operator, Output, gradient_name
+from xraygrad._core.operator import (
+    Arguments,
+    Gradients,
+    Operator,
+    Output,
+    gradient_name,
+    second_tangent_name,
+    tangent_name,
+)
 from xraygrad._core.steps import Scratch, Step
 from xraygrad._core.sums import one_wave, sum_partials_step
 from xraygrad._core.workspace import Workspace
 from xraygrad._util.errors import ContractError, TransmissionError
 from xraygrad_kernels.math.integers import ceil_div
+from xraygrad_kernels.runtime.build import Kernel
 from xraygrad_kernels.runtime.domains import NON_NEGATIVE
 from xraygrad_kernels.runtime.status import Flag
 from xraygrad_kernels.transmission import spectral as kernels
+from xraygrad_kernels.transmission import spectral_tangents as tangent_kernels
 
 #: A thread keeps every material's path in registers.
 _MOST_MATERIALS = 16
+
+
+def _tangent_fields(tangents: Sequence[str], second_tangents: Sequence[str] = ()) -> dict[str, Any]:
+    names = [*map(tangent_name, tangents), *map(second_tangent_name, second_tangents)]
+    return {name: name for name in names}
 
 
 class TransmitSpectral(Operator):
@@ -33,6 +48,7 @@ class TransmitSpectral(Operator):
         "mu": Input(domain=NON_NEGATIVE, differentiable=True),
         "logged": SWITCH,
     }
+    has_second_derivatives = True
     error = TransmissionError
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
@@ -55,6 +71,9 @@ class TransmitSpectral(Operator):
         self._kind = self.dtype, materials, self.device.is_cuda, arguments["logged"]
         self._fields: dict[str, Any] = {name: name for name in self.arrays}
         self._fields |= {"pixels": self._pixels, "energies": energies}
+        # Only a logged result keeps numbers for each pixel between its kernels.
+        itemsize = wp.types.type_size_in_bytes(self.dtype)
+        self._bytes_per_level = self._pixels * itemsize if arguments["logged"] else 0
 
     def _by_pixel(self, backward: bool, accumulate: bool, **fields: Any) -> Step:
         threads = 256 if self.device.is_cuda else 1
@@ -66,10 +85,9 @@ class TransmitSpectral(Operator):
         return [self._by_pixel(backward=False, accumulate=False, out="out")]
 
     def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
-        materials, energies, pixels = self._materials, self._energies, self._pixels
-        cuda, logged = self.device.is_cuda, self.arguments["logged"]
+        logged = self.arguments["logged"]
         # For the logarithm, the first kernel leaves two numbers a pixel for the second.
-        levels = Scratch(0, 2 * pixels * wp.types.type_size_in_bytes(self.dtype) if logged else 0)
+        levels = Scratch(0, 2 * self._bytes_per_level)
         fields: dict[str, Any] = {"seed": "seed", "levels": levels}
         steps = []
         if "paths" in gradients:
@@ -78,13 +96,57 @@ class TransmitSpectral(Operator):
             steps.append(self._by_pixel(True, accumulate, **fields))
         if list(gradients) == ["paths"]:
             return steps
-        teams = ceil_div(energies, kernels.ENERGIES[cuda])
+        teams = ceil_div(self._energies, kernels.ENERGIES[self.device.is_cuda])
+        kernel = kernels.energies_kernel(*self._kind)
+        return steps + self._by_energy(kernel, teams, gradients, accumulate, fields)
+
+    def jvp(self, tangents: Sequence[str]) -> list[Step]:
+        return [self._tangents_by_pixel("jvp", _tangent_fields(tangents), out="out")]
+
+    def second_jvp(self, tangents: Sequence[str], second_tangents: Sequence[str]) -> list[Step]:
+        fields = _tangent_fields(tangents, second_tangents)
+        return [self._tangents_by_pixel("second_jvp", fields, out="out")]
+
+    def hvp(self, tangents: Sequence[str], gradients: Gradients) -> list[Step]:
+        logged = self.arguments["logged"]
+        references = Scratch(0, 4 * self._pixels if logged else 0)
+        levels = references.then(tangent_kernels.LEVELS * self._bytes_per_level)
+        fields = _tangent_fields(tangents)
+        fields |= {"seed": "seed", "references": references, "levels": levels}
+        steps = []
+        if "paths" in gradients:
+            steps.append(self._tangents_by_pixel("hvp", fields, out=gradient_name("paths")))
+        elif logged:
+            steps.append(self._tangents_by_pixel("hvp", fields))
+        if list(gradients) == ["paths"]:
+            return steps
+        kernel = tangent_kernels.energies_kernel(self.dtype, self._materials, logged)
+        return steps + self._by_energy(kernel, self._energies, gradients, False, fields)
+
+    def _tangents_by_pixel(self, derivative: str, fields: dict[str, Any], **out: str) -> Step:
+        logged, pixels = self.arguments["logged"], self._pixels
+        kernel = tangent_kernels.pixels_kernel(self.dtype, self._materials, logged, derivative)
+        return KernelStep(kernel, pixels, self._fields | fields | out, pixels * self._energies)
+
+    def _by_energy(
+        self,
+        kernel: Kernel,
+        teams: int,
+        gradients: Gradients,
+        accumulate: bool,
+        fields: dict[str, Any],
+    ) -> list[Step]:
+        """Return the steps that sum the tables' gradients, with the energies shared among teams.
+
+        Their partial sums follow ``fields["levels"]`` in the scratch.
+        """
+        materials, energies, pixels = self._materials, self._energies, self._pixels
+        cuda = self.device.is_cuda
         items = one_wave(self.device) // 2 if cuda else 64
         chunks = max(1, min(items // max(teams, 1), ceil_div(pixels, kernels.RUN)))
-        partials = levels.then(8 * (materials + 1) * energies * chunks)
-        fields |= self._fields | {"partials": partials, "chunks": chunks}
-        kernel = kernels.energies_kernel(*self._kind)
-        steps.append(KernelStep(kernel, teams * chunks, fields, pixels * energies))
+        partials = fields["levels"].then(8 * (materials + 1) * energies * chunks)
+        fields = fields | self._fields | {"partials": partials, "chunks": chunks}
+        steps: list[Step] = [KernelStep(kernel, teams * chunks, fields, pixels * energies)]
         options: dict[str, Any] = {
             "by_block": cuda,
             "accumulate": accumulate,
@@ -118,13 +180,13 @@ def transmit_spectral(
     """Attenuate a polychromatic beam, which models beam hardening.
 
     Each ray gives the sum over energies of weight·exp(-Σ mu·path), where Σ runs over the materials.
-    It is differentiable in all three arrays. See :doc:`/hardening`.
+    It has first and second derivatives in all three arrays. See :doc:`/hardening`.
 
     Args:
         paths: The length that each ray runs in each material, in any unit of length. float32 or
             float64, (materials, ...), with up to 16 materials.
         weights: The open beam's signal at each energy; non-negative. (energies,), in the dtype of
-            ``paths``.
+            ``paths``. An energy of weight 0 adds nothing, except to the derivatives in that weight.
         mu: Attenuation per unit length; non-negative. (materials, energies), in the dtype of
             ``paths``. With shape (energies,) there is one material, and ``paths`` has no axis for
             it.
@@ -167,7 +229,7 @@ def transmit_spectral_vjp(
         paths: The length that each ray runs in each material, in any unit of length. float32 or
             float64, (materials, ...), with up to 16 materials.
         weights: The open beam's signal at each energy; non-negative. (energies,), in the dtype of
-            ``paths``.
+            ``paths``. An energy of weight 0 adds nothing, except to the derivatives in that weight.
         mu: Attenuation per unit length; non-negative. (materials, energies), in the dtype of
             ``paths``. With shape (energies,) there is one material, and ``paths`` has no axis for
             it.
