@@ -113,11 +113,11 @@ def pixels_kernel(
         """Sum a plain result's terms again, without the energies whose weight is 0."""
         path = load_column(a.paths, pixel, a.pixels) * log2_h_per_x(real(0))
         total = Total()
-        for e in range(a.energies):
+        # Run forwards, this loop would share address arithmetic with the main one, and slow it.
+        for e in range(a.energies - 1, -1, -1):
             weight = load(a.weights, wp.int64(e))
-            if weight != real(0):
-                mu = load_column(a.mu, e, a.energies)
-                total += Total(add_term(Sum(), path, real(0), weight, mu))
+            term = add_term(Sum(), path, real(0), weight, load_column(a.mu, e, a.energies))
+            total += Total(wp.where(weight == real(0), Sum(), term))
         return total
 
     @wp.func
@@ -182,7 +182,7 @@ def pixels_kernel(
         for lane in range(count):
             if lane * stride < a.pixels - first:
                 total = get_total(totals, lane)
-                if wp.static(not logged) and wp.isnan(total[0]):
+                if wp.static(not logged) and wp.isnan(total[wp.static(sums - 1)]):
                     to_mend |= wp.uint64(1) << wp.uint64(lane)
                 else:
                     finish(a, first + lane * stride, get_level(levels, lane)[0], total)
