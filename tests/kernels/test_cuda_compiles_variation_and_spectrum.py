@@ -25,8 +25,8 @@ def test_total_variation(variant, ptx):  # noqa: F811
     assert ".local" not in ptx(kernel), "vectors have spilled out of registers"
 
 
-@pytest.mark.parametrize(("real", "logged"), [(wp.float32, True), (wp.float64, False)])
-def test_a_spectrum(real, logged, ptx):  # noqa: F811
+@pytest.mark.parametrize("kind", [(wp.float32, 3, True, True), (wp.float64, 3, False, False)])
+def test_a_spectrum(kind, ptx):  # noqa: F811
     for derivative in ("jvp", "hvp", "second_jvp"):
-        assert ".local" not in ptx(spectral_tangents.pixels_kernel(real, 3, logged, derivative))
-    assert ".local" not in ptx(spectral_tangents.energies_kernel(real, 3, logged))
+        assert ".local" not in ptx(spectral_tangents.pixels_kernel(*kind, derivative))
+    assert ".local" not in ptx(spectral_tangents.energies_kernel(*kind))

@@ -16,7 +16,8 @@ result's own tangent along u. They are then covariances, taken in two passes. To
 and accurate when one energy carries nearly all the signal, μ and its tangents are measured from
 their values at the pixel's *reference* energy, which is the one with about the largest term.
 
-A tangent whose address is null is zero.
+A tangent whose address is null is zero. The commonest case, in which only the paths have tangents,
+has kernels of its own, for which ``tables`` is false.
 """
 
 from functools import cache
@@ -71,7 +72,7 @@ class _Functions(NamedTuple):
 
 
 @cache
-def _functions(real: DType, materials: int, logged: bool) -> _Functions:
+def _functions(real: DType, materials: int, logged: bool, tables: bool) -> _Functions:
     Column = wp.types.vector(materials, real)
     load, load_column, dot = loader(real), column_loader(real, materials), fused_dot(materials)
     # A pixel's paths, μ at its reference energy, and a power of two that brings T near 1.
@@ -120,25 +121,31 @@ def _functions(real: DType, materials: int, logged: bool) -> _Functions:
 
     @wp.func(inline=True)
     def load_tangent(a: _Arguments, ray: Ray, u: Direction, e: int, term: Term) -> Tangent:
-        mu = load_or_zero(u.mu, e, a.energies)
-        depth = dot(term.mu - ray.origin, u.path) + dot(mu - u.origin, ray.path) - u.offset
+        mu = Column()
+        depth = dot(term.mu - ray.origin, u.path)
         by_weight = real(0)
-        if u.weights != wp.uint64(0):
-            by_weight = _attenuated(load(u.weights, wp.int64(e)), term.h)
+        if wp.static(tables):
+            mu = load_or_zero(u.mu, e, a.energies)
+            depth += dot(mu - u.origin, ray.path)
+            if u.weights != wp.uint64(0):
+                by_weight = _attenuated(load(u.weights, wp.int64(e)), term.h)
+        depth -= u.offset
         return Tangent(mu, depth, by_weight, by_weight - _times(term.value, depth))
 
     return _Functions(load_ray, load_direction, load_term, load_tangent)
 
 
 @cache
-def pixels_kernel(real: DType, materials: int, logged: bool, derivative: str) -> Kernel:
+def pixels_kernel(
+    real: DType, materials: int, logged: bool, tables: bool, derivative: str
+) -> Kernel:
     """Make the kernel for the "jvp", the "second_jvp" or the paths' "hvp". An item owns a pixel.
 
     For the "hvp" of a logged result it also fills ``references`` and ``levels``, and then ``out``
     may be null.
     """
     is_jvp, is_second = derivative == "jvp", derivative == "second_jvp"
-    load_ray, load_direction, load_term, load_tangent = _functions(real, materials, logged)
+    load_ray, load_direction, load_term, load_tangent = _functions(real, materials, logged, tables)
     load, load_column, dot = loader(real), column_loader(real, materials), fused_dot(materials)
     store = storer(real, wp.float64, False)
     Column, Totals = wp.types.vector(materials, real), wp.types.vector(materials, wp.float64)
@@ -233,12 +240,12 @@ def pixels_kernel(real: DType, materials: int, logged: bool, derivative: str) ->
 
 
 @cache
-def energies_kernel(real: DType, materials: int, logged: bool) -> Kernel:
+def energies_kernel(real: DType, materials: int, logged: bool, tables: bool) -> Kernel:
     """Make the kernel for the partial sums of the tangents of the weights' and μ's gradients.
 
     An item owns one energy, and one of ``chunks`` ranges of pixels.
     """
-    load_ray, load_direction, load_term, load_tangent = _functions(real, materials, logged)
+    load_ray, load_direction, load_term, load_tangent = _functions(real, materials, logged, tables)
     load, Totals = loader(real), wp.types.vector(materials, wp.float64)
 
     @kernel("spectral_table_tangents", _Arguments, launch_bounds=256)

@@ -32,6 +32,7 @@ from xraygrad_kernels.transmission import spectral_tangents as tangent_kernels
 
 #: A thread keeps every material's path in registers.
 _MOST_MATERIALS = 16
+_TABLES = ("weights", "mu")
 
 
 def _tangent_fields(tangents: Sequence[str], second_tangents: Sequence[str] = ()) -> dict[str, Any]:
@@ -120,12 +121,17 @@ class TransmitSpectral(Operator):
             steps.append(self._tangents_by_pixel("hvp", fields))
         if list(gradients) == ["paths"]:
             return steps
-        kernel = tangent_kernels.energies_kernel(self.dtype, self._materials, logged)
+        kernel = tangent_kernels.energies_kernel(*self._tangent_kind(fields))
         return steps + self._by_energy(kernel, self._energies, gradients, False, fields)
 
+    def _tangent_kind(self, fields: dict[str, Any]) -> tuple[type, int, bool, bool]:
+        """Return the dtype, the materials, ``logged``, and whether a table has a tangent."""
+        tables = _tangent_fields(_TABLES, _TABLES).keys() & fields.keys()
+        return self.dtype, self._materials, self.arguments["logged"], bool(tables)
+
     def _tangents_by_pixel(self, derivative: str, fields: dict[str, Any], **out: str) -> Step:
-        logged, pixels = self.arguments["logged"], self._pixels
-        kernel = tangent_kernels.pixels_kernel(self.dtype, self._materials, logged, derivative)
+        kernel = tangent_kernels.pixels_kernel(*self._tangent_kind(fields), derivative)
+        pixels = self._pixels
         return KernelStep(kernel, pixels, self._fields | fields | out, pixels * self._energies)
 
     def _by_energy(
