@@ -12,19 +12,6 @@ import xraygrad as xg
 from xraygrad._core.arguments import require_choice
 from xraygrad.torch import _ops
 
-__all__ = [
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "gaussian_nll_loss",
-    "huber_loss",
-    "kl_div",
-    "l1_loss",
-    "mse_loss",
-    "poisson_nll_loss",
-    "smooth_l1_loss",
-    "soft_margin_loss",
-]
-
 wrap: Any = _ops.wrap
 _bce, _bce_with_logits, _soft_margin = map(wrap, (xg.bce, xg.bce_with_logits, xg.soft_margin))
 _kl_div, _poisson_nll, _gaussian_nll = map(wrap, (xg.kl_div, xg.poisson_nll, xg.gaussian_nll))
@@ -81,13 +68,8 @@ def binary_cross_entropy(
     **options: Any,
 ) -> Tensor:
     """:func:`xraygrad.bce`, with PyTorch's arguments."""
-    return _bce(
-        input,
-        target,
-        weight=weight,
-        reduction=_reduction(size_average, reduce, reduction),
-        **options,
-    )
+    reduction = _reduction(size_average, reduce, reduction)
+    return _bce(input, target, weight=weight, reduction=reduction, **options)
 
 
 def binary_cross_entropy_with_logits(
@@ -115,9 +97,8 @@ def soft_margin_loss(
     **options: Any,
 ) -> Tensor:
     """:func:`xraygrad.soft_margin`, with PyTorch's arguments."""
-    return _soft_margin(
-        input, target, reduction=_reduction(size_average, reduce, reduction), **options
-    )
+    reduction = _reduction(size_average, reduce, reduction)
+    return _soft_margin(input, target, reduction=reduction, **options)
 
 
 def kl_div(
@@ -174,11 +155,9 @@ def smooth_l1_loss(
 ) -> Tensor:
     """:func:`xraygrad.smooth_l1`, with PyTorch's arguments; at ``beta=0``, :func:`xraygrad.l1`."""
     options["reduction"] = _reduction(size_average, reduce, reduction)
-    return (
-        _l1(input, target, **options)
-        if beta == 0
-        else _smooth_l1(input, target, beta=beta, **options)
-    )
+    if beta == 0:
+        return _l1(input, target, **options)
+    return _smooth_l1(input, target, beta=beta, **options)
 
 
 def huber_loss(
@@ -203,9 +182,8 @@ def mse_loss(
     **options: Any,
 ) -> Tensor:
     """:func:`xraygrad.mse`, with PyTorch's arguments. A mean divides by the weights' sum."""
-    return _weighted_mean(
-        _mse, input, target, weight, _reduction(size_average, reduce, reduction), **options
-    )
+    reduction = _reduction(size_average, reduce, reduction)
+    return _weighted_mean(_mse, input, target, weight, reduction, **options)
 
 
 def l1_loss(
@@ -218,6 +196,13 @@ def l1_loss(
     **options: Any,
 ) -> Tensor:
     """:func:`xraygrad.l1`, with PyTorch's arguments. A mean divides by the weights' sum."""
-    return _weighted_mean(
-        _l1, input, target, weight, _reduction(size_average, reduce, reduction), **options
-    )
+    reduction = _reduction(size_average, reduce, reduction)
+    return _weighted_mean(_l1, input, target, weight, reduction, **options)
+
+
+#: The public functions that are defined above.
+__all__ = [
+    name
+    for name, value in globals().items()
+    if getattr(value, "__module__", None) == __name__ and not name.startswith("_")
+]
