@@ -11,15 +11,12 @@ from typing import Any
 
 import gemmi
 import numpy as np
-import numpy.typing as npt
 from scipy import special
 
 from xraygrad.crystal._files import CrystalError
-from xraygrad.crystal._intensities import Mask, interpolate_shells, shell_means, shells_of
-from xraygrad.crystal._model import Floats, Model
+from xraygrad.crystal._intensities import interpolate_shells, shell_means, shells_of
+from xraygrad.crystal._model import Complexes, Floats, Mask, Model
 from xraygrad.crystal._reflections import Reflections
-
-Complexes = npt.NDArray[np.complex128]
 
 
 def _solvent_mask(model: Model, data: Reflections) -> Complexes:

@@ -8,8 +8,7 @@ import numpy as np
 
 from xraygrad.crystal._columns import Column
 from xraygrad.crystal._files import CrystalError
-from xraygrad.crystal._intensities import Mask
-from xraygrad.crystal._model import Floats
+from xraygrad.crystal._model import Floats, Mask
 
 #: The MTZ types of adjacent columns that make a measurement, in order of preference: amplitudes,
 #: intensities, and Friedel pairs of either. Each value is followed by its sigma.

@@ -8,16 +8,8 @@ import gemmi
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad.crystal._files import (
-    GEMMI_ERRORS,
-    CrystalError,
-    PathLike,
-    as_text,
-    blaming,
-    is_cif,
-    parse_cif,
-    read_bytes,
-)
+from xraygrad.crystal import _files
+from xraygrad.crystal._files import GEMMI_ERRORS, CrystalError, PathLike
 from xraygrad.crystal._model import Floats
 
 #: mmCIF's measured columns in the order that MTZ would have them, each followed by its sigma.
@@ -94,10 +86,10 @@ def _from_mmcif(document: gemmi.cif.Document) -> Table:
 
 def read_table(path: PathLike) -> Table:
     """Read the merged reflections in a file, which may be gzipped."""
-    contents = read_bytes(path)
-    text = "" if contents.startswith(b"MTZ ") else as_text(contents)
-    if text and not is_cif(text):
+    contents = _files.read_bytes(path)
+    text = "" if contents.startswith(b"MTZ ") else _files.as_text(contents)
+    if text and not _files.is_cif(text):
         raise CrystalError(f"{path}: not a reflection file: give MTZ or structure-factor mmCIF")
-    document = parse_cif(text, path) if text else None
-    with blaming(path):
+    document = _files.parse_cif(text, path) if text else None
+    with _files.blaming(path):
         return _from_mtz(contents) if document is None else _from_mmcif(document)

@@ -9,10 +9,9 @@ import numpy.typing as npt
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from xraygrad.crystal._model import Floats, Model
+from xraygrad.crystal._model import Floats, Indices, Model
 from xraygrad.crystal._terms import Term
 
-Indices = npt.NDArray[np.intp]
 #: In Å: the repulsion's sigma, and how far beyond its closest approach a pair is still listed.
 _SIGMA, _MARGIN = 0.2, 1.0
 #: In Å, subtracted from the sum of two van der Waals radii: for every pair, for a possible hydrogen

@@ -65,9 +65,9 @@ def parse_cif(text: str, path: PathLike) -> gemmi.cif.Document:
 
 
 @contextlib.contextmanager
-def blaming(path: PathLike) -> Iterator[None]:
-    """Put a file's name before any error about its contents, whether ours or gemmi's."""
+def blaming(subject: PathLike) -> Iterator[None]:
+    """Put a subject, such as a file's name, before any error, whether ours or gemmi's."""
     try:
         yield
     except GEMMI_ERRORS as failure:
-        raise CrystalError(f"{path}: {one_line(failure)}") from None
+        raise CrystalError(f"{subject}: {one_line(failure)}") from None

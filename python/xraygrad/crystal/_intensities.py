@@ -4,21 +4,18 @@ Throughout ``crystal``, ``stol2`` is (sin θ / λ)² in Å⁻², which is 1 / 4d
 """
 
 import numpy as np
-import numpy.typing as npt
 
-from xraygrad.crystal._model import Floats
-
-Mask = npt.NDArray[np.bool_]
+from xraygrad.crystal._model import Floats, Indices, Mask
 
 
-def shells_of(stol2: Floats, min_size: int, max_shells: int) -> npt.NDArray[np.intp]:
+def shells_of(stol2: Floats, min_size: int, max_shells: int) -> Indices:
     """Return each reflection's resolution shell. The shells hold equal numbers of reflections."""
     count = int(np.clip(stol2.size // min_size, 1, max_shells))
     rank = np.argsort(np.argsort(stol2, kind="stable"))
     return rank * count // stol2.size
 
 
-def shell_means(shell: npt.NDArray[np.intp], values: Floats) -> Floats:
+def shell_means(shell: Indices, values: Floats) -> Floats:
     """Average a quantity over the reflections in each shell."""
     return np.bincount(shell, values) / np.bincount(shell)
 

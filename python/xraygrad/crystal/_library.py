@@ -6,15 +6,7 @@ from pathlib import Path
 
 import gemmi
 
-from xraygrad._util.errors import one_line
-from xraygrad.crystal._files import (
-    GEMMI_ERRORS,
-    CrystalError,
-    PathLike,
-    as_text,
-    parse_cif,
-    read_bytes,
-)
+from xraygrad.crystal._files import CrystalError, PathLike, as_text, blaming, parse_cif, read_bytes
 from xraygrad.crystal._standard_links import standard_links
 
 _DEBIAN = Path("/usr/share/refmac/monomers")
@@ -42,10 +34,8 @@ def _add_dictionary(library: gemmi.MonLib, path: PathLike) -> None:
     # Debian's dictionary of tryptophan has this misspelling.
     text = as_text(read_bytes(path)).replace(" sinlge ", " single ")
     document = parse_cif(text, path)
-    try:
+    with blaming(f"{path}: not a restraint dictionary"):
         library.read_monomer_doc(document)
-    except GEMMI_ERRORS as failure:
-        raise CrystalError(f"{path}: not a restraint dictionary: {one_line(failure)}") from None
 
 
 def read_library(

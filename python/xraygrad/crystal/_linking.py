@@ -1,29 +1,17 @@
 """Decides which residues are linked, and has gemmi list the restraints that follow."""
 
 import itertools
-from typing import NamedTuple
 
 import gemmi
 
-from xraygrad._util.errors import one_line
-from xraygrad.crystal._files import GEMMI_ERRORS, CrystalError
+from xraygrad.crystal._files import blaming
 from xraygrad.crystal._model import Model
+from xraygrad.crystal._terms import Term, list_terms
 
 #: The atoms that link consecutive residues, and a distance in Å that gemmi accepts as their bond.
 _LINK_ATOMS = (("C", "N", 1.4), ("O3'", "P", 1.6))
 #: In Å. A link that is longer than this suggests missing residues, and not just a poor model.
 _STRETCHED = 3.0
-
-
-class Linked(NamedTuple):
-    """gemmi's list of restraints, whose atoms' serial numbers count from 1 in the model's order."""
-
-    topology: gemmi.Topo
-    #: Pairs of atoms that are bonded across a symmetry operation.
-    across: list[tuple[int, int]]
-    notes: list[str]
-    #: The structure that the topology points into, which must be kept alive.
-    structure: gemmi.Structure
 
 
 def _coexist(a: gemmi.Atom, b: gemmi.Atom) -> bool:
@@ -112,8 +100,14 @@ def _set_aside_symmetry_links(
     return across, notes
 
 
-def link(model: Model, library: gemmi.MonLib) -> Linked:
-    """Apply the library to a copy of the model, whose atoms may be moved or renamed to that end."""
+def apply_library(
+    model: Model, library: gemmi.MonLib
+) -> tuple[dict[str, Term], list[tuple[int, int]], list[str]]:
+    """Return a model's restraints, its pairs of atoms that are bonded across symmetry, and notes.
+
+    gemmi works on a copy of the model, whose atoms may be moved or renamed to that end. Their
+    serial numbers count from 1 in the model's order.
+    """
     structure = model.structure.clone()
     structure.assign_serial_numbers()
     structure.assign_label_seq_id()
@@ -123,10 +117,9 @@ def link(model: Model, library: gemmi.MonLib) -> Linked:
     across, notes = _set_aside_symmetry_links(structure)
     notes += _add_disulfides(structure) + _shorten_links(structure)
     warnings: list[str] = []
-    try:
+    with blaming("the dictionaries do not fit the model"):
         topology = gemmi.prepare_topology(structure, library, warnings=warnings.append)
-    except GEMMI_ERRORS as failure:
-        raise CrystalError(f"the dictionaries do not fit the model: {one_line(failure)}") from None
     # list_terms restrains or refuses the atoms that have no definition.
     notes += [text for text in warnings if "definition not found" not in text]
-    return Linked(topology, across, notes, structure)
+    terms, remarks = list_terms(topology, model)
+    return terms, across, notes + remarks

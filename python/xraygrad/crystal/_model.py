@@ -17,6 +17,9 @@ from xraygrad._util.files import PathLike, check_destinations, writing, written_
 from xraygrad.crystal._files import CrystalError, as_text, blaming, is_cif, parse_cif, read_bytes
 
 Floats = npt.NDArray[np.float64]
+Complexes = npt.NDArray[np.complex128]
+Indices = npt.NDArray[np.intp]
+Mask = npt.NDArray[np.bool_]
 _NUMBER = re.compile(r" *[-+]?(\d+\.?\d*|\.\d+) *")
 _COLUMNS = {"x": (30, 38), "y": (38, 46), "z": (46, 54), "occupancy": (54, 60), "B": (60, 66)}
 #: The line that marks a model as ours, with the checksum of all the others.
@@ -86,7 +89,7 @@ class Model:
         return self._column([atom.element.name for atom in self._atoms])
 
     @cached_property
-    def _hydrogen(self) -> npt.NDArray[np.bool_]:
+    def _hydrogen(self) -> Mask:
         return np.isin(self.elements, ("H", "D"))
 
     @cached_property

@@ -10,7 +10,7 @@ import numpy as np
 
 from xraygrad._util import files
 from xraygrad.crystal._files import CrystalError, PathLike
-from xraygrad.crystal._intensities import shells_of
+from xraygrad.crystal._intensities import shell_means, shells_of
 from xraygrad.crystal._model import is_our_model, model_bytes, without_gz
 from xraygrad.crystal._refine import Cycle, Refinement
 from xraygrad.crystal._restraints import Geometry
@@ -97,7 +97,7 @@ def _draw(result: Refinement, path: Path) -> None:
 
     misfit = np.abs(data.amplitudes - np.abs(result.coefficients["model"]))
     shell = shells_of(data._squares, 100, 12)
-    centres = 4 * np.bincount(shell, data._squares) / np.bincount(shell)
+    centres = 4 * shell_means(shell, data._squares)
     for rows, label in ((~data.free, "R"), (data.free, "R-free")):
         missed = np.bincount(shell, misfit * rows)
         total = np.bincount(shell, data.amplitudes * rows)

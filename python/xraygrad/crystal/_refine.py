@@ -9,9 +9,9 @@ import numpy as np
 import warp as wp
 
 import xraygrad as xg
-from xraygrad.crystal._agreement import Agreement, Complexes
+from xraygrad.crystal._agreement import Agreement
 from xraygrad.crystal._files import CrystalError
-from xraygrad.crystal._model import Floats, Model
+from xraygrad.crystal._model import Complexes, Floats, Model
 from xraygrad.crystal._parameters import Parameters, b_similarity, curvatures
 from xraygrad.crystal._placement import in_crystal
 from xraygrad.crystal._reflections import Reflections

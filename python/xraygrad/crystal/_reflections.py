@@ -12,8 +12,8 @@ import numpy.typing as npt
 from xraygrad.crystal._choices import choose_free, choose_measured
 from xraygrad.crystal._columns import Table, read_table
 from xraygrad.crystal._files import CrystalError, PathLike, blaming
-from xraygrad.crystal._intensities import Mask, french_wilson
-from xraygrad.crystal._model import Floats, Model
+from xraygrad.crystal._intensities import french_wilson
+from xraygrad.crystal._model import Floats, Mask, Model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,9 +13,9 @@ import xraygrad as xg
 from xraygrad.crystal._contacts import Contacts
 from xraygrad.crystal._files import CrystalError, PathLike
 from xraygrad.crystal._library import read_library
-from xraygrad.crystal._linking import link
+from xraygrad.crystal._linking import apply_library
 from xraygrad.crystal._model import Floats, Model
-from xraygrad.crystal._terms import Term, list_terms
+from xraygrad.crystal._terms import Term
 
 WarpArray: TypeAlias = "wp.array[Any, Any]"
 Positions: TypeAlias = "npt.ArrayLike | WarpArray"
@@ -194,6 +194,5 @@ def build_restraints(
     """
     paths = [ligands] if isinstance(ligands, str | os.PathLike) else ligands
     library, notes = read_library(model.structure[0].get_all_residue_names(), monomers, paths)
-    linked = link(model, library)
-    terms, remarks = list_terms(linked.topology, model)
-    return Restraints(model, terms, linked.across, notes + linked.notes + remarks)
+    terms, across, remarks = apply_library(model, library)
+    return Restraints(model, terms, across, notes + remarks)
