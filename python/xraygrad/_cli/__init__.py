@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 import xraygrad as xg
 from xraygrad._cli import _info, _reconstruct, _refine
 
+_COMMANDS = {"reconstruct": _reconstruct, "info": _info, "refine": _refine}
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
@@ -23,8 +25,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="xraygrad", description="Fit models to X-ray measurements.")
     parser.add_argument("--version", action="version", version=f"xraygrad {xg.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (_reconstruct, _info, _refine):
-        command.add_to(commands)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.PURPOSE, description=module.PURPOSE)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
     return parser
 
 

@@ -1,14 +1,16 @@
 """``xraygrad info``."""
 
-from typing import Any
+import argparse
 
 from xraygrad._cli._scan_options import SCAN, add_scan_options, open_scan
 
+PURPOSE = "say what is understood of a CT scan, from its headers"
 
-def add_to(commands: Any) -> None:
-    """Declare the command."""
-    purpose = "say what is understood of a CT scan, from its headers"
-    command = commands.add_parser("info", help=purpose, description=purpose)
-    command.set_defaults(run=lambda options: print(open_scan(options)))
+
+def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("scan", metavar="SCAN", help=SCAN)
     add_scan_options(command)
+
+
+def run(options: argparse.Namespace) -> None:
+    print(open_scan(options))

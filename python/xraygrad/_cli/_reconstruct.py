@@ -4,13 +4,11 @@ import argparse
 import contextlib
 from typing import Any
 
+import xraygrad as xg
 from xraygrad._cli._device import add_device, start
-from xraygrad._cli._scan_options import SCAN, add_scan_options, given, open_scan
+from xraygrad._cli._scan_options import SCAN, add_scan_options, given, keywords_for, open_scan
 
-_SETTINGS = (
-    *("center", "size", "iterations", "tv", "method", "instrument", "fit"),
-    *("slices", "bin", "slab", "workers", "scheduler"),
-)
+PURPOSE = "fit a volume to the photon counts of a parallel, fan or cone-beam scan"
 
 
 def _slices(text: str) -> slice:
@@ -21,11 +19,7 @@ def _slices(text: str) -> slice:
     return slice(start, stop)
 
 
-def add_to(commands: Any) -> None:
-    """Declare the command."""
-    purpose = "fit a volume to the photon counts of a parallel, fan or cone-beam scan"
-    command = commands.add_parser("reconstruct", help=purpose, description=purpose)
-    command.set_defaults(run=_run)
+def add_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("scan", nargs="?", metavar="SCAN", help=f"{SCAN} (default: simulate one)")
     add(
@@ -90,35 +84,31 @@ class _Progress:
             self._bar.close()
 
 
-def _simulated(options: argparse.Namespace, settings: dict[str, Any]) -> dict[str, Any]:
+def _simulated(options: argparse.Namespace) -> dict[str, Any]:
     """Reconstruct the phantom, and add its error to the report."""
-    from xraygrad import ct
     from xraygrad.ct._phantom import score
 
     if unused := given(options):
-        raise ct.ScanError(f"--{next(iter(unused)).replace('_', '-')} needs a SCAN")
-    scan, truth = ct.simulate_scan()
+        raise xg.ct.ScanError(f"--{next(iter(unused)).replace('_', '-')} needs a SCAN")
+    scan, truth = xg.ct.simulate_scan()
     source = "No scan was given, so this is a simulated noisy scan of a phantom"
     print("{}: {} views of {} × {} pixels".format(source, *scan.shape))
-    report = _reconstruct(scan, options, settings)
+    report = _reconstruct(scan, options)
     error = score(options.output, report, truth[options.slices or slice(None)])
     print(f"Error against the true phantom: {error:.2%} (relative L2)")
     return report
 
 
-def _reconstruct(scan: Any, options: argparse.Namespace, settings: dict[str, Any]) -> Any:
+def _reconstruct(scan: Any, options: argparse.Namespace) -> Any:
     import numpy as np
-
-    from xraygrad import ct
 
     shared = options.workers or options.scheduler
     device = options.device if shared else start(options.device)  # workers pick their own
     where = "Dask workers" if shared else device
     print(f"Working on {where} (a first run compiles its kernels)", flush=True)
+    settings: dict[str, Any] = keywords_for(xg.ct.reconstruct_to, options) | {"device": device}
     with contextlib.closing(_Progress()) as progress:
-        report = ct.reconstruct_to(
-            options.output, scan, device=device, progress=progress, **settings
-        )
+        report = xg.ct.reconstruct_to(options.output, scan, progress=progress, **settings)
     for note in report["notes"]:
         if note not in scan.notes:
             print(note)
@@ -135,14 +125,13 @@ def _reconstruct(scan: Any, options: argparse.Namespace, settings: dict[str, Any
     return report
 
 
-def _run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> None:
     from xraygrad.ct._io.output import output_paths
 
     outputs = output_paths(options.output)
-    settings = {name: getattr(options, name) for name in _SETTINGS}
     if options.scan is None:
-        report = _simulated(options, settings)
+        report = _simulated(options)
     else:
         print(scan := open_scan(options))
-        report = _reconstruct(scan, options, settings)
+        report = _reconstruct(scan, options)
     print("Wrote {} (unit: {unit}), {} and {}".format(*outputs, unit=report["unit"]))

@@ -3,19 +3,17 @@
 import argparse
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xraygrad._cli._device import add_device, start
 
 if TYPE_CHECKING:
     from xraygrad.crystal import Cycle
 
+PURPOSE = "refine a crystal structure's positions and B factors against its diffraction data"
 
-def add_to(commands: Any) -> None:
-    """Declare the command."""
-    purpose = "refine a crystal structure's positions and B factors against its diffraction data"
-    command = commands.add_parser("refine", help=purpose, description=purpose)
-    command.set_defaults(run=_run)
+
+def add_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", metavar="MODEL", help="PDB or mmCIF, gzipped or not")
     add("data", metavar="DATA", help="MTZ or structure-factor mmCIF, gzipped or not")
@@ -77,7 +75,7 @@ def _warn(first: "Cycle", last: "Cycle") -> None:
         )
 
 
-def _run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> None:
     from xraygrad import crystal
     from xraygrad.crystal._model import model_bytes
     from xraygrad.crystal._output import output_paths

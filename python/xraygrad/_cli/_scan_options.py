@@ -4,11 +4,9 @@ import argparse
 import logging
 from typing import Any
 
+import xraygrad as xg
+
 SCAN = "an NXtomo, Data Exchange or MATLAB file, a TIFF folder or stack, or a quoted pattern with *"
-_NAMES = (
-    *("entry", "flat", "dark", "angles", "logged", "pixel_size"),
-    *("source_to_axis", "source_to_detector", "center_row"),
-)
 
 
 def add_scan_options(command: argparse.ArgumentParser) -> None:
@@ -33,14 +31,17 @@ def add_scan_options(command: argparse.ArgumentParser) -> None:
     add("--center-row", type=float, metavar="Y", help="the central ray's row (default: the middle)")
 
 
+def keywords_for(function: Any, options: argparse.Namespace) -> dict[str, Any]:
+    """Return the values of the flags that are named after a function's keywords."""
+    return {name: getattr(options, name) for name in function.__kwdefaults__ if name in options}
+
+
 def given(options: argparse.Namespace) -> dict[str, Any]:
     """Return the flags that were given, as keywords of ``open_scan``."""
-    values = {name: getattr(options, name) for name in _NAMES}
+    values = keywords_for(xg.ct.open_scan, options)
     return {name: value for name, value in values.items() if value or isinstance(value, float)}
 
 
 def open_scan(options: argparse.Namespace) -> Any:
-    from xraygrad import ct
-
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # we report its failures ourselves
-    return ct.open_scan(options.scan, **given(options))
+    return xg.ct.open_scan(options.scan, **given(options))
