@@ -85,14 +85,14 @@ def _fields(
     reader: ScanReader, flat: Frames | float | None, dark: Frames | float | None
 ) -> list[Frames]:
     try:
-        flat = reader.flat() if flat is None else flat
+        flat = reader.field("flat") if flat is None else flat
     except Missing as lack:
         raise ScanError(
             f"{lack}: give the flat field with --flat (--flat 1 for normalised data), or --logged "
             "for line integrals"
         ) from None
     try:
-        dark = reader.dark() if dark is None else dark
+        dark = reader.field("dark") if dark is None else dark
     except Missing as lack:
         reader.notes.append(f"{lack}: the dark field is taken as 0")
         dark = 0.0

@@ -41,8 +41,7 @@ def _view_at(sinogram: Floats, angles: Floats, angle: float, near: float) -> Flo
     offsets = _wrapped(angles - angle)
     nearest = np.argsort(np.abs(offsets), kind="stable")[: max(2, (np.abs(offsets) <= near).sum())]
     design = np.stack([np.ones(len(nearest)), offsets[nearest]], axis=1)
-    view: Floats = np.linalg.pinv(design, rcond=1e-6)[0] @ sinogram[nearest]
-    return view
+    return np.linalg.pinv(design, rcond=1e-6)[0] @ sinogram[nearest]
 
 
 def _by_mirror(sinogram: Floats, angles: Floats) -> float | None:

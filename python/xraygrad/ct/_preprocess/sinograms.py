@@ -56,5 +56,4 @@ def mean_sinogram(scan: Scan) -> Floats:
     depth = scan.line_integrals()
     interpolate_gaps(depth, scan.mask)
     rows = np.maximum(scan.mask.any(axis=-1).sum(axis=1, keepdims=True), 1)
-    mean: Floats = depth.sum(axis=1, dtype=np.float64) / rows
-    return mean
+    return depth.sum(axis=1, dtype=np.float64) / rows

@@ -26,10 +26,10 @@ Progress = Callable[[float, int], object]
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def _fill(job: Job, checkpoint: Checkpoint, workers: Workers, progress: Progress) -> None:
+def _fill(
+    job: Job, plan: SlabPlan, checkpoint: Checkpoint, workers: Workers, progress: Progress
+) -> None:
     """Reconstruct the missing slabs, with no more under way than there are threads."""
-    plan = checkpoint.plan
-    assert plan is not None
     waiting = [k for k in reversed(range(len(plan.slabs))) if k not in checkpoint.finished]
     running: dict[Future[Finished], int] = {}
     fractions, ended = dict.fromkeys(checkpoint.finished, 1.0), threading.Event()
@@ -69,7 +69,7 @@ def _run(
     plan = stored or SlabPlan(slabs, workers.submit(job.survey).result(), device)
     if not checkpoint.finished:
         checkpoint.begin(plan)
-    _fill(job, checkpoint, workers, progress)
+    _fill(job, plan, checkpoint, workers, progress)
 
     summaries = [checkpoint.finished[k] for k in range(len(slabs))]
     report = make_report(

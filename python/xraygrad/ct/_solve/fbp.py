@@ -37,8 +37,7 @@ def _parker_weights(rays: ScanRays) -> Floats:
         np.maximum(half - np.abs((t + margin) % (2 * np.pi) - half), 0) ** 2
         for t in (angles, angles + np.pi - 2 * rays.fan_angles)
     )
-    share: Floats = own / np.maximum(own + opposite, 1e-30)
-    return share
+    return own / np.maximum(own + opposite, 1e-30)
 
 
 def _weights(rays: ScanRays) -> tuple[Floats, Floats]:

@@ -33,18 +33,13 @@ class Exchange(ScanReader):
         if found[0].ndim != 3:
             raise ScanError(f"exchange/data has shape {found[0].shape}, not (views, rows, columns)")
 
-    def _field(self, name: str) -> Frames:
+    def field(self, kind: str) -> Frames:
+        name = "data_white" if kind == "flat" else "data_dark"
         names = (f"exchange/{name}{when}" for when in ("", "_pre", "_post"))
         parts = [hdf5.Dataset(*found) for each in names if (found := hdf5.find(self._file, each))]
         if not parts:
             raise Missing(f"there is no dataset exchange/{name}")
         return Joined(parts, " and ".join(part.name for part in parts))
-
-    def flat(self) -> Frames:
-        return self._field("data_white")
-
-    def dark(self) -> Frames:
-        return self._field("data_dark")
 
     def angles(self) -> Floats:
         if not (found := hdf5.find(self._file, "exchange/theta")):

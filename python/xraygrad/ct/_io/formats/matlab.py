@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xraygrad.ct._io.formats.frames import Frames, Held, damaged
+from xraygrad.ct._io.formats.frames import Held, damaged
 from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._io.formats.units import millimetres, radians
 from xraygrad.ct._scan import Floats, ScanError, check_angles
@@ -42,12 +42,6 @@ class Matlab(ScanReader):
             raise ScanError(f"{name} has shape {sinogram.shape}, not (views, columns)")
         self.counts = Held(name, sinogram[:, None])
         self._parameters: dict[str, Any] = parameters if isinstance(parameters, dict) else {}
-
-    def flat(self) -> Frames:
-        raise Missing("a sinogram has no flat field")
-
-    def dark(self) -> Frames:
-        raise Missing("a sinogram has no dark field")
 
     def angles(self) -> Floats:
         name = f"{self._name}.parameters.angles"

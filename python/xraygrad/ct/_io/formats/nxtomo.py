@@ -94,7 +94,9 @@ class NXtomo(ScanReader):
             if found and found[0].size == 1 and found[0].dtype.kind in "buif" and found[0][()]:
                 self.notes.append(f"{found[1]} is not applied, so the volume may be mirrored")
 
-    def flat(self) -> Frames:
+    def field(self, kind: str) -> Frames:
+        if kind == "dark":
+            return self._keyed(_DARK, "dark")
         flat = self._keyed(_FLAT, "flat")
         found = hdf5.find(self._entry, path := f"{self._detector}/count_time")
         if found and found[0].size == len(self._keys):
@@ -106,9 +108,6 @@ class NXtomo(ScanReader):
                     "only air at the detector's edge can correct that"
                 )
         return flat
-
-    def dark(self) -> Frames:
-        return self._keyed(_DARK, "dark")
 
     def angles(self) -> Floats:
         homes = (*_paths(self._entry, "sample"), "data")

@@ -26,11 +26,9 @@ class ScanReader(abc.ABC):
         #: The files that were read for something other than frames, such as the angles.
         self.files: set[Path] = set()
 
-    @abc.abstractmethod
-    def flat(self) -> Frames: ...
-
-    @abc.abstractmethod
-    def dark(self) -> Frames: ...
+    def field(self, kind: str) -> Frames:
+        """Return the scan's own ``"flat"`` or ``"dark"`` frames."""
+        raise Missing(f"this format has no {kind} field")
 
     @abc.abstractmethod
     def angles(self) -> Floats:
@@ -51,7 +49,7 @@ class ScanReader(abc.ABC):
     def as_field(self, kind: str) -> Frames:
         """Return the frames to use as another scan's ``"flat"`` or ``"dark"``."""
         with contextlib.suppress(Missing):
-            return self.flat() if kind == "flat" else self.dark()
+            return self.field(kind)
         return self.counts
 
     def leave_out(self, files: set[Path]) -> None:  # noqa: B027 - only folders mix their parts

@@ -140,16 +140,10 @@ class TiffScan(ScanReader):
     def as_field(self, kind: str) -> Frames:
         return self._join((self._whole_folder and self._kinds[kind]) or self._views)
 
-    def _field(self, kind: str) -> Frames:
+    def field(self, kind: str) -> Frames:
         if not self._kinds[kind]:
             raise Missing(f"no TIFF file beside the projections has '{kind}' in its name")
         return self._join(self._kinds[kind])
-
-    def flat(self) -> Frames:
-        return self._field("flat")
-
-    def dark(self) -> Frames:
-        return self._field("dark")
 
     def angles(self) -> Floats:
         homes = {self._folder, (self._folder / self._order[0]).parent}
