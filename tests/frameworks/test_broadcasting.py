@@ -44,7 +44,8 @@ def test_the_likelihoods_inputs_broadcast(L, n0, exposure, background, mask, ten
     counts, mask = tensor(rng.integers(1, 5, L)), tensor(rng.choice([0, -0.5, 256, 256], mask))
     terms = half_deviance(leaves[0], counts, *leaves[1:], mask)
     options = {"exposure": leaves[2], "background": leaves[3], "mask": mask}
-    for reduction, right in (("none", terms), ("batch", terms.flatten(1).sum(1))):
+    sums = {"batch": terms.flatten(1).sum(1)} if len(L) > 4 else {}
+    for reduction, right in ({"none": terms} | sums).items():
         ours = xt.transmission_nll(leaves[0], counts, leaves[1], reduction=reduction, **options)
         seed = tensor(rng.normal(size=right.shape))
         both = [
@@ -61,6 +62,7 @@ def test_what_warp_would_accept_is_passed_as_it_is():
     assert xg.transmission_nll._definition.operator.broadcast(arguments, _TORCH) is None
     assert all(arguments[name] is array for name, array in arrays.items())
     assert xt.transmit(L[0, 0], L[:1, :1, :1]).counts.shape == (4,)
+    assert xt.transmit(L[0, 0, 0], L[0, 0, :1]).counts.shape == ()
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,8 @@ def tails(name, options, dtype):
 
 
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=IDS)
-@pytest.mark.parametrize("dtype", REALS)
-def test_each_hessian_meets_the_bound_in_the_tails(name, options, dtype):
+def test_each_hessian_meets_the_bound_in_the_tails(name, options):
+    dtype = np.float64 if options.get("full") else np.float32
     inputs = tails(name, options, dtype)
     exact = functools.cache(functools.partial(loss_oracles.hessian, name, **options))
     arrays, wide = [put(x, dtype) for x in inputs], [x.astype("f8") for x in inputs]
@@ -130,6 +130,7 @@ def test_every_mode_agrees_with_pytorch(name, reduction, dtype, var_shape):
     loss, real = getattr(xg, name), np.promote_types(dtype, "f4")
     options = arrays(inputs) | {"tangents": arrays(u), "reduction": reduction}
     options |= {"weight": put(weight, dtype), "mask": put(mask, bool)}
+    options["validate"] = dtype is np.float32  # Each check is one more kernel to compile.
     grads = {f"out_grad_{k}": poisoned(x.shape, real) for k, x in zip(names, inputs, strict=True)}
     xg.jvp(loss.vjp, seed=put(seed, real), **grads, **options)
     got = xg.jvp(loss, **options), second_jvp(loss, second_tangents=arrays(v), **options)

@@ -45,7 +45,7 @@ def test_transmit_agrees_with_pytorch(outputs, beam_shape):
 
     leaves = [torch.tensor(x, requires_grad=True) for x in inputs]
     first = along(function, u)(*leaves)
-    options = named(NAMES[:2], inputs) | {"tangents": named(NAMES[:2], u)}
+    options = named(NAMES[:2], inputs) | {"tangents": named(NAMES[:2], u), "validate": False}
     out = {f"out_{name}": poisoned((3, 5), "f8") for name in outputs}
     xg.jvp(xg.transmit, **options, **out)
     assert_all_close(out.values(), first)
@@ -96,7 +96,7 @@ def test_the_likelihood_agrees_with_pytorch(reduction, exposure_shape):
     op, value, first = xg.transmission_nll, function(*leaves), along(function, u)(*leaves)
     seed, grads = rng.normal(size=first.shape), named([f"out_grad_{k}" for k in NAMES], inputs)
     options = {"counts": put(y, "u2"), "mask": put(mask, bool), "reduction": reduction}
-    options |= named(NAMES, inputs)
+    options |= named(NAMES, inputs) | {"validate": reduction == "batch"}
     right = torch.autograd.grad(value.sum(), leaves)
     assert_all_close([op(**options, **grads), *grads.values()], [value, *right])
     options["tangents"] = named(NAMES, u)

@@ -18,12 +18,6 @@ def holds_truth_values(array: Any, library: ArrayLibrary) -> bool:
     return array.dtype == library.bool or str(array.dtype).endswith("uint8")
 
 
-def can_broadcast(first: Shape, second: Shape) -> bool:
-    """Return whether NumPy's rule allows these shapes together."""
-    pairs = zip(first[::-1], second[::-1])  # noqa: B905
-    return all(m == n or m == 1 or n == 1 for m, n in pairs)
-
-
 def is_trailing(shape: Shape, full: Shape) -> bool:
     """Return whether a shape is that of the last axes of another, or of all or none of them."""
     return len(shape) <= len(full) and shape == full[len(full) - len(shape) :]
@@ -39,20 +33,3 @@ def spread(array: Any, full: Shape, library: ArrayLibrary) -> Any:
     if tuple(array.shape) != full:
         array = library.broadcast_to(array, full)
     return array if len(full) <= MAX_AXES else array.reshape(folded(full))
-
-
-def spread_over_last_axes(array: Any, full: Shape, library: ArrayLibrary) -> Any:
-    """Broadcast an array to the fewest last axes of ``full``, folded, that can hold it."""
-    shape = tuple(array.shape)
-    if len(full) <= MAX_AXES and is_trailing(shape, full):
-        return array
-    while shape and shape[0] == 1:
-        shape = shape[1:]
-    axes, kept = len(shape), folded(full)
-    if axes >= len(full):
-        return spread(array, full, library)
-    if len(full) > MAX_AXES and axes > 2:  # It varies along the axes that are merged.
-        tail, kept = full[1:], kept[1:]
-    else:
-        tail = kept = full[len(full) - axes :]
-    return library.broadcast_to(array.reshape(shape), tail).reshape(kept)

@@ -10,8 +10,8 @@ from xraygrad._core.arguments import FLOATS, MASKS, ArrayType, Shape
 from xraygrad._core.elementwise.broadcasting import (
     MAX_AXES,
     holds_truth_values,
+    is_trailing,
     spread,
-    spread_over_last_axes,
 )
 from xraygrad._core.elementwise.loss import UNMASKED_COUNT, ElementwiseLoss
 from xraygrad._core.elementwise.operator import MASK, SHARED, ElementInput
@@ -196,10 +196,9 @@ class Loss(ElementwiseLoss):
             if name in floats and array.dtype != dtype:
                 keeps_precision = name not in paired and dtype.itemsize < 4
                 array = library.cast(array, library.float32 if keeps_precision else dtype)
-            if name in paired:
-                arguments[name] = spread(array, shape, library)
-            else:
-                arguments[name] = spread_over_last_axes(array, shape, library)
+            if name in paired or len(shape) > MAX_AXES or not is_trailing(array.shape, shape):
+                array = spread(array, shape, library)
+            arguments[name] = array
         return shape if len(shape) > MAX_AXES and arguments["reduction"] == "none" else None
 
 
