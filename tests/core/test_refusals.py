@@ -27,7 +27,7 @@ def calls_of(name):
     op, (values, fitted) = getattr(xg, name), case(name)
     given = {k: put(v, v.dtype) if isinstance(v, np.ndarray) else v for k, v in values.items()}
     takes = inspect.signature(op).parameters
-    given |= {"reduction": "none"} if "reduction" in takes else {}
+    given |= {"reduction": "none"} if "reduction" in takes and name != "total_variation" else {}
     out, result = (
         next(k for k in ("out", "out_counts", "out_L") if k in takes),
         main_result(op(**given)),

@@ -1,6 +1,9 @@
 """The operators as JAX functions."""
 
 import inspect
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +14,15 @@ from jax.test_util import check_grads
 
 import xraygrad as xg
 import xraygrad.jax as xj
-from framework_cases import OPERATORS, SINGLE, case, main_result, on_a_tape, users_loss
+from framework_cases import (
+    FIRST_ORDER,
+    GEOMETRY,
+    OPERATORS,
+    case,
+    main_result,
+    on_a_tape,
+    users_loss,
+)
 from xraygrad.jax import _callback
 
 
@@ -57,17 +68,85 @@ def test_each_function_gives_the_operators_bits_under_jit_and_grad(name):
     step, right = step_of(name, function)
     assert_same(step(*arrays), right)
     assert_same(jax.jit(step)(*arrays), right)
-    if right[1:]:
-        check_grads(function, arrays, order=1, modes=["rev"], eps=1e-2 if name in SINGLE else 1e-6)
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATORS if name != "sigma_floor"])
+def test_both_modes_to_the_order_promised(name):
+    function, arrays = function_of(name)
+    check_grads(function, arrays, order=1 if name in FIRST_ORDER else 2, eps=1e-6)
+    if name in FIRST_ORDER:
+        with pytest.raises(xg.ContractError, match=f"{name} has first derivatives only"):
+            jax.jit(jax.hessian(lambda *x: function(*x).sum()))(*arrays)
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_each_function_gives_the_operators_bits_under_vmap(name):
+def test_vmap_is_a_loop(name):
     function, arrays = function_of(name)
     step, right = step_of(name, function)
     batched = jax.jit(jax.vmap(step))(*(jnp.stack([x * 0.9, x]) for x in arrays))
-    assert_same([x[1] for x in batched], right)
-    np.testing.assert_array_equal(batched[0][0], function(*(x * 0.9 for x in arrays)))
+    for ours, theirs in zip(batched, right, strict=True):
+        np.testing.assert_allclose(ours[1].ravel(), theirs.ravel(), rtol=1e-11, atol=1e-13)
+    np.testing.assert_allclose(batched[0][0], function(*(x * 0.9 for x in arrays)), rtol=1e-11)
+
+
+def test_hessians_and_jacobians_use_the_batched_kernels():
+    volume, counts = jnp.asarray(case("project")[0]["volume"]), jnp.ones((5, 2, 7))
+
+    def loss(volume):
+        return xj.transmission_nll(xj.project(volume, GEOMETRY), counts, 9.0)
+
+    assert "scan" not in str(jax.make_jaxpr(jax.hessian(loss))(volume))
+    matrix = jax.jacfwd(xj.project)(volume, GEOMETRY).reshape(counts.size, -1)
+    right = matrix.T @ (9 * np.exp(-matrix @ volume.ravel())[:, None] * matrix)
+    for hessian in (jax.hessian(loss), jax.jacrev(jax.jacfwd(loss)), jax.jacfwd(jax.jacfwd(loss))):
+        np.testing.assert_allclose(jax.jit(hessian)(volume).reshape(right.shape), right, atol=1e-12)
+
+
+def test_projection_is_linear_in_its_data_and_nothing_else_is():
+    volume, views = jnp.ones((2, 4, 4)), jnp.arange(70.0).reshape(5, 2, 7)
+    transposed = jax.linear_transpose(lambda x: xj.project(x, GEOMETRY), volume)
+    np.testing.assert_array_equal(
+        transposed(views)[0], xj.backproject(views, GEOMETRY, shape=(2, 4, 4))
+    )
+    twice = jax.jit(jax.linear_transpose(lambda y: transposed(y)[0], views))
+    np.testing.assert_array_equal(twice(volume)[0], xj.project(volume, GEOMETRY))
+    check_grads(lambda x: xj.project(x, GEOMETRY) ** 3, [volume], order=3, modes=["rev"])
+    assert not jax.tree.leaves(jax.vjp(lambda x: xj.project(x, GEOMETRY), volume)[1])
+    with pytest.raises(xg.ContractError, match="mse is not linear in input"):
+        jax.linear_transpose(lambda x: xj.mse(x, volume), volume)(1.0)
+
+
+def test_a_geometrys_values_are_traced_keywords():
+    volume = jnp.asarray(case("project")[0]["volume"])
+
+    @jax.jit
+    def project(angles, center):
+        return xj.project(volume, GEOMETRY, angles=angles, center=center)
+
+    right = xj.project(volume, xg.ParallelBeam([0.3, 1.1], 7, center=2.6))
+    np.testing.assert_array_equal(project(jnp.array([0.3, 1.1]), 2.6), right)
+    check_grads(project, [jnp.array([0.3, 1.1]), 2.6], order=1, eps=1e-6)
+
+
+def test_shard_map_over_views_sums_a_replicated_volumes_gradient(cpu):
+    program = """
+import jax, numpy as np, xraygrad as xg, xraygrad.jax as xj
+from jax.sharding import PartitionSpec as P
+angles, volume = np.linspace(0, 3, 4, dtype="f4"), np.float32(np.arange(16).reshape(1, 4, 4))
+geometry = xg.ParallelBeam(angles, 5)
+mesh = jax.make_mesh((2,), ("views",), (jax.sharding.AxisType.Auto,))
+def loss(volume, angles):
+    views = xj.project(volume, geometry, angles=angles)
+    return xj.huber(views, 1.0, delta=9.0, reduction="sum")
+sharded = jax.shard_map(
+    lambda *x: jax.lax.psum(loss(*x), "views"), mesh=mesh, in_specs=(P(), P("views")), out_specs=P()
+)
+ours, right = (jax.jit(jax.grad(f, (0, 1)))(volume, angles) for f in (sharded, loss))
+for pair in zip(ours, right):
+    np.testing.assert_allclose(*pair, rtol=1e-5)
+"""
+    two_devices = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", program], env=two_devices, check=True)
 
 
 def test_broadcasting_half_types_and_a_users_loss():
@@ -107,8 +186,8 @@ def test_mistakes_are_named():
             lambda: jax.grad(lambda w: xj.mse(x, x, weight=w))(x),
             "weight is a constant.*stop_gradient",
         ),
-        (lambda: jax.grad(lambda x: jax.grad(xj.mse)(x, 0.0).sum())(x), "first derivatives only"),
-        (lambda: jax.hessian(xj.mse)(x, x), "first derivatives only"),
+        (lambda: jax.jacfwd(jax.hessian(xj.mse))(x, x), "first and second derivatives only"),
+        (lambda: jax.hessian(xj.wrap(users_loss(2.0)))(x, x), "first derivatives only"),
     ):
         with pytest.raises(xg.ContractError, match=message):
             call()

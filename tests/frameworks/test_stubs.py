@@ -63,6 +63,8 @@ def stub_of(library, name):
         return f"from {function.__module__} import {name} as {name}"
     own = {"outputs": "str | Sequence[str] | None", "validate": "bool"}
     declared = getattr(xg, name).__annotations__
+    for key in getattr(xg, name)._definition.operator.framework_keywords:
+        own[key] = f"{LIBRARIES[library][2]} | float | Sequence[Any] | None"
     signature = inspect.signature(function)
     slots = [
         slot.replace(

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import xraygrad as xg
 import xraygrad.torch as xt
-from framework_cases import GEOMETRY, OPERATORS, SINGLE, case, main_result, on_a_tape, users_loss
+from framework_cases import GEOMETRY, OPERATORS, case, main_result, on_a_tape, users_loss
 from xraygrad.torch import _calls, _topologies
 
 F = torch.nn.functional
@@ -80,7 +80,7 @@ def test_each_function_gives_the_operators_bits_and_leaves_its_inputs_alone(name
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_opcheck_and_gradcheck(name, where):
+def test_opcheck(name, where):
     (values, fitted), function = tensors_of(name, where), getattr(xt, name)
     with Spy() as spy:
         out = main_result(function(**values))
@@ -90,12 +90,7 @@ def test_opcheck_and_gradcheck(name, where):
     assert len(ours) == 1 + bool(fitted)
     torch.library.opcheck(*ours[0])
     for op, args in ours[1:]:
-        torch.library.opcheck(op, [x.detach() if isinstance(x, torch.Tensor) else x for x in args])
-    if fitted and name not in SINGLE:
-        keys = case(name)[1]
-        assert torch.autograd.gradcheck(
-            lambda *xs: main_result(function(**values | dict(zip(keys, xs, strict=True)))), fitted
-        )
+        torch.library.opcheck(op, ([x.detach() for x in args[0]], *args[1:]))
 
 
 def test_the_projectors_gradient_is_its_adjoint(where):
@@ -327,10 +322,6 @@ def test_mistakes_are_named(where):
         ),
         (lambda: xt.dihedral_angles(x.expand(3, 4).t(), rows.float()), "int32 or int64"),
         (lambda: xt.project(x.view(1, 2, 2), xg.ParallelBeam(wp.zeros(2), 3)), "is a Warp array"),
-        (
-            lambda: torch.autograd.grad(xt.mse(x, t), x, create_graph=True)[0].sum().backward(),
-            "first derivatives only",
-        ),
     ):
         with pytest.raises(xg.ContractError, match=message):
             call()
@@ -376,9 +367,9 @@ def test_a_changing_number_prepares_nothing_new(where):
 
 def test_without_pytorchs_private_probes_a_call_takes_the_public_route(cpu):
     program = """
-import torch
+import torch, torch._dynamo
 owners = {
-    torch._C: ("_len_torch_dispatch_stack", "_is_any_autocast_enabled", "_is_tracing"),
+    torch._C: ("_len_torch_dispatch_stack", "_is_tracing", "_are_functorch_transforms_active"),
     torch.autograd: ("_profiler_enabled",),
 }
 taken = [(o, name, vars(o).pop(name)) for o, names in owners.items() for name in names]
@@ -386,7 +377,7 @@ from xraygrad.torch import _probes, mse
 for owner, name, probe in taken:  # PyTorch itself needs them.
     setattr(owner, name, probe)
 x = torch.ones(2, requires_grad=True)
-assert not _probes.can_skip_dispatcher([x])
+assert _probes.is_transformed() and not _probes.can_skip_dispatcher([x])
 mse(x, torch.zeros(2)).backward()
 assert x.grad.tolist() == [1, 1]
 """

@@ -71,7 +71,7 @@ def arguments(name):
     values |= {k: p.default for k, p in parameters.items() if type(p.default) is float}
     if "weight" in parameters:
         values["weight"] = np.full(np.shape(next(iter(values.values()))), 1.5)
-    if "reduction" in parameters:
+    if "reduction" in parameters and name != "total_variation":
         values["reduction"] = "none"
     if "sigma_floor" in parameters:
         values["sigma_floor"] = 0.25

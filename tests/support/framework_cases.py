@@ -12,9 +12,9 @@ from restraint_oracles import ARITY, parameters
 from xraygrad._bridge.bridge import public_operators
 
 GEOMETRY = xg.ParallelBeam(np.linspace(0, 3, 5), 7, center=3.2)
-#: These are float32 only.
-SINGLE = ("project", "backproject", "total_variation")
 OPERATORS = sorted(public_operators())
+#: These have no second derivatives.
+FIRST_ORDER = (*ARITY, "structure_factors")
 
 
 @functools.cache
@@ -29,7 +29,7 @@ def case(name):
     rng = np.random.default_rng(0)
 
     def between(low, high, *shape):
-        return rng.uniform(low, high, shape).astype("f4" if name in SINGLE else "f8")
+        return rng.uniform(low, high, shape)
 
     if name in dict(VARIANTS):
         inputs = ordinary_inputs(name, {}, (2, 3), rng)

@@ -110,8 +110,8 @@ class Bridge:
         )
         if self.operator.framework_keywords:
             doc += (
-                f"\n\nA keyword {listing(self.operator.framework_keywords)} replaces the geometry's "
-                "own value, and can be differentiated."
+                f"\n\nA keyword {listing(self.operator.framework_keywords)} replaces the "
+                "geometry's own value, and can be differentiated."
             )
         return make_function(self.name, f"xraygrad.{library}", doc, inspect.Signature(slots), body)
 
@@ -124,7 +124,7 @@ class Bridge:
         )
 
     def warp_arguments(self, call: Arguments) -> tuple[Definition, dict[str, Any]]:
-        """Return the function that makes a call, and its arguments but for a forward call's outputs.
+        """Return the Warp function that makes a call, and its arguments but for the outputs.
 
         An ``ArrayType`` stands for each array, in the call and in the arguments.
         """

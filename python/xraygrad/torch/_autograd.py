@@ -45,7 +45,7 @@ def _take_apart(call: Mapping[str, Any]) -> tuple[_Constants, list[torch.Tensor]
 
 
 class _Sum(torch.autograd.Function):  # type: ignore[misc]
-    """Addition. Inside a ``jvp`` rule, PyTorch's own would drop the tangents of outer transforms."""
+    """Addition. In a ``jvp`` rule, PyTorch's own would drop the tangents of outer transforms."""
 
     generate_vmap_rule = True
 
@@ -117,7 +117,7 @@ class Autograd:
 
         # TorchDynamo cannot follow a rule for forward mode, so it leaves this to the next stage.
         @torch.compiler.allow_in_graph
-        def transformed(tensors: list[Any], scalars: list[Any], form: str) -> list[Any]:
+        def transformed(tensors: list[Any], scalars: Any, form: str) -> list[Any]:
             return list(self._apply_general(decode(tensors, scalars, form)).values())
 
         self._transformed = transformed
@@ -184,13 +184,12 @@ class Autograd:
     def _op_save(self, ctx: Any, inputs: Any, output: Any) -> None:
         constants, tensors = _take_apart(decode(*inputs))
         self._save(ctx, constants, tensors, [tensor.requires_grad for tensor in tensors])
-        ctx.number_count = len(inputs[1])
 
     def _op_backward(self, ctx: Any, seeds: list[Any]) -> tuple[Any, ...]:
         is_final = not torch.is_grad_enabled() and not is_transformed()
         apply = self._apply_op if is_final else self._apply_general
         gradients = self._cotangents(ctx, seeds, ctx.needs_input_grad[0], apply, guarded=False)
-        return gradients, [None] * ctx.number_count, None
+        return gradients, None, None
 
     def _general_save(self, ctx: Any, inputs: Any, output: Any) -> None:
         self._save(ctx, inputs[0], inputs[1:], ctx.needs_input_grad[1:])

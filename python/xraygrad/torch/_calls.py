@@ -46,7 +46,7 @@ def _workspace(device: torch.device) -> Workspace:
 
 def _common_device(arguments: Mapping[str, Any]) -> torch.device:
     placed = [(k, v) for k, v in arguments.items() if isinstance(v, torch.Tensor | Topology)]
-    first, tensor = placed[0]
+    first, tensor = next(pair for pair in placed if isinstance(pair[1], torch.Tensor))
     for name, other in placed:
         if str(other.device) != str(tensor.device):
             raise ContractError(

@@ -25,18 +25,18 @@ def result_names(bridge: Bridge, call: Mapping[str, Any]) -> list[str]:
 def define_op(bridge: Bridge, name: str) -> Any:
     """Register an op that makes an operator's calls. If the name is taken, a number is added."""
 
-    def kernel(tensors: list[torch.Tensor], scalars: list[Any], form: str) -> list[torch.Tensor]:
+    def kernel(tensors: list[torch.Tensor], scalars: Any, form: str) -> list[torch.Tensor]:
         call = decode(tensors, scalars, form)
         prepared, table = prepare(bridge, call)
         results = prepared(call, table)
         return [results[result] for result in result_names(bridge, call)]
 
-    def fake(tensors: list[torch.Tensor], scalars: list[Any], form: str) -> list[torch.Tensor]:
+    def fake(tensors: list[torch.Tensor], scalars: Any, form: str) -> list[torch.Tensor]:
         call = decode(tensors, scalars, form)
         shapes = {k: value.shape for k, value in call.items() if isinstance(value, torch.Tensor)}
 
         def outputs(value_of: Callable[[Any], Any]) -> Any:
-            described = decode(tensors, [*map(value_of, scalars)], form)
+            described = decode(tensors, [*map(value_of, scalars or ())], form)
             described |= {k: type_of(k, call[k], [*map(value_of, v)]) for k, v in shapes.items()}
             return bridge.outline(described).writes
 
@@ -55,7 +55,7 @@ def define_op(bridge: Bridge, name: str) -> Any:
     tags = [torch.Tag.pt2_compliant_tag]
     if bridge.operator.topology_input:  # A compiler's graph would replay an outdated topology.
         tags.append(torch.Tag.cudagraph_unsafe)
-    schema = "(Tensor[] tensors, Scalar[] scalars, str form) -> Tensor[]"
+    schema = "(Tensor[] tensors, Scalar[]? scalars, str form) -> Tensor[]"
     torch.library.define(f"xraygrad::{name}", schema, tags=tags)
     op = getattr(torch.ops.xraygrad, name).default
     torch.library.register_kernel(op, None, kernel)

@@ -53,9 +53,13 @@ class Transmit(TransmissionOperator):
             if name in arguments and "n0" not in arguments:
                 raise ContractError(f"{name} needs the open-beam count: pass n0")
         wanted = [k for k in kernels.OUTPUTS if k in arguments or seed_name(k) in arguments]
-        default = "out_counts" if "n0" in arguments else "out_T"
-        self.outputs = dict.fromkeys(wanted or [default], self.like_first_input())
+        wanted = wanted or [self.default_output(arguments)]
+        self.outputs = dict.fromkeys(wanted, self.like_first_input())
         self._unused = [] if "out_counts" in self.outputs else ["n0"]
+
+    @classmethod
+    def default_output(cls, arguments: Arguments) -> str:
+        return "out_counts" if "n0" in arguments else "out_T"
 
     def domain(self, name: str) -> Domain | None:
         return FINITE if name == "L" and self.arguments["allow_negative"] else super().domain(name)
