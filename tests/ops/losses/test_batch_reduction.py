@@ -6,6 +6,7 @@ import warp as wp
 
 import xraygrad as xg
 from arrays import bits, poisoned, put
+from xraygrad._core.recipe import Recipe
 
 #: Rows that are empty, shorter than a load, or as long as a part of a warp, a warp or many warps.
 SHAPES = [(0, 3), (3, 0), (7,), (5, 1), (1, 9), (301, 3), (40_001, 2), (77, 24), (9, 4, 25)]
@@ -13,7 +14,8 @@ SHAPES += [(5, 512), (3, 1027), (2, 3, 20_000)]
 
 
 def operator_of(op, *inputs, **options):
-    return xg.plan(op, *inputs, **options)._recipe.operator
+    definition = op._definition
+    return Recipe(definition, definition.bind(*inputs, **options), xg.Workspace()).operator
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

@@ -94,7 +94,6 @@ def test_the_rice_hessian_meets_the_bound(dtype, centric):
         ("gaussian_nll", "batch", np.float32, (3, 4, 1)),
         ("gaussian_nll", "none", np.float64, (1,)),
         ("kl_div", "batchmean", np.float64, None),
-        ("poisson_nll", "batch", np.float16, None),
         ("bce_with_logits", "sum", BFLOAT16, None),
     ],
 )

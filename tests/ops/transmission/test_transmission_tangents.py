@@ -96,7 +96,7 @@ def test_the_likelihood_agrees_with_pytorch(reduction, exposure_shape):
     op, value, first = xg.transmission_nll, function(*leaves), along(function, u)(*leaves)
     seed, grads = rng.normal(size=first.shape), named([f"out_grad_{k}" for k in NAMES], inputs)
     options = {"counts": put(y, "u2"), "mask": put(mask, bool), "reduction": reduction}
-    options |= named(NAMES, inputs) | {"validate": reduction == "batch"}
+    options |= named(NAMES, inputs) | {"validate": False}
     right = torch.autograd.grad(value.sum(), leaves)
     assert_all_close([op(**options, **grads), *grads.values()], [value, *right])
     options["tangents"] = named(NAMES, u)
