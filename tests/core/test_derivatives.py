@@ -23,7 +23,9 @@ STEP = 1e-5
 
 def on_device(values):
     return {
-        key: wp.array(np.atleast_1d(value)) if isinstance(value, np.ndarray) else value
+        key: wp.array(np.atleast_1d(value))
+        if isinstance(value, np.ndarray | np.floating)
+        else value
         for key, value in values.items()
     }
 

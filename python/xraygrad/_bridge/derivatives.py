@@ -107,7 +107,7 @@ class Derivatives:
         bridge, call = self._bridge, dict(self._primals)
         linear, order = bridge.operator.linear_in, len(tangents) + bool(seeds)
         if order > bridge.highest_order:
-            raise no_such_derivative(bridge.name, bridge.highest_order + 1)
+            raise no_such_derivative(bridge.forward, bridge.highest_order + 1)
         if seeds:
             call |= {seed_name(y): seed for y, seed in seeds.items()} | {GRADIENTS: tuple(results)}
             if list(results) == [linear] and linear in call:

@@ -119,6 +119,8 @@ class Operator(ABC):
     linear_in: ClassVar[str] = ""
     #: Whether it has ``hvp`` and ``second_jvp``.
     has_second_derivatives: ClassVar[bool] = False
+    #: What a caller can do if it has none.
+    second_order_remedy: ClassVar[str] = ""
     #: The argument that is a ``Topology`` or an array of indices, or "" if there is none.
     topology_input: ClassVar[str] = ""
     #: The keywords that PyTorch's form also takes by position.

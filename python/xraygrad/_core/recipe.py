@@ -46,12 +46,15 @@ def _describe(definition: Definition, name: str, value: object) -> object:
     return Number if name in definition.numbers and isinstance(value, numbers.Real) else value
 
 
-def no_such_derivative(name: str, order: int) -> ContractError:
+def no_such_derivative(definition: Definition, order: int) -> ContractError:
     """Return the error for a derivative that an operator lacks."""
-    has, needed = ("first", "second") if order == 2 else ("first and second", "third")
-    return ContractError(
-        f"{name.removesuffix('_vjp')} has {has} derivatives only, and this needs a {needed}"
-    )
+    name, remedy = definition.name.removesuffix("_vjp"), definition.operator.second_order_remedy
+    if order > 2:
+        return ContractError(
+            f"{name} has first and second derivatives only, and this needs a third"
+        )
+    message = f"{name} has first derivatives only, and this needs a second"
+    return ContractError(f"{message}: {remedy}" if remedy else message)
 
 
 class Recipe:
@@ -116,7 +119,7 @@ class Recipe:
         operator, tangents, is_vjp = self.operator, self.tangents, self.definition.is_vjp
         if self.second_tangents or (tangents and self.gradients):
             if not operator.has_second_derivatives:
-                raise no_such_derivative(self.definition.name, 2)
+                raise no_such_derivative(self.definition, 2)
             if is_vjp:
                 return operator.hvp(tangents, self.gradients)
             if self.gradients:

@@ -70,6 +70,12 @@ def backproject(
     shape: Sequence[int] | None = None,
     pose: ArrayLike | None = None,
     validate: bool = False,
+    vectors: ArrayLike | float | Sequence[Any] | None = None,
+    angles: ArrayLike | float | Sequence[Any] | None = None,
+    center: ArrayLike | float | Sequence[Any] | None = None,
+    center_row: ArrayLike | float | Sequence[Any] | None = None,
+    source_to_axis: ArrayLike | float | Sequence[Any] | None = None,
+    source_to_detector: ArrayLike | float | Sequence[Any] | None = None,
 ) -> Array:
     """Spread projections back along their rays: the exact adjoint of :func:`project`."""
 
@@ -244,6 +250,12 @@ def project(
     *,
     pose: ArrayLike | None = None,
     validate: bool = False,
+    vectors: ArrayLike | float | Sequence[Any] | None = None,
+    angles: ArrayLike | float | Sequence[Any] | None = None,
+    center: ArrayLike | float | Sequence[Any] | None = None,
+    center_row: ArrayLike | float | Sequence[Any] | None = None,
+    source_to_axis: ArrayLike | float | Sequence[Any] | None = None,
+    source_to_detector: ArrayLike | float | Sequence[Any] | None = None,
 ) -> Array:
     """Integrate a volume along every ray of a geometry (the X-ray transform)."""
 
@@ -321,7 +333,12 @@ def torsion_nll(
     """Restrain each dihedral angle to the nearest of its von Mises wells."""
 
 def total_variation(
-    volume: ArrayLike, *, smoothing: float | ArrayLike, validate: bool = False
+    volume: ArrayLike,
+    *,
+    smoothing: float | ArrayLike,
+    axes: int | Sequence[int] = (-3, -2, -1),
+    reduction: str = "sum",
+    validate: bool = False,
 ) -> Array:
     """Compute a volume's smoothed isotropic total variation, which favours sharp edges."""
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -32,6 +33,11 @@ JAX = ArrayLibrary(
 )
 _primitive = Primitive("xraygrad")
 _primitive.multiple_results = True
+
+
+def _as_array(value: Any) -> Any:
+    """JAX hands a rule its constants as NumPy arrays or Python numbers."""
+    return jnp.asarray(value) if isinstance(value, np.ndarray) or np.isscalar(value) else value
 
 
 def types_of(call: Mapping[str, Any]) -> dict[str, ArrayType]:
@@ -60,7 +66,7 @@ class _Signature:
     def call(self, arrays: Sequence[Any]) -> dict[str, Any]:
         """Return the call with these arrays."""
         constants = {name: value for name, _, value in self.constants}
-        return constants | dict(zip(self.names, arrays, strict=True))
+        return constants | dict(zip(self.names, map(_as_array, arrays), strict=True))
 
     def described(self) -> dict[str, Any]:
         """Return the call with a type in place of each array."""
@@ -134,7 +140,9 @@ def _derivatives(signature: _Signature, arrays: Sequence[Any]) -> Derivatives:
 
 def _jvp(primals: Any, tangents: Any, *, signature: _Signature) -> tuple[Any, Any]:
     pairs = zip(signature.names, tangents, strict=True)
-    given = {name: tangent for name, tangent in pairs if not isinstance(tangent, ad.Zero)}
+    given = {
+        name: _as_array(tangent) for name, tangent in pairs if not isinstance(tangent, ad.Zero)
+    }
     found = _derivatives(signature, primals).jvp(given, list(_results(signature)))
     values = _primitive.bind(*primals, signature=signature)
     return values, [found[name] for name in _results(signature)]
@@ -150,7 +158,7 @@ def _transpose(cotangents: Any, *arrays: Any, signature: _Signature) -> list[Any
                 f"{bridge.name} is not linear in {name}, so it has no transpose"
             )
     pairs = zip(_results(signature), cotangents, strict=True)
-    given = {name: seed for name, seed in pairs if not isinstance(seed, ad.Zero)}
+    given = {name: _as_array(seed) for name, seed in pairs if not isinstance(seed, ad.Zero)}
     known = [array.aval if name in wanted else array for name, array in named.items()]
     found = _derivatives(signature, known).vjp(given, wanted) if given else {}
     return [found.get(name) for name in named]

@@ -90,6 +90,12 @@ def backproject(
     shape: Sequence[int] | None = None,
     pose: Tensor | None = None,
     validate: bool = False,
+    vectors: Tensor | float | Sequence[Any] | None = None,
+    angles: Tensor | float | Sequence[Any] | None = None,
+    center: Tensor | float | Sequence[Any] | None = None,
+    center_row: Tensor | float | Sequence[Any] | None = None,
+    source_to_axis: Tensor | float | Sequence[Any] | None = None,
+    source_to_detector: Tensor | float | Sequence[Any] | None = None,
 ) -> Tensor:
     """Spread projections back along their rays: the exact adjoint of :func:`project`."""
 
@@ -250,6 +256,12 @@ def project(
     *,
     pose: Tensor | None = None,
     validate: bool = False,
+    vectors: Tensor | float | Sequence[Any] | None = None,
+    angles: Tensor | float | Sequence[Any] | None = None,
+    center: Tensor | float | Sequence[Any] | None = None,
+    center_row: Tensor | float | Sequence[Any] | None = None,
+    source_to_axis: Tensor | float | Sequence[Any] | None = None,
+    source_to_detector: Tensor | float | Sequence[Any] | None = None,
 ) -> Tensor:
     """Integrate a volume along every ray of a geometry (the X-ray transform)."""
 
@@ -326,7 +338,14 @@ def torsion_nll(
 ) -> Tensor:
     """Restrain each dihedral angle to the nearest of its von Mises wells."""
 
-def total_variation(volume: Tensor, *, smoothing: float | Tensor, validate: bool = False) -> Tensor:
+def total_variation(
+    volume: Tensor,
+    *,
+    smoothing: float | Tensor,
+    axes: int | Sequence[int] = (-3, -2, -1),
+    reduction: str = "sum",
+    validate: bool = False,
+) -> Tensor:
     """Compute a volume's smoothed isotropic total variation, which favours sharp edges."""
 
 def transmission_nll(

@@ -75,7 +75,7 @@ class _NoFurther(torch.autograd.Function):  # type: ignore[misc]
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(tensor: torch.Tensor, name: str, order: int) -> torch.Tensor:
+    def forward(tensor: torch.Tensor, definition: Any, order: int) -> torch.Tensor:
         return tensor.view_as(tensor)
 
     @staticmethod
@@ -141,7 +141,7 @@ class Autograd:
         bridge = self._bridge
         if order_of(bridge, call) == bridge.highest_order:
             inputs = [k for k in bridge.differentiable if isinstance(call.get(k), torch.Tensor)]
-            lacking = bridge.name, bridge.highest_order + 1
+            lacking = bridge.forward, bridge.highest_order + 1
             call = call | {name: _NoFurther.apply(call[name], *lacking) for name in inputs}
         constants, tensors = _take_apart(call)
         results = self._general.apply(constants, *tensors)

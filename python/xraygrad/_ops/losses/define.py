@@ -14,7 +14,7 @@ from xraygrad._core.arguments import Array, listing, require_choice
 from xraygrad._core.call import call
 from xraygrad._core.definition import CALL_KEYWORDS, make_function, operator, vjp_of
 from xraygrad._core.inputs import SWITCH, Choice, Input
-from xraygrad._core.operator import Arguments, gradient_name, second_tangent_name, tangent_name
+from xraygrad._core.operator import Arguments, gradient_name
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.losses.operator import (
     PER_ROW,
@@ -58,25 +58,14 @@ def _read_domains(
     return rules
 
 
-def _is_second_order(arguments: Arguments, inputs: Sequence[str]) -> bool:
-    def given(name_of: Callable[[str], str]) -> bool:
-        return any(name_of(name) in arguments for name in inputs)
-
-    return given(second_tangent_name) or (given(tangent_name) and given(gradient_name))
-
-
 class _UsersLoss(Loss):
     """A loss whose domains are as :func:`define_loss` takes them."""
 
     domains: ClassVar[Any]
+    second_order_remedy = "pass second_derivative to define_loss"
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
         super().__init__(arguments, workspace)
-        if not self.has_second_derivatives and _is_second_order(arguments, self.derivative_inputs):
-            raise ContractError(
-                f"{type(self).__name__} has first derivatives only, and this needs its second: "
-                "pass second_derivative to define_loss"
-            )
         names = parameter_names(self.functions[0])
         self._rules = _read_domains(type(self).domains, names, self._switches)
 
