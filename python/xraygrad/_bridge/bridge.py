@@ -155,7 +155,7 @@ class Bridge:
 
     def outline(self, call: Arguments) -> Recipe:
         """Return a recipe that says what a call writes. It is remembered, and is never run."""
-        kinds = []
+        kinds: list[Any] = []
         for name, value in call.items():
             is_number = name in self.forward.numbers and isinstance(value, numbers.Real)
             kinds.append((name, type, Number) if is_number else (name, type(value), value))

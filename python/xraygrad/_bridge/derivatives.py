@@ -75,7 +75,7 @@ class Derivatives:
         if self._gradients:
             given = [x for x in self._gradients if gradient_name(x) in cotangents]
             tangents.append({x: cotangents[gradient_name(x)] for x in given})
-        found = {}
+        found: Arrays = {}
         for part in self._split(dict.fromkeys(self._primals_among(wanted))):
             gradients = self._call(seeds, tangents, part)
             found |= {x: gradients[gradient_name(x)] for x in part}

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from xraygrad._bridge.batching import Vmap
 from xraygrad._bridge.bridge import GRADIENTS, UNREAD_SHAPE, Bridge
 from xraygrad._bridge.derivatives import Apply, Arrays, Derivatives, order_of
-from xraygrad._core.operator import ArrayLibrary, gradient_name, seed_name
+from xraygrad._core.operator import ArrayLibrary, gradient_name
 from xraygrad._core.recipe import no_such_derivative
 from xraygrad.torch._calls import prepare, type_of
 from xraygrad.torch._custom_ops import define_op, result_names
@@ -33,15 +34,15 @@ class _Constants:
         return call
 
 
-def _take_apart(call: Mapping[str, Any]) -> tuple[_Constants, list[torch.Tensor]]:
-    constants, tensors = _Constants({}, []), []
+def _take_apart(call: Mapping[str, Any]) -> tuple[_Constants, list[Tensor]]:
+    arguments, names, tensors = {}, [], []
     for name, value in call.items():
-        if isinstance(value, torch.Tensor):
-            constants.tensor_names.append(name)
+        if isinstance(value, Tensor):
+            names.append(name)
             tensors.append(value)
         else:
-            constants.arguments[name] = value
-    return constants, tensors
+            arguments[name] = value
+    return _Constants(arguments, names), tensors
 
 
 class _Sum(torch.autograd.Function):  # type: ignore[misc]
@@ -50,7 +51,7 @@ class _Sum(torch.autograd.Function):  # type: ignore[misc]
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    def forward(a: Tensor, b: Tensor) -> Tensor:
         return a + b
 
     @staticmethod
@@ -58,11 +59,11 @@ class _Sum(torch.autograd.Function):  # type: ignore[misc]
         pass
 
     @staticmethod
-    def backward(ctx: Any, seed: torch.Tensor) -> Any:
+    def backward(ctx: Any, seed: Tensor) -> Any:
         return seed, seed
 
     @staticmethod
-    def jvp(ctx: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    def jvp(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
         return _Sum.apply(a, b)
 
 
@@ -75,7 +76,7 @@ class _NoFurther(torch.autograd.Function):  # type: ignore[misc]
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(tensor: torch.Tensor, definition: Any, order: int) -> torch.Tensor:
+    def forward(tensor: Tensor, definition: Any, order: int) -> Tensor:
         return tensor.view_as(tensor)
 
     @staticmethod
@@ -116,31 +117,30 @@ class Autograd:
         self._direct = function(forward=self._direct_forward, backward=self._direct_backward)
 
         # TorchDynamo cannot follow a rule for forward mode, so it leaves this to the next stage.
-        @torch.compiler.allow_in_graph
         def transformed(tensors: list[Any], scalars: Any, form: str) -> list[Any]:
             return list(self._apply_general(decode(tensors, scalars, form)).values())
 
-        self._transformed = transformed
+        self._transformed = torch.compiler.allow_in_graph(transformed)
 
     def apply(self, call: dict[str, Any]) -> Arrays:
         """Make the call of a public function, by the cheapest route that is safe."""
         if torch.compiler.is_compiling():
             route = self._transformed if is_transformed() else self._op
             results = route(*encode({**call, "compiled": True}))
-        else:
-            constants, tensors = _take_apart(call)
-            if is_transformed():
-                results = self._general.apply(constants, *tensors)
-            elif can_skip_dispatcher(tensors):
-                results = self._direct.apply(constants, *tensors)
-            else:
-                results = self._op(*encode(call))
-        return dict(zip(result_names(self._bridge, call), results, strict=True))
+            return dict(zip(result_names(self._bridge, call), results, strict=True))
+        if is_transformed():
+            return self._apply_general(call)
+        constants, tensors = _take_apart(call)
+        if not can_skip_dispatcher(tensors):
+            return self._apply_op(call)
+        prepared, table = prepare(self._bridge, call)
+        results = self._direct.apply((call, constants, prepared, table), *tensors)
+        return dict(zip(prepared.result_names, results))  # noqa: B905
 
     def _apply_general(self, call: dict[str, Any]) -> Arrays:
         bridge = self._bridge
         if order_of(bridge, call) == bridge.highest_order:
-            inputs = [k for k in bridge.differentiable if isinstance(call.get(k), torch.Tensor)]
+            inputs = [k for k in bridge.differentiable if isinstance(call.get(k), Tensor)]
             lacking = bridge.forward, bridge.highest_order + 1
             call = call | {name: _NoFurther.apply(call[name], *lacking) for name in inputs}
         constants, tensors = _take_apart(call)
@@ -151,7 +151,7 @@ class Autograd:
         results = (self._vjp_op if GRADIENTS in call else self._op)(*encode(call))
         return dict(zip(result_names(self._bridge, call), results, strict=True))
 
-    def _forward(self, constants: _Constants, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def _forward(self, constants: _Constants, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(self._apply_op(constants.call(tensors)).values())
 
     def _save(self, ctx: Any, constants: _Constants, tensors: Any, needed: Sequence[bool]) -> None:
@@ -229,26 +229,24 @@ class Autograd:
         results = vmap.run(self._apply_general, loop)
         return tuple(results.values()), (0,) * len(results)
 
-    def _direct_forward(self, ctx: Any, constants: _Constants, *tensors: Any) -> tuple[Any, ...]:
+    def _direct_forward(self, ctx: Any, looked_up: Any, *tensors: Any) -> tuple[Any, ...]:
+        call, constants, ctx.prepared, ctx.table = looked_up
         self._save(ctx, constants, tensors, ctx.needs_input_grad[1:])
-        call = constants.call(tensors)
-        prepared, table = ctx.prepared = prepare(self._bridge, call)
-        results = prepared(call, table)
-        ctx.outputs = list(results)
-        return tuple(results.values())
+        return tuple(ctx.prepared(call, ctx.table).values())
 
     def _direct_backward(self, ctx: Any, *seeds: Any) -> tuple[Any, ...]:
         """An ordinary first derivative reuses what the forward call looked up."""
-        pairs = zip(ctx.outputs, seeds, strict=True)
-        given = {seed_name(name): seed for name, seed in pairs if seed is not None}
-        is_ordinary = not torch.is_grad_enabled() and not is_transformed()
-        if not (given and is_ordinary and can_skip_dispatcher(given.values())):
+        if torch.is_grad_enabled() or is_transformed() or not can_skip_dispatcher(seeds):
             return self._backward(ctx, *seeds)
-        (prepared, table), names = ctx.prepared, ctx.constants.tensor_names
-        call, key = ctx.constants.call(ctx.saved_tensors) | given, (ctx.needs_input_grad, *given)
-        if key not in prepared.vjps:
-            wanted = [k for k, need in zip(names, ctx.needs_input_grad[1:], strict=True) if need]
-            call |= {GRADIENTS: tuple(wanted), "outputs": None, "validate": False}
-            prepared.vjps[key] = prepare(self._bridge, call)[0]
-        gradients = prepared.vjps[key](call, table)
-        return None, *[gradients.get(gradient_name(name)) for name in names]
+        prepared, needed = ctx.prepared, ctx.needs_input_grad
+        call = ctx.constants.call(ctx.saved_tensors)
+        call.update(zip(prepared.seed_names, seeds))  # noqa: B905
+        if needed not in prepared.vjps:
+            pairs = [*zip(ctx.constants.tensor_names, needed[1:], strict=True)]
+            wanted = tuple(name for name, need in pairs if need)
+            vjp, _ = prepare(
+                self._bridge, call | {GRADIENTS: wanted, "outputs": None, "validate": False}
+            )
+            prepared.vjps[needed] = vjp, ["", *(gradient_name(name) for name, _ in pairs)]
+        vjp, names = prepared.vjps[needed]
+        return tuple(map(vjp(call, ctx.table).get, names))

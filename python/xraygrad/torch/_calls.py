@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 import warp as wp
+from torch import Tensor
 
 from xraygrad._bridge.bridge import UNREAD_SHAPE, Bridge, array_type, result_shape
 from xraygrad._core.arguments import ArrayType
 from xraygrad._core.bound_call import REMEMBERED
 from xraygrad._core.launch import compiling
-from xraygrad._core.operator import Output
+from xraygrad._core.operator import Output, seed_name
 from xraygrad._core.recipe import LoadedRecipe
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.restraints.topology import Topology
@@ -26,7 +27,7 @@ _calls: dict[Hashable, "TensorCall"] = {}
 _captured: set[object] = set()
 
 
-def type_of(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> ArrayType:
+def type_of(name: str, tensor: Tensor, shape: Sequence[int]) -> ArrayType:
     """Return the type of a tensor that has this shape."""
     return array_type(name, shape, str(tensor.dtype).removeprefix("torch."))
 
@@ -45,8 +46,8 @@ def _workspace(device: torch.device) -> Workspace:
 
 
 def _common_device(arguments: Mapping[str, Any]) -> torch.device:
-    placed = [(k, v) for k, v in arguments.items() if isinstance(v, torch.Tensor | Topology)]
-    first, tensor = next(pair for pair in placed if isinstance(pair[1], torch.Tensor))
+    placed = [(k, v) for k, v in arguments.items() if isinstance(v, Tensor | Topology)]
+    first, tensor = next(pair for pair in placed if isinstance(pair[1], Tensor))
     for name, other in placed:
         if str(other.device) != str(tensor.device):
             raise ContractError(
@@ -69,7 +70,7 @@ class TensorCall:
         self._device, self._validate = _common_device(call), call["validate"]
         self._gpu = -1 if self._device.type == "cpu" else self._device.index
         self._indices = bridge.operator.topology_input
-        tensors = {name: value for name, value in call.items() if isinstance(value, torch.Tensor)}
+        tensors = {name: value for name, value in call.items() if isinstance(value, Tensor)}
         described = {
             **call,
             **{k: type_of(k, tensor, tensor.shape) for k, tensor in tensors.items()},
@@ -80,7 +81,7 @@ class TensorCall:
         workspace = _workspace(self._device)
         recipe = bridge.recipe(described, workspace)
         self._loaded = LoadedRecipe(recipe, workspace)
-        self._fixed_addresses = dict(self._loaded.constant_addresses)
+        self._fixed_addresses: dict[str, Any] = dict(self._loaded.constant_addresses)
         if self._fixed_addresses and self._gpu >= 0:
             wp.synchronize_device(workspace.device)  # They were uploaded on Warp's stream.
         if isinstance(topology := call.get(self._indices), Topology):
@@ -91,18 +92,19 @@ class TensorCall:
         self._results = [
             (k, result_shape(y, shapes), dtype_of(y)) for k, y in recipe.writes.items()
         ]
-        #: The calls of this one's VJP, by the gradients wanted and the seeds given.
-        self.vjps: dict[Hashable, TensorCall] = {}
+        self.result_names, self.seed_names = list(recipe.writes), [*map(seed_name, recipe.writes)]
+        #: This call's VJP and the order of its results, for each set of gradients that is wanted.
+        self.vjps: dict[Hashable, tuple[TensorCall, list[str]]] = {}
 
-    def __call__(self, call: Mapping[str, Any], table: CsrTable | None) -> dict[str, torch.Tensor]:
+    def __call__(self, call: Mapping[str, Any], table: CsrTable | None) -> dict[str, Tensor]:
         """Run on PyTorch's current stream, and return the results by name."""
-        tensors = {name: call[name].contiguous() for name in self._tensors}
-        values = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        results = {}
+        values, results, copies = self._fixed_addresses.copy(), {}, []
+        for name in self._tensors:
+            copies.append(tensor := call[name].contiguous())
+            values[name] = tensor.data_ptr()
         for name, shape, dtype in self._results:
             results[name] = result = torch.empty(shape, dtype=dtype, device=self._device)
             values[name] = result.data_ptr()
-        values.update(self._fixed_addresses)
         if table is not None:
             values[self._indices] = table.address
         stream = current_stream(self._gpu)
@@ -127,14 +129,14 @@ class TensorCall:
 def prepare(bridge: Bridge, call: Mapping[str, Any]) -> tuple[TensorCall, CsrTable | None]:
     """Return what runs a call, and the topology of its tensor of indices if it has one."""
     table, operator, numbers = None, bridge.operator, bridge.forward.numbers
-    if isinstance(indices := call.get(operator.topology_input), torch.Tensor):
+    if operator.topology_input and isinstance(indices := call.get(operator.topology_input), Tensor):
         positions = call[bridge.arguments[0]]
         if positions.ndim > 1 and not indices.is_floating_point():
             repeats, compiled = operator.allows_repeats(call), call.get("compiled", False)
             table = table_of(indices, positions.shape[-2], repeats, compiled)
     kinds: list[Any] = [bridge, table and table.topology._look]
     for name, value in call.items():
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Tensor):
             kinds.append((name, value.shape, value.dtype, value.device))
         elif name in numbers and (type(value) is float or isinstance(value, Real)):
             kinds.append((name, type(value)))

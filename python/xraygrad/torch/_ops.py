@@ -8,6 +8,7 @@ import torch
 
 from xraygrad._bridge.bridge import Bridge
 from xraygrad._bridge.function import evaluate
+from xraygrad._core.inputs import Input
 from xraygrad._core.operator import ArrayLibrary
 from xraygrad.torch._autograd import Autograd
 
@@ -41,8 +42,10 @@ def wrap(op: Any) -> Any:
     ``torch.func`` and ``torch.compile``. See :doc:`/frameworks`.
     """
     bridge = Bridge(op, how_to_detach="detach it")
-    apply = Autograd(bridge, _TORCH).apply
-    constants = [name for name in bridge.arguments if name not in bridge.differentiable]
+    apply, inputs = Autograd(bridge, _TORCH).apply, bridge.operator.inputs
+    constants = [
+        k for k, v in inputs.items() if isinstance(v, Input) and k not in bridge.differentiable
+    ]
 
     def call(arguments: dict[str, Any]) -> Any:
         for name in constants:
