@@ -90,7 +90,7 @@ class _XrayTransform(Operator):
     """What projection and backprojection share. Each is the other's adjoint, and so its VJP."""
 
     framework_keywords = _GEOMETRY_VALUES
-    error_bound = "32·u times the sum of the terms' sizes, with ray positions rounded to that type"
+    error_bound = "32·u times the sum of the terms' sizes, with ray positions in the data's dtype"
 
     @classmethod
     def unpack(cls, arguments: dict[str, Any], workspace: Workspace) -> dict[str, Any]:
