@@ -1,35 +1,21 @@
-"""The vectors of bounded L-BFGS: points, history and search direction, all on the device."""
+"""The vectors of bounded L-BFGS: the accepted point, its history and the search direction."""
 
 import math
-import numbers
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import warp as wp
 
-from xraygrad._core.arguments import (
-    MAX_SIZE,
-    REALS,
-    Array,
-    find_overlap,
-    require_array,
-    scalars_of,
-    span,
-)
+from xraygrad._core.arguments import MAX_SIZE, Array
 from xraygrad._core.elementwise.grid import elementwise_steps
 from xraygrad._core.launch import Launches, compiling
 from xraygrad._core.workspace import Workspace
+from xraygrad._optim.unknowns import Variable
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.elementwise.program import Formula, Operand, Program, Role
 from xraygrad_kernels.math.integers import round_up
-from xraygrad_kernels.optim.lbfgs import MEASURE, MEASURES, MOVE, SWEEP
-from xraygrad_kernels.runtime.build import DType
-
-Bound: TypeAlias = float | Array | None
-#: Pairs of step and gradient change that are remembered.
-HISTORY = 8
+from xraygrad_kernels.optim.lbfgs import ACCEPT, MEASURE, MEASURES, MOVE, PRODUCTS, SWEEP
 
 
 class Measures(NamedTuple):
@@ -42,112 +28,64 @@ class Measures(NamedTuple):
     x_square: float
 
 
-def _scalars(array: Array) -> Array:
-    """The array as a row of scalars, whether it holds scalars, vectors or matrices."""
-    size = array.size * wp.types.type_size(array.dtype)
-    return wp.array(ptr=array.ptr, dtype=scalars_of(array).dtype, shape=size, device=array.device)
-
-
-def _bound(name: str, bound: object, x: Array, outward: float) -> float | Array:
-    """The bound as scalars like x's; a number is rounded inward to x's type."""
-    if isinstance(bound, wp.array):
-        if require_array(name, bound, (x.dtype,), x.shape).device != x.device:
-            raise ContractError(f"{name} is on device {bound.device}, but x is on {x.device}")
-        return _scalars(bound)
-    if bound is None:
-        return outward
-    if isinstance(bound, bool) or not isinstance(bound, numbers.Real):
-        raise ContractError(f"{name} must be a number or a Warp array, not {type(bound).__name__}")
-    real = wp.dtype_to_numpy(scalars_of(x).dtype)
-    with np.errstate(over="ignore"):
-        rounded = real(bound)
-    loosened = (float(rounded) - float(bound)) * outward > 0
-    return float(np.nextafter(rounded, real(-outward)) if loosened else rounded)
-
-
-class _Variable:
-    """One of the caller's arrays, with its bounds and its place in the joined vectors."""
-
-    def __init__(self, name: str, x: Array, lower: object, upper: object, start: int) -> None:
-        if scalars_of(x).dtype not in REALS:
-            require_array(name, x, REALS)
-        if x.grad is None:
-            raise ContractError(f"{name} has no .grad: create it with requires_grad=True")
-        self.x, self.g, self.start = _scalars(x), _scalars(x.grad), start
-        self.bounds = {
-            "lower": _bound("lower", lower, x, -math.inf),
-            "upper": _bound("upper", upper, x, math.inf),
-        }
-        low, high = (
-            np.array(b.numpy() if isinstance(b, wp.array) else b) for b in self.bounds.values()
-        )
-        if not np.all(low <= high):
-            raise ContractError(f"lower must not exceed upper, nor either be NaN, for {name}")
-
-
 class Vectors:
-    """The caller's arrays, seen as one vector, and everything that is kept about them."""
+    """The caller's arrays, seen as one vector, and everything that is kept about them.
 
-    def __init__(
-        self,
-        arrays: Mapping[str, Array],
-        lower: Sequence[object],
-        upper: Sequence[object],
-        workspace: Workspace,
-    ) -> None:
-        self._workspace, self._size = workspace, 0
-        self._variables = []
-        if clash := find_overlap({name: span(x) for name, x in arrays.items()}, arrays):
-            raise ContractError("{} overlaps {}: give each array once".format(*clash))
-        for (name, x), low, high in zip(arrays.items(), lower, upper, strict=True):
-            if x.device != workspace.device:
-                raise ContractError(f"{name} is on device {x.device}, not on {workspace.device}")
-            variable = _Variable(name, x, low, high, self._size)
-            self._variables += [variable] if x.size else []
-            self._size += round_up(variable.x.size, 16)  # This keeps every part aligned.
+    A trial point and its gradient are only ever in the caller's arrays. So this keeps three vectors
+    on the device, and two more for each of the ``history`` steps that it remembers.
+    """
+
+    def __init__(self, variables: Sequence[Variable], history: int, workspace: Workspace) -> None:
+        self._variables, self._most_pairs, self._workspace = variables, history, workspace
+        self._starts = [0]
+        for variable in variables:  # Rounding up keeps every part aligned.
+            self._starts.append(self._starts[-1] + round_up(variable.x.size, 16))
+        self._size = self._starts.pop()
         if self._size > MAX_SIZE:
             raise ContractError(f"x has {self._size} values, over 2^31 - 1: fit a part at a time")
-        dtypes = {variable.x.dtype for variable in self._variables}
+        dtypes = {variable.x.dtype for variable in variables}
         self._dtype = wp.float64 if wp.float64 in dtypes else wp.float32
         #: The spacing of the coarsest variable's values, relative to their size.
         self.epsilon = 2.0**-23 if wp.float32 in dtypes else 2.0**-52
-        self._accepted = {name: self._vector() for name in ("origin", "old_g")}
-        self._trial = {name: self._vector() for name in ("new_x", "new_g", "s", "y")}
-        self._trial["free"] = self._vector(wp.uint8)
-        self._direction, self._free = self._vector(), self._vector(wp.uint8)
+        self._origin, self._old_g, self._direction = (self._vector() for _ in range(3))
         self._history: deque[tuple[Array, Array]] = deque()
         self._sums = wp.zeros(len(MEASURES), dtype=wp.float64, device=workspace.device)
-        self._slots = [self._sums[k : k + 1] for k in range(len(MEASURES))]
-        self._launches: dict[tuple[str, int], Launches] = {}
+        self._launches: dict[Hashable, Launches] = {}
+        self._slices: dict[tuple[int, int], Array] = {}
+        self._is_accepting = False
+        for variable in variables:
+            variable.g.zero_()
+        self.accept(remember=False)
 
-    def _vector(self, dtype: DType | None = None) -> Array:
+    def _vector(self) -> Array:
         size = max(self._size, 1)
-        vector: Array = wp.zeros(size, dtype=dtype or self._dtype, device=self._workspace.device)
+        vector: Array = wp.zeros(size, dtype=self._dtype, device=self._workspace.device)
         return vector
 
     def _run(
-        self, formula: Formula, part: int, size: int, values: Mapping[str, float | Array]
+        self,
+        formula: Formula,
+        part: int,
+        values: Mapping[str, float | Array],
+        sums: Sequence[str] = (),
     ) -> None:
-        """Run a formula on arrays and numbers; results that have no array are added to the sums."""
+        """Run a formula on arrays and numbers, and add the named results to the sums."""
         workspace, device = self._workspace, self._workspace.device
-        sums = [name for name in formula.results if name not in values]
         arrays = {name: value for name, value in values.items() if isinstance(value, wp.array)}
         scalars = {name: value for name, value in values.items() if isinstance(value, float)}
-        if (key := (formula.name, part)) not in self._launches:
-            inputs, outputs = [], []
-            for name, array in arrays.items():
-                if name in formula.results:
-                    outputs.append(Operand(name, Role.ELEMENT, array.dtype))
-                else:
-                    inputs.append(Operand(name, Role.ELEMENT, array.dtype, is_mask=name == "free"))
+        if (key := (formula.name, part, *values, *sums)) not in self._launches:
+            operands = [Operand(name, Role.ELEMENT, array.dtype) for name, array in arrays.items()]
+            inputs = [x for x in operands if x.name not in formula.results]
             inputs += [Operand(name, Role.SCALAR, wp.float64) for name in scalars]
+            outputs = [y for y in operands if y.name in formula.results]
             outputs += [Operand(n, Role.DEVICE_SCALAR, wp.float64, accumulate=True) for n in sums]
             program = Program(formula, wp.float64, tuple(inputs), tuple(outputs), device.is_cuda)
+            size = next(iter(arrays.values())).size
             with compiling:
                 steps = elementwise_steps(program, size, device, workspace._block_dim)
             self._launches[key] = Launches(steps, device)
-        arrays.update(zip(sums, self._slots, strict=False))
         addresses = {name: array.ptr for name, array in arrays.items()}
+        addresses |= {name: self._sums.ptr + 8 * k for k, name in enumerate(sums)}
         workspace._launch(self._launches[key], addresses | scalars, workspace._status)
 
     def _take_sums(self) -> list[float]:
@@ -155,69 +93,79 @@ class Vectors:
         self._sums.zero_()
         return sums
 
-    def _parts(self, variable: _Variable, **vectors: Array) -> dict[str, Array]:
-        return {k: v[variable.start : variable.start + variable.x.size] for k, v in vectors.items()}
+    def _parts(self, **vectors: Array) -> Iterator[tuple[int, Variable, dict[str, float | Array]]]:
+        """Yield each variable with its number, its part of each vector, its bounds and scale."""
+        for k, (variable, start) in enumerate(zip(self._variables, self._starts, strict=True)):
+            # Slicing in Warp takes longer than a launch, so each vector is sliced once.
+            for vector in vectors.values():
+                if (vector.ptr, k) not in self._slices:
+                    self._slices[vector.ptr, k] = vector[start : start + variable.x.size]
+            parts = {name: self._slices[vector.ptr, k] for name, vector in vectors.items()}
+            yield k, variable, {**parts, **variable.settings}
 
     def move(self, length: float) -> None:
         """Put the caller's arrays at this length along the search path; 0 is the accepted point."""
-        for k, v in enumerate(self._variables):
-            parts = self._parts(v, origin=self._accepted["origin"], direction=self._direction)
-            self._run(MOVE, k, v.x.size, parts | v.bounds | {"length": length, "x": v.x})
+        for k, v, parts in self._parts(origin=self._origin, direction=self._direction):
+            self._run(MOVE, k, parts | {"length": length, "x": v.x})
+
+    def restore(self) -> None:
+        """Leave the accepted point in the caller's arrays, wherever the search was interrupted."""
+        if not self._is_accepting:  # If it is, they hold that point, and our copy only part of it.
+            self.move(0.0)
 
     def measure(self) -> Measures:
-        """Take the caller's arrays and their gradients as the trial point."""
-        for k, v in enumerate(self._variables):
-            parts = self._parts(v, **self._accepted, **self._trial)
-            self._run(MEASURE, k, v.x.size, {"x": v.x, "g": v.g} | parts | v.bounds)
+        """Compare the caller's arrays and their gradients, as a trial, with the accepted point."""
+        for k, v, parts in self._parts(origin=self._origin, old_g=self._old_g):
+            self._run(MEASURE, k, {"x": v.x, "g": v.g, **parts}, MEASURES)
         return Measures(*self._take_sums())
 
     def accept(self, remember: bool) -> None:
-        """Make the trial point the accepted one."""
-        accepted, trial = self._accepted, self._trial
-        for old, new in (("origin", "new_x"), ("old_g", "new_g")):
-            accepted[old], trial[new] = trial[new], accepted[old]
-        self._free, trial["free"] = trial["free"], self._free
+        """Make the caller's arrays the accepted point, and the direction the steepest from it."""
+        origin, old_g = self._origin, self._old_g
+        vectors = {"new_x": origin, "new_g": old_g, "direction": self._direction}
         if remember:
-            self._history.append((trial["s"], trial["y"]))
-            full = len(self._history) > HISTORY
-            trial["s"], trial["y"] = (
-                self._history.popleft() if full else (self._vector(), self._vector())
-            )
+            full = len(self._history) == self._most_pairs
+            s, y = self._history.popleft() if full else (self._vector(), self._vector())
+            self._history.append((s, y))
+            vectors |= {"origin": origin, "old_g": old_g, "s": s, "y": y}
+        self._is_accepting = True
+        for k, v, parts in self._parts(**vectors):
+            self._run(ACCEPT, k, {"x": v.x, "g": v.g, **parts})
+        self._is_accepting = False
 
     def forget(self) -> None:
-        """Drop the history, so that the next direction is the steepest."""
+        """Drop the history, and make the direction the steepest again."""
         self._history.clear()
+        self._slices.clear()
+        for k, _, parts in self._parts(x=self._origin, g=self._old_g, direction=self._direction):
+            self._run(ACCEPT, k, parts)
 
     def choose_direction(self) -> bool:
-        """The two-loop recursion over the free variables. False if the history was of no use."""
-        q = v = self._accepted["old_g"]
-        amount, scale = 0.0, 1.0
+        """Turn the steepest direction by the two-loop recursion, over the free variables.
 
-        def sweep(a: Array, b: Array) -> list[float]:
-            nonlocal q
-            arrays = {
-                "q": q,
-                "v": v,
-                "a": a,
-                "b": b,
-                "free": self._free,
-                "direction": self._direction,
-            }
-            self._run(SWEEP, 0, q.size, arrays | {"amount": amount, "scale": scale})
-            q = self._direction
-            return self._take_sums()[:3]
+        Returns:
+            Whether the history was of any use.
+        """
+        q = v = self._direction
+        amount, factor = 0.0, 1.0
+
+        def sweep(sums: Sequence[str], **others: Array) -> None:
+            numbers = {"amount": amount, "factor": factor}
+            self._run(SWEEP, 0, {"q": q, "v": v, **others, "direction": q, **numbers}, sums)
 
         used: list[tuple[Array, Array, float, float, float]] = []
         for s, y in reversed(self._history):
-            sq, sy, yy = sweep(s, y)
+            sweep(PRODUCTS, a=s, b=y)
+            sq, sy, yy = self._take_sums()[:3]
             amount = 0.0
             if 0 < sy < math.inf and 0 < yy < math.inf:  # it curves upward among the free variables
                 used.append((s, y, sq / sy, sy, yy))
                 v, amount = y, -sq / sy
-        if used:
-            scale = used[0][3] / used[0][4]
+        if not used:
+            return False
+        factor = used[0][3] / used[0][4]
         for s, y, alpha, sy, _ in reversed(used):
-            yq = sweep(y, y)[0]
-            v, amount, scale = s, alpha - yq / sy, 1.0
-        sweep(v, v)
-        return bool(used)
+            sweep(PRODUCTS[:1], a=y)
+            v, amount, factor = s, alpha - self._take_sums()[0] / sy, 1.0
+        sweep(())
+        return True

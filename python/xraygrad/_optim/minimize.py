@@ -5,18 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import warp as wp
+from xraygrad._core.arguments import Array, require_count
+from xraygrad._core.workspace import Workspace
+from xraygrad._optim.lbfgs import Measures, Vectors
+from xraygrad._optim.objective import Losses, Objective, evaluating
+from xraygrad._optim.unknowns import PerElement, require_unknowns, variables_of
+from xraygrad._util.errors import ContractError, GradientRangeError, NumericalError
 
-from xraygrad._core.arguments import Array, require_array, require_count
-from xraygrad._core.tape import active_tape
-from xraygrad._core.workspace import Workspace, default_workspace
-from xraygrad._optim.lbfgs import Bound, Measures, Vectors
-from xraygrad._optim.objective import Losses, Objective
-from xraygrad._util.errors import ContractError, GradientRangeError, NumericalError, allocating
-from xraygrad._util.threads import ForkSafeLock
-
-#: Warp has one active tape and one current stream for all threads, so their runs take turns.
-_turn = ForkSafeLock()
 _TRIALS = 40
 WOLFE_DECREASE, WOLFE_CURVATURE = 1e-4, 0.9
 
@@ -155,23 +150,17 @@ class _Search:
                 return False, "stopped by the callback"
 
 
-def _for_each(name: str, bound: object, count: int) -> Sequence[object]:
-    if not isinstance(bound, list | tuple):
-        return [bound] * count
-    if len(bound) != count:
-        raise ContractError(f"{name} has {len(bound)} entries, but x has {count} arrays")
-    return bound
-
-
 def minimize(
     objective: Callable[[], Losses],
     x: Array | Sequence[Array],
     *,
-    lower: Bound | Sequence[Bound] = None,
-    upper: Bound | Sequence[Bound] = None,
+    lower: PerElement | Sequence[PerElement] = None,
+    upper: PerElement | Sequence[PerElement] = None,
     max_iterations: int,
     callback: Callable[[int, float], object] | None = None,
     workspace: Workspace | None = None,
+    history: int = 8,
+    scale: PerElement | Sequence[PerElement] = None,
 ) -> MinimizeResult:
     """Minimise ``objective()`` over ``x`` in place, by bounded L-BFGS. See :doc:`/optimiser`.
 
@@ -189,27 +178,25 @@ def minimize(
         max_iterations: The most steps to take.
         callback: Called as ``callback(iteration, loss)`` after each step, with ``x`` at that
             step. It may raise ``StopIteration`` to end the run.
+        workspace: Supplies the stream, status flags and scratch; by default this thread's own.
+        history: The number of steps remembered, at least 1. The search allocates at most
+            ``2 * history + 3`` vectors of the size of ``x``.
+        scale: The size of a typical step in each unknown, in its own unit: positive, and given as
+            the bounds are. None means 1. It is a diagonal preconditioner: the search runs as if
+            the unknowns were ``x / scale``.
+
+    Raises:
+        ContractError: An argument is wrong; or the objective overwrites an array that is still
+            needed, or has a term that reaches ``x`` only through an array with no gradient.
     """
-    named = {f"x[{k}]": a for k, a in enumerate(x)} if isinstance(x, list | tuple) else {"x": x}
-    arrays = {name: require_array(name, array) for name, array in named.items()}
-    if not arrays:
-        raise ContractError("x is an empty list: pass the arrays to fit")
+    arrays = require_unknowns(x)
     limit = require_count("max_iterations", max_iterations)
-    workspace = workspace or default_workspace(next(iter(arrays.values())).device)
-    if not isinstance(workspace, Workspace):
-        raise ContractError(f"workspace must be a Workspace, not {type(workspace).__name__}")
-    if active_tape(workspace.device) is not None:
-        raise ContractError("minimize records tapes of its own: call it outside `with wp.Tape()`")
-    bounds = _for_each("lower", lower, len(arrays)), _for_each("upper", upper, len(arrays))
-    with _turn, allocating("minimize"), wp.ScopedStream(workspace.stream, sync_exit=True):
-        vectors = Vectors(arrays, *bounds, workspace)
-        vectors.measure()
-        vectors.accept(remember=False)
-        taped = Objective(objective, list(arrays.values()), workspace)
+    history = require_count("history", history, minimum=1)
+    with evaluating("minimize", objective, arrays, workspace) as taped:
+        vectors = Vectors(variables_of(arrays, lower, upper, scale), history, taped.workspace)
         try:
             search = _Search(taped, vectors)
             converged, message = search.run(limit, callback)
         finally:
-            vectors.move(0.0)
-            taped.restore_flags()
+            vectors.restore()
     return MinimizeResult(search.losses, len(search.losses) - 1, converged, message)

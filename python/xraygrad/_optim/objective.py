@@ -1,28 +1,32 @@
 """The optimiser's view of a caller's function: its loss and gradient, from a tape."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import warp as wp
 
 from xraygrad._core.arguments import REALS, Array, require_array, require_number
-from xraygrad._core.tape import Backward, ThreadTape
-from xraygrad._core.workspace import Workspace, raise_for
-from xraygrad._util.errors import ContractError, NumericalError, XraygradError
+from xraygrad._core.tape import Backward, ThreadTape, active_tape
+from xraygrad._core.workspace import Workspace, default_workspace, raise_for
+from xraygrad._util.errors import ContractError, NumericalError, XraygradError, allocating
+from xraygrad._util.threads import ForkSafeLock
 from xraygrad_kernels.runtime.warp_internals import tape_callbacks, track_gradients
 
 Losses: TypeAlias = Array | Sequence[tuple[float, Array]]
+#: Warp has one active tape and one current stream for all threads, so their runs take turns.
+_turn = ForkSafeLock()
 
 
 class Objective:
     """Evaluates the caller's function and gradient, leaving earlier status flags as they were."""
 
     def __init__(
-        self, function: Callable[[], Losses], x: Sequence[Array], workspace: Workspace
+        self, function: Callable[[], Losses], x: Mapping[str, Array], workspace: Workspace
     ) -> None:
         self._function, self._x, self._has_run = function, x, False
-        self._device = workspace.device
+        self.workspace = workspace
         self._earlier: dict[Workspace, int] = {}
         self._flags(workspace)
         #: The relative spacing of the coarsest loss's values.
@@ -75,11 +79,11 @@ class Objective:
 
     def __call__(self) -> float:
         """The loss, with its gradient in ``x.grad``."""
-        tape = ThreadTape(self._device)
+        tape = ThreadTape(self.workspace.device)
         try:
             with tape:
                 terms = self._terms(self._function())
-            track_gradients(tape, self._x)
+            track_gradients(tape, list(self._x.values()))
             tape.zero()  # type: ignore[no-untyped-call]
             for loss, weight in terms.items():
                 if loss.grad is not None:
@@ -93,3 +97,28 @@ class Objective:
             raise NumericalError(f"the objective gave a loss of {total}")
         raise_for(max(flags), "the objective")
         return total
+
+
+@contextlib.contextmanager
+def evaluating(
+    caller: str, function: Callable[[], Losses], x: Mapping[str, Array], workspace: Workspace | None
+) -> Iterator[Objective]:
+    """Take this thread's turn with Warp's tape and stream, and yield the objective to evaluate."""
+    if not callable(function):
+        raise ContractError(
+            f"objective must be a function of no arguments, not {type(function).__name__}"
+        )
+    workspace = workspace or default_workspace(next(iter(x.values())).device)
+    if not isinstance(workspace, Workspace):
+        raise ContractError(f"workspace must be a Workspace, not {type(workspace).__name__}")
+    if active_tape(workspace.device) is not None:
+        raise ContractError(f"{caller} records tapes of its own: call it outside `with wp.Tape()`")
+    for name, array in x.items():
+        if array.device != workspace.device:
+            raise ContractError(f"{name} is on device {array.device}, not on {workspace.device}")
+    with _turn, allocating(caller), wp.ScopedStream(workspace.stream, sync_exit=True):
+        objective = Objective(function, x, workspace)
+        try:
+            yield objective
+        finally:
+            objective.restore_flags()
