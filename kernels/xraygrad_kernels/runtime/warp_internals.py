@@ -4,12 +4,15 @@ No other module touches such a part. When Warp's minor version is raised in ``py
 this is the one file to check against its source.
 """
 
+import ast
+import contextlib
 import json
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, wraps
 from pathlib import Path
 from struct import unpack_from
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import warp as wp
 
@@ -82,6 +85,112 @@ def track_gradients(tape: wp.Tape, arrays: Sequence[Any]) -> None:
                 tape.get_adjoint(argument)
     for array in arrays:
         tape.get_adjoint(array)
+
+
+class KernelLaunch(NamedTuple):
+    """A plain Warp kernel's launch, as a tape records it."""
+
+    name: str
+    source: ast.FunctionDef
+    shape: tuple[int, ...]
+    #: The arguments by name. A struct's fields are named as in ``state.positions``.
+    arguments: dict[str, Any]
+    #: The names of those that were given as ``outputs``.
+    outputs: list[str]
+    has_backward: bool
+
+
+class Observer(Protocol):
+    """Is told of what happens to arrays while a tape records."""
+
+    def launched(self, launch: KernelLaunch) -> None: ...
+    def copied(self, target: Any, source: Any) -> None: ...
+    def filled(self, array: Any, value: Any) -> None: ...
+    def read_by_host(self, array: Any) -> None: ...
+    def linked(self, arrays: Sequence[Any]) -> None:
+        """A callback was recorded that may pass gradients between any of these arrays."""
+
+
+def _fields(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for name, value in named:
+        if wp.types.is_struct(value):
+            yield from _fields((f"{name}.{key}", getattr(value, key)) for key in value._cls.vars)
+        else:
+            yield name, value
+
+
+def _describe_launch(launch: Sequence[Any]) -> KernelLaunch:
+    kernel, dim, _, inputs, outputs = launch[:5]
+    named = list(zip((x.label for x in kernel.adj.args), (*inputs, *outputs), strict=False))
+    return KernelLaunch(
+        kernel.adj.fun_name,
+        kernel.adj.tree.body[0],
+        tuple(dim) if isinstance(dim, Iterable) else (dim,),
+        dict(_fields(named)),
+        [name for name, _ in _fields(named[len(inputs) :])],
+        (kernel.module.options | kernel.options).get("enable_backward") is not False,
+    )
+
+
+def _copied_parts(
+    dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: int = 0, **_: Any
+) -> Iterator[Any]:
+    """Yield the views that ``wp.copy`` writes and reads, given its arguments."""
+    count = count or src.size - src_offset
+    for array, start in ((dest, dest_offset), (src, src_offset)):
+        if isinstance(array, wp.array) and 0 < count < array.size:
+            yield (array if array.ndim == 1 else array.flatten())[start : start + count]
+        else:
+            yield array
+
+
+@contextlib.contextmanager
+def observing(tape: wp.Tape, device: wp.Device, observer: Observer) -> Iterator[None]:
+    """Tell an observer of this thread's launches, copies, fills and reads while a tape records.
+
+    A tape sees no fill, and no copy to or from an array without a gradient. So Warp's functions
+    are wrapped for as long as this lasts.
+    """
+    thread = threading.get_ident()
+
+    def after(function: Any, report: Callable[..., None]) -> Any:
+        @wraps(function)
+        def observed(*arguments: Any, **keywords: Any) -> Any:
+            result = function(*arguments, **keywords)
+            if threading.get_ident() == thread and recording_tape(device) is tape:
+                report(*arguments, **keywords)
+            return result
+
+        return observed
+
+    def launched(kernel: wp.Kernel, *_: Any, **__: Any) -> None:
+        launch = next(x for x in reversed(tape.launches) if not callable(x) and x[0] is kernel)
+        if 0 not in (described := _describe_launch(launch)).shape:
+            observer.launched(described)
+
+    def recorded(backward: Any, arrays: Sequence[Any]) -> None:
+        # Warp's own copies, and our operators, are reported more exactly elsewhere.
+        home = str(getattr(backward, "__module__", ""))
+        if not home.startswith(("warp._src.context", "xraygrad._")):
+            observer.linked(arrays)
+
+    reports: list[tuple[Any, str, Callable[..., None]]] = [
+        (tape, "record_launch", launched),
+        (tape, "record_func", recorded),
+        (wp, "copy", lambda *given, **named: observer.copied(*_copied_parts(*given[:5], **named))),
+        (wp.array, "fill_", lambda array, value: observer.filled(array, value)),
+        (wp.array, "zero_", lambda array: observer.filled(array, 0)),
+        (wp.array, "numpy", lambda array, **_: observer.read_by_host(array)),
+    ]
+    with contextlib.ExitStack() as undo:
+        for owner, name, report in reports:
+            original = getattr(owner, name)
+            if owner is tape:  # Putting a bound method back would make the tape refer to itself.
+                undo.callback(vars(tape).pop, name, None)
+            else:
+                undo.callback(setattr, owner, name, original)
+            setattr(owner, name, after(original, report))
+        yield
 
 
 @cache

@@ -4,6 +4,7 @@ import os
 import threading
 import traceback
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import warp as wp
@@ -24,6 +25,8 @@ class ThreadTape(wp.Tape):
     def __init__(self, device: wp.Device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.device, self.thread = device, threading.get_ident()
+        #: Is told of every call that is made on the tape, even one that has no gradient.
+        self.on_call: Callable[[BoundCall], None] | None = None
         _thread_tapes.add(self)
 
 
@@ -86,6 +89,8 @@ def tape_for(call: BoundCall, explicit: wp.Tape | None) -> wp.Tape | None:
 def record(call: BoundCall, tape: wp.Tape) -> None:
     """Put a call on a tape. With no active input, this only ends its outputs' earlier history."""
     backward = Backward(call)
+    if isinstance(tape, ThreadTape) and tape.on_call is not None:
+        tape.on_call(call)
     if wp.config.verify_autograd_array_access:
         read = [v for k, v in call.arrays.items() if backward.active and k not in backward.outputs]
         # The caller is the frame before the public function, which is the last one outside _core.

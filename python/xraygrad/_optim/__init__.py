@@ -1,1 +1,1 @@
-"""``minimize``, which fits arrays to an objective that is recorded on a tape."""
+"""``minimize`` and ``check_gradient``, which evaluate an objective on a tape."""

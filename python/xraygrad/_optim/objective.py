@@ -10,9 +10,10 @@ import warp as wp
 from xraygrad._core.arguments import REALS, Array, require_array, require_number
 from xraygrad._core.tape import Backward, ThreadTape, active_tape
 from xraygrad._core.workspace import Workspace, default_workspace, raise_for
+from xraygrad._optim.trace import Trace
 from xraygrad._util.errors import ContractError, NumericalError, XraygradError, allocating
 from xraygrad._util.threads import ForkSafeLock
-from xraygrad_kernels.runtime.warp_internals import tape_callbacks, track_gradients
+from xraygrad_kernels.runtime.warp_internals import observing, tape_callbacks, track_gradients
 
 Losses: TypeAlias = Array | Sequence[tuple[float, Array]]
 #: Warp has one active tape and one current stream for all threads, so their runs take turns.
@@ -31,6 +32,10 @@ class Objective:
         self._flags(workspace)
         #: The relative spacing of the coarsest loss's values.
         self.epsilon = 2.0**-52
+        #: The float types of the arrays that the first evaluation computed from x.
+        self.float_types: set[type] = set()
+        #: The sum of the terms' absolute values in the last evaluation.
+        self.magnitude = 0.0
 
     def _flags(self, workspace: Workspace) -> int:
         """Take a workspace's flags. Those found when it is first seen are the caller's."""
@@ -46,7 +51,7 @@ class Objective:
             workspace.clear_status()
             workspace._status.raise_flags(flags)
 
-    def _terms(self, returned: object) -> dict[Array, float]:
+    def _pairs(self, returned: object) -> list[tuple[float, Array]]:
         pairs = [(1.0, returned)] if isinstance(returned, wp.array) else returned
         if not isinstance(pairs, Sequence) or not all(
             isinstance(pair, Sequence) and len(pair) == 2 for pair in pairs
@@ -55,16 +60,36 @@ class Objective:
                 "objective must return a one-element loss, or a list of (weight, loss) pairs, "
                 f"not {returned!r}"
             )
-        terms: dict[Array, float] = {}
-        for weight, loss in pairs:
+        for _, loss in pairs:
             require_array("the objective's loss", loss, REALS, (1,))
-            terms[loss] = terms.get(loss, 0.0) + require_number("a loss's weight", weight)
             self.epsilon = max(self.epsilon, 2.0**-23 * (loss.dtype is wp.float32))
-        if all(loss.grad is None for loss in terms):
+        return [(require_number("a loss's weight", weight), loss) for weight, loss in pairs]
+
+    def _run_traced(self, tape: ThreadTape) -> list[tuple[float, Array]]:
+        """Run the function, and refuse it if its tape would give a wrong gradient."""
+        trace = Trace(self._x)
+        tape.on_call = trace.called
+        with observing(tape, self.workspace.device, trace):
+            returned = self._function()
+        tape.on_call, self.float_types = None, trace.float_types
+        trace.check(pairs := self._pairs(returned))
+        return pairs
+
+    def _terms(self, tape: ThreadTape) -> dict[Array, float]:
+        """Run the function on a tape, and return the weight of each loss."""
+        with tape:
+            pairs = self._pairs(self._function()) if self._has_run else self._run_traced(tape)
+        if all(loss.grad is None for _, loss in pairs):
             raise ContractError(
                 "the objective's loss has no .grad: it must depend on x, through arrays "
                 "created with requires_grad=True"
             )
+        # Two views of one element have one seed, so their weights add.
+        first_at: dict[tuple[int, bool], Array] = {}
+        terms: dict[Array, float] = {}
+        for weight, loss in pairs:
+            first = first_at.setdefault((loss.ptr, loss.grad is None), loss)
+            terms[first] = terms.get(first, 0.0) + weight
         return terms
 
     def _backward(self, tape: wp.Tape) -> None:
@@ -81,8 +106,7 @@ class Objective:
         """The loss, with its gradient in ``x.grad``."""
         tape = ThreadTape(self.workspace.device)
         try:
-            with tape:
-                terms = self._terms(self._function())
+            terms = self._terms(tape)
             track_gradients(tape, list(self._x.values()))
             tape.zero()  # type: ignore[no-untyped-call]
             for loss, weight in terms.items():
@@ -92,7 +116,8 @@ class Objective:
         finally:
             used = [f.call.workspace for f in tape_callbacks(tape) if isinstance(f, Backward)]
             flags = [self._flags(workspace) for workspace in {*self._earlier, *used}]
-        total = sum(weight * float(loss.numpy()[0]) for loss, weight in terms.items())
+        values = [weight * float(loss.numpy()[0]) for loss, weight in terms.items()]
+        total, self.magnitude = sum(values), sum(map(abs, values))
         if not math.isfinite(total):
             raise NumericalError(f"the objective gave a loss of {total}")
         raise_for(max(flags), "the objective")
