@@ -30,8 +30,6 @@ _EPSILON: dict[type, float] = {
 }
 #: The longest step, relative to the size of x, and the ratio of each step to the next.
 _LONGEST_STEP, _STEP_RATIO = 1 / 8, 4
-#: The number of steps in a row that must show one gap.
-_WITNESSES = 3
 
 
 class _Comparison(NamedTuple):
@@ -66,9 +64,14 @@ def _directions(
             yield "along a random direction", lengths * rng.uniform(-1, 1, x.size)
 
 
-def _confirmed(comparisons: Sequence[_Comparison]) -> _Comparison | None:
-    """Return the most certain of several comparisons in a row that show the same gap, if any."""
-    runs = (comparisons[k : k + _WITNESSES] for k in range(len(comparisons) - _WITNESSES + 1))
+def _tolerance(epsilon: float) -> float:
+    """Return the relative error that passes. It is well above what rounding leaves."""
+    return float(epsilon**0.4)
+
+
+def _confirmed(comparisons: Sequence[_Comparison], count: int) -> _Comparison | None:
+    """Return the most certain of so many comparisons in a row that show the same gap, if any."""
+    runs = (comparisons[k : k + count] for k in range(len(comparisons) - count + 1))
     witnesses = [
         run
         for run in runs
@@ -99,10 +102,10 @@ class _ArrayCheck:
         except (ContractError, NumericalError):  # The step has left a domain.
             return math.nan, math.nan
 
-    def _compare(self, direction: Vector) -> Iterator[_Comparison]:
-        """Yield comparisons at ever shorter steps, or end with one of no gap if any agrees."""
-        start, length = self._start, _LONGEST_STEP * _STEP_RATIO
-        norm = float(np.linalg.norm(direction))
+    def _disagreement(self, direction: Vector, longest: float) -> _Comparison | None:
+        """Compare at ever shorter steps, and return the evidence if the gradient is wrong."""
+        start, length, comparisons = self._start, longest * _STEP_RATIO, []
+        norm, was_close = float(np.linalg.norm(direction)), False
         while (length := length / _STEP_RATIO) >= 4 * self._epsilon:
             step = (start + length * direction).astype(wp.dtype_to_numpy(self._x.dtype)) - start
             up, up_slope = self._loss_and_slope(start + step, step)
@@ -114,20 +117,28 @@ class _ArrayCheck:
             bend = up_slope - 2 * slope + down_slope
             gap = measured - (slope + bend / 6)
             signal = max(abs(slope), float(np.linalg.norm(self._gradient * step)))
-            if abs(gap) <= self._epsilon**0.4 * signal:
-                yield _Comparison(slope, 0.0, 0.0)
-                return
-            if max(abs(measured), signal, abs(bend)) < self._rounding:
-                return  # Shorter steps can show nothing.
+            is_absorbed = up == down and np.abs(step).max() < math.sqrt(self._epsilon)
+            if is_absorbed or max(abs(measured), signal, abs(bend)) <= self._rounding:
+                break  # Shorter steps can show nothing.
+            if abs(gap) <= _tolerance(self._epsilon) * signal:
+                return None
+            is_close = abs(gap) <= _tolerance(_EPSILON[wp.float32]) * signal
+            if was_close and not is_close:
+                break  # A kernel rounds more coarsely than its arrays' types say.
+            was_close = is_close
             # A gradient is rounded as if x were, which matters where its terms cancel.
             gradient_rounding = 4 * abs(up_slope - down_slope) * self._epsilon / length
             uncertainty = abs(bend) + self._rounding + gradient_rounding
-            yield _Comparison(*(value / (length * norm) for value in (slope, gap, uncertainty)))
+            slopes = (change / (length * norm) for change in (slope, gap, uncertainty))
+            comparisons.append(_Comparison(*slopes))
+        return _confirmed(comparisons, count=6 if self._epsilon == _EPSILON[wp.float64] else 3)
 
     def run(self) -> None:
         for where, direction in _directions(self._name, self._start, self._gradient, self._shape):
-            comparisons = list(self._compare(direction))
-            if comparisons and comparisons[-1].gap and (wrong := _confirmed(comparisons)):
+            wrong, size = self._disagreement(direction, _LONGEST_STEP), np.abs(direction).max()
+            if wrong and size < 1:  # The objective may round a small x away, as 1 + x does.
+                wrong = self._disagreement(direction, _LONGEST_STEP / size)
+            if wrong:
                 raise ContractError(
                     f"the gradient of {self._name} is wrong: {where}, the tape gives a slope of "
                     f"{wrong.taped:.6g} and central differences give {wrong.taped + wrong.gap:.6g}"
