@@ -16,7 +16,7 @@ import warp as wp
 import oracles
 import ray_oracles
 import xraygrad as xg
-from framework_cases import GEOMETRY, OPERATORS, SINGLE, case, main_result
+from framework_cases import GEOMETRY, OPERATORS, case, main_result
 
 FINITE = [0.0, 1e-44, -1e-44, 1e-38, 1e-25, 1e25, -1e25, 3e38, -3e38]
 U = 2.0**-24
@@ -60,8 +60,6 @@ OVERFLOWING_SUMS = {
     ("structure_factors", "occupancies"): (3e38, -3e38),
     ("total_variation", "volume"): (3e38, -3e38),
 }
-#: The true values of these overflow, and come out as NaN instead of infinity.
-NAN_FOR_INFINITY = {("angle_nll", "sigmas_deg", 1e-44)}
 
 
 def arguments(name):
@@ -104,7 +102,7 @@ def run(name, values, fitted, dtype):
 
 
 def reference(name, values, fitted):
-    if name not in SINGLE:
+    if name not in ("project", "backproject", "total_variation"):
         return run(name, values, fitted, "f8")
     source, seed = torch.tensor(values[fitted[0]]).double().requires_grad_(), values["seed"]
     if name == "total_variation":
@@ -166,8 +164,6 @@ def test_a_finite_extreme_is_refused_for_a_known_cause_or_right(name):
             slack = 8 * spread + 1e-4 * np.abs(right[k]) + 2e-38
             if name == "structure_factors":  # terms that cancel keep their own errors
                 slack += 32 * U * np.abs(right[k]).max()
-            if (name, key, extreme) in NAN_FOR_INFINITY:
-                got = np.where(np.isnan(got), np.inf, got)
             close = np.isfinite(got) & (np.abs(got - right[k]) <= slack)
             bad = ~close & (got != right[k].astype("f4"))
             assert not bad.any(), f"{label}: result {k} is {got[bad]}, not {right[k][bad]}"

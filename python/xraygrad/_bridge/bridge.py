@@ -98,10 +98,13 @@ class Bridge:
             slot.replace(kind=slot.POSITIONAL_OR_KEYWORD) if slot.name in positional else slot
             for slot in self._own
         ]
-        keywords: dict[str, Any] = {"outputs": None} if len(self.outputs) > 1 else {}
-        keywords |= {"validate": False} | dict.fromkeys(self.operator.framework_keywords)
-        kind = inspect.Parameter.KEYWORD_ONLY
-        slots += [inspect.Parameter(name, kind, default=value) for name, value in keywords.items()]
+        names, kind = list(self.forward.signature.parameters), inspect.Parameter.KEYWORD_ONLY
+        options = {"outputs": None, "validate": False} if self.outputs[1:] else {"validate": False}
+        place = sum(names.index(slot.name) < names.index("validate") for slot in slots)
+        slots[place:place] = [inspect.Parameter(k, kind, default=v) for k, v in options.items()]
+        slots += [
+            inspect.Parameter(k, kind, default=None) for k in self.operator.framework_keywords
+        ]
         warp_only = r"\n    (out|out_\w+|workspace|stream|tape):.*(\n        .*)*"
         doc = (
             f"{re.sub(warp_only, '', self._doc)}\n\nThis form works on {library}'s arrays, returns "

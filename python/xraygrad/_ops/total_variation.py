@@ -149,14 +149,14 @@ def total_variation(
     volume: Array,
     *,
     smoothing: float | Array,
-    axes: int | Sequence[int] = (-3, -2, -1),
-    reduction: str = "sum",
     out: Array | None = None,
     out_grad_volume: Array | None = None,
     workspace: Workspace | None = None,
     stream: wp.Stream | None = None,
     tape: wp.Tape | None = None,
     validate: bool = True,
+    axes: int | Sequence[int] = (-3, -2, -1),
+    reduction: str = "sum",
 ) -> Array:
     """Compute a volume's smoothed isotropic total variation, which favours sharp edges.
 
@@ -169,9 +169,6 @@ def total_variation(
         smoothing: In the volume's unit; non-negative. A number, or an array of one element in the
             volume's dtype. Differences well below it cost their square rather than their size.
             At 0, every derivative of a flat region is 0.
-        axes: The axis or axes along which differences run, among the last three of ``volume``.
-            Negative ones count from its end, so (-2, -1) treats each slice as an image.
-        reduction: ``"sum"`` adds up everything. ``"batch"`` gives a sum for each volume of a batch.
         out: Receives the result. It is allocated if it is left out.
         out_grad_volume: Receives the gradient in ``volume``, from the same pass as the result. It
             has that input's shape and dtype. In a batch, each volume gets that of its own sum.
@@ -179,6 +176,9 @@ def total_variation(
         stream: If it is given, it must be the workspace's stream.
         tape: The tape to record on; by default the one that is recording, if any.
         validate: Whether to check the arrays' contents first, which waits for the device.
+        axes: The axis or axes along which differences run, among the last three of ``volume``.
+            Negative ones count from its end, so (-2, -1) treats each slice as an image.
+        reduction: ``"sum"`` adds up everything. ``"batch"`` gives a sum for each volume of a batch.
 
     Returns:
         One element, or (batch,) for ``"batch"``, in the volume's unit and dtype. The array for a
@@ -195,13 +195,13 @@ def total_variation_vjp(
     volume: Array,
     *,
     smoothing: float | Array,
-    axes: int | Sequence[int] = (-3, -2, -1),
-    reduction: str = "sum",
     seed: Array | None = None,
     out_grad_volume: Array | None = None,
     workspace: Workspace | None = None,
     stream: wp.Stream | None = None,
     validate: bool = True,
+    axes: int | Sequence[int] = (-3, -2, -1),
+    reduction: str = "sum",
 ) -> None:
     """Compute the vector-Jacobian product (VJP) of :func:`total_variation`.
 
@@ -213,14 +213,14 @@ def total_variation_vjp(
         smoothing: In the volume's unit; non-negative. A number, or an array of one element in the
             volume's dtype. Differences well below it cost their square rather than their size.
             At 0, every derivative of a flat region is 0.
-        axes: The axis or axes along which differences run, among the last three of ``volume``.
-            Negative ones count from its end, so (-2, -1) treats each slice as an image.
-        reduction: ``"sum"`` adds up everything. ``"batch"`` gives a sum for each volume of a batch.
         seed: The gradient in the result, whose shape and dtype it has: one element, or
             (batch,) for ``"batch"``, in the volume's dtype. That of a ``"sum"`` may be float64.
         out_grad_volume: Receives the gradient in ``volume``. It has that input's shape and dtype.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
         validate: Whether to check the arrays' contents first, which waits for the device.
+        axes: The axis or axes along which differences run, among the last three of ``volume``.
+            Negative ones count from its end, so (-2, -1) treats each slice as an image.
+        reduction: ``"sum"`` adds up everything. ``"batch"`` gives a sum for each volume of a batch.
     """
     return call(total_variation_vjp, locals())

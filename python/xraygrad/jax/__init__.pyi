@@ -336,9 +336,9 @@ def total_variation(
     volume: ArrayLike,
     *,
     smoothing: float | ArrayLike,
+    validate: bool = False,
     axes: int | Sequence[int] = (-3, -2, -1),
     reduction: str = "sum",
-    validate: bool = False,
 ) -> Array:
     """Compute a volume's smoothed isotropic total variation, which favours sharp edges."""
 

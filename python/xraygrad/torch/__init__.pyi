@@ -342,9 +342,9 @@ def total_variation(
     volume: Tensor,
     *,
     smoothing: float | Tensor,
+    validate: bool = False,
     axes: int | Sequence[int] = (-3, -2, -1),
     reduction: str = "sum",
-    validate: bool = False,
 ) -> Tensor:
     """Compute a volume's smoothed isotropic total variation, which favours sharp edges."""
 
