@@ -76,7 +76,7 @@ def _number_or_scalars(name: str, value: object, x: Array) -> float | Array:
 def _bound(name: str, given: object, x: Array, outward: float) -> float | Array:
     """Return the bound as scalars like x's. A number is rounded inward to x's type."""
     bound = outward if given is None else _number_or_scalars(name, given, x)
-    if isinstance(bound, wp.array):
+    if not isinstance(bound, float):
         return bound
     real = wp.dtype_to_numpy(scalars_of(x).dtype)
     with np.errstate(over="ignore"):
