@@ -26,8 +26,7 @@ cauchy = xg.define_loss(
 # endregion book:define
 
 # region book:check
-x, target, grad = np.linspace(-3, 3, 7), wp.array(np.ones(7)), wp.array(np.zeros(7))
-print(cauchy(wp.array(x), target, reduction="sum", out_grad_input=grad).numpy())
-up, down = (cauchy(wp.array(x + h), target, reduction="none").numpy() for h in (1e-6, -1e-6))
-assert np.allclose(grad.numpy(), (up - down) / 2e-6)
+x, target = (wp.array(values, requires_grad=True) for values in (np.linspace(-3, 3, 7), np.ones(7)))
+xg.check_gradient(lambda: cauchy(x, target), [x, target])
+print(cauchy(x, target, reduction="sum").numpy())
 # endregion book:check

@@ -260,7 +260,7 @@ def test_the_frameworks_refuse_what_they_cannot_pass_on():
 
     x = torch.ones(2, requires_grad=True)
     for message, call in {
-        "has 5 axes": lambda: xt.transmit(torch.ones((1,) * 5)),
+        "has 5 axes": lambda: xt.transmit_spectral(torch.ones((1,) * 5), x, x),
         "op must be an xraygrad operator": lambda: xt.wrap(xg.mse_vjp),
         "reduction='all'": lambda: xt.mse_loss(x, x, weight=x, reduction="all"),
         "L must be an array": lambda: xj.transmit(None),

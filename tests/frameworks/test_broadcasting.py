@@ -54,7 +54,7 @@ def test_the_likelihoods_inputs_broadcast(L, n0, exposure, background, mask, ten
         torch.testing.assert_close(*both, rtol=1e-11, atol=1e-13)
 
 
-def test_what_warp_would_accept_is_passed_as_it_is():
+def test_what_warp_would_accept_is_passed_as_it_is(cpu):
     L = torch.ones(3, 3, 4)
     arrays = {"L": L, "counts": L.to(torch.uint16), "n0": L[0], "exposure": L[:, 0, 0]}
     arrays |= {"background": L[0, 0, 0], "mask": L[0, 0].to(torch.uint8)}
@@ -99,7 +99,7 @@ def test_a_loss_takes_any_axes_and_any_mask(tensor):
 
 
 @pytest.mark.parametrize("name", ["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"])
-def test_unequal_shapes_get_pytorchs_warning(name):
+def test_unequal_shapes_get_pytorchs_warning(name, cpu):
     x, t = torch.ones(3, 1), torch.ones(3)
     with pytest.warns(UserWarning, match=r"Using a target size .*3.* different to the input size"):
         getattr(xt, name)(x, t)

@@ -6,7 +6,7 @@ import warp as wp
 
 import xraygrad as xg
 from arrays import REALS, bits, put
-from framework_cases import OPERATORS, SINGLE, case, main_result
+from framework_cases import OPERATORS, case, main_result
 
 
 @wp.func
@@ -38,7 +38,7 @@ def pair(dtype, size):
 @pytest.mark.parametrize("name", [name for name in OPERATORS if name != "sigma_floor"])
 def test_no_operator_raises_an_alarm(name):
     values, fitted = case(name)
-    for dtype in REALS[: 1 if name in SINGLE else 2]:
+    for dtype in REALS:
         arrays = {
             k: put(v, dtype if v.dtype.kind == "f" else v.dtype, grad=k in fitted)
             for k, v in values.items()

@@ -28,7 +28,7 @@ def backward_reads(call: BoundCall, active: tuple[str, ...], name: str) -> bool:
         workspace._after_allocation()
         status.clear()
         addresses = {key: value.ptr for key, value in arrays.items()}
-        workspace._launch(call.loaded.launches(active), call.values() | addresses, status)
+        workspace._launch(call.loaded.launches(active), call.values | addresses, status)
         status.read()  # This waits for the workspace's stream.
         results.add(tuple(gradient.numpy().tobytes() for gradient in gradients.values()))
         if len(results) > 1:

@@ -179,7 +179,8 @@ class Trace:
             (read, functools.partial(backward_reads, call, active, name))
             for name, read in reads.items()
         ]
-        origin = (call.loaded, *call.numbers.values(), *(read.value for read in reads.values()))
+        numbers = [call.values[name] for name in recipe.operator.numbers]
+        origin = (call.loaded, *numbers, *(read.value for read in reads.values()))
         for name in (name for name in recipe.writes if name in regions):
             if recipe.writes[name].total and dependence.cuts and not active:
                 dependence = dependence._replace(lost_loss=(step.name, dependence.cuts))

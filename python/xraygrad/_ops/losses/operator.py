@@ -171,7 +171,7 @@ class Loss(ElementwiseLoss):
         floats, fits = [], len(shape) <= MAX_AXES
         for name in given:
             array = arguments[name]
-            if inputs[name].dtypes != MASKS:
+            if wp.bool not in inputs[name].dtypes:
                 floats.append(name)
                 fits = fits and array.dtype == dtype
             elif not holds_truth_values(array, library):

@@ -39,7 +39,7 @@ class MemoryNeeds(NamedTuple):
         views, _, columns = shape
         voxels, readings = settings.size**2, views * (columns // factor)
         filtered = views * 6 * settings.size
-        per_voxel = 108 if settings.method == "fit" else 8  # mostly the optimiser's history
+        per_voxel = 90 if settings.method == "fit" else 8  # mostly the optimiser's history
         device = per_voxel * voxels + 20 * readings + filtered
         return cls(device, 8 * voxels + max(16 * factor**2, 20) * readings + filtered)
 
