@@ -2,6 +2,7 @@ import contextlib
 import os
 import sys
 import tarfile
+import types
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ import warp as wp
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU
+# deepinv imports torchvision, whose wheel on PyPI cannot load its compiled operators beside a CPU
+# build of PyTorch. Only their shape rules then fail at import, and no test needs those.
+sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registrations")
 wp.config.log_level = wp.LOG_WARNING
 settings.register_profile(
     "seeded",
@@ -23,7 +27,9 @@ settings.load_profile("seeded")
 DEVICES = os.environ.get("XRAYGRAD_TEST_DEVICES", "").split() or [d.alias for d in wp.get_devices()]
 
 #: Libraries with no wheel for this Python. A test that needs one skips; any other lack fails it.
-UNAVAILABLE = ("gemmi", "h5py", "hdf5plugin", "torch") if sys.version_info >= (3, 15) else ()
+UNAVAILABLE = (
+    ("deepinv", "gemmi", "h5py", "hdf5plugin", "torch") if sys.version_info >= (3, 15) else ()
+)
 
 
 @contextlib.contextmanager
