@@ -128,7 +128,7 @@ def test_a_geometrys_values_are_traced_keywords():
     check_grads(project, [jnp.array([0.3, 1.1]), 2.6], order=1, eps=1e-6)
 
 
-def test_shard_map_over_views_sums_a_replicated_volumes_gradient(cpu):
+def test_sharded_views_and_a_replicated_volume_get_their_gradients(cpu):
     program = """
 import jax, numpy as np, xraygrad as xg, xraygrad.jax as xj
 from jax.sharding import PartitionSpec as P
@@ -144,6 +144,8 @@ sharded = jax.shard_map(
 ours, right = (jax.jit(jax.grad(f, (0, 1)))(volume, angles) for f in (sharded, loss))
 for pair in zip(ours, right):
     np.testing.assert_allclose(*pair, rtol=1e-5)
+spread = jax.device_put(angles, jax.NamedSharding(jax.make_mesh((2,), ("i",)), P("i")))
+np.testing.assert_allclose(jax.jit(jax.grad(xj.mse))(spread, 0 * angles), angles / 2)
 """
     two_devices = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", program], env=two_devices, check=True)
@@ -186,6 +188,7 @@ def test_mistakes_are_named():
             lambda: jax.grad(lambda w: xj.mse(x, x, weight=w))(x),
             "weight is a constant.*stop_gradient",
         ),
+        (lambda: xj.dihedral_angles(jnp.eye(4, 3), [[0, 1, 2, 3]]), "or a Topology"),
         (lambda: jax.jacfwd(jax.hessian(xj.mse))(x, x), "first and second derivatives only"),
         (lambda: jax.hessian(xj.wrap(users_loss(2.0)))(x, x), "first derivatives only"),
     ):

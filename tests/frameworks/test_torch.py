@@ -312,6 +312,8 @@ def test_mistakes_are_named(where):
         (lambda: xt.bce(x, t + 1, validate=True), r"target\[0\]=1\.\d+ must be in \[0, 1\]"),
         (lambda: xt.mse(x, t, weight=x), "weight is a constant to mse.*detach it"),
         (lambda: xt.mse(x, t.cpu().numpy()), "target must be a tensor"),
+        (lambda: xt.mse(x, t, weight=2.0), "weight must be an array, not a float"),
+        (lambda: xt.dihedral_angles(x.expand(3, 4).t(), [[0, 1, 2, 3]]), "or a Topology"),
         (lambda: xt.mse([1.0], t), "input must be a tensor"),
         (lambda: xt.mse(x, t * 1j), "dtype complex64"),
         (lambda: xt.mse(x, t, reduction="all"), "reduction='all'"),

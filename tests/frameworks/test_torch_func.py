@@ -8,6 +8,7 @@ import pytest
 import torch
 import warp as wp
 from torch import func
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import xraygrad as xg
@@ -143,6 +144,7 @@ def test_any_number_of_leading_axes(where):
     views = xt.project(volumes, CONE, pose=poses)
     assert_close(views, looped(lambda *pair: looped(project, *pair), volumes, poses))
     assert xt.project(volumes[0, 0], CONE, pose=poses).shape == views.shape
+    assert_close(xt.project(volumes, CONE, pose=poses[:, :1])[:, 0], views[:, 0])
     assert xt.backproject(views, CONE, shape=(2, 4, 4)).shape == volumes.shape
     each = looped(lambda volume: xt.total_variation(volume, smoothing=0.1), volumes)
     assert_close(xt.total_variation(volumes, smoothing=0.1, reduction="batch"), each)
@@ -274,3 +276,72 @@ def test_an_exported_program_is_saved_and_runs_in_another_process(where, tmp_pat
     )
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert float(printed.splitlines()[-1]) == model(*inputs).item()
+
+
+def test_forward_mode_into_a_traced_graph_and_the_older_vmap_say_what_to_do(where):
+    x = random(where, 2, 4, 4)
+    traced = make_fx(lambda x: xt.project(x, GEOMETRY))(x)
+    with pytest.raises(xg.ContractError, match="project was already traced"):
+        func.jvp(traced, (x,), (x,))
+    with pytest.raises(xg.ContractError, match=r"project cannot follow .*use torch\.func"):
+        torch.autograd.functional.jacobian(lambda x: xt.project(x, GEOMETRY), x, vectorize=True)
+
+
+def test_a_geometrys_value_is_never_detached_in_silence(where):
+    volume, angle = random(where, 2, 4, 4), random(where)
+
+    def loss(angles):
+        return xt.project(volume, GEOMETRY, angles=angles).square().sum()
+
+    listed, stacked = (
+        func.grad(lambda a, join=join: loss(join([a, a + 1])))(angle)
+        for join in (list, torch.stack)
+    )
+    assert listed == stacked != 0
+    for transform in (func.grad, func.jacfwd):
+        with pytest.raises(xg.ContractError, match="pass angles= to project"):
+            transform(lambda a: xt.project(volume, xg.ParallelBeam(a, 5)).sum())(angle[None])
+    with pytest.raises(xg.ContractError, match="pass center= to project"):
+        xg.ParallelBeam([0], 5, center=angle.requires_grad_())
+    with pytest.raises(xg.ContractError, match=r"source_to_axis=-3\.0 must be"):
+        xt.project(volume, CONE, source_to_axis=-3.0)
+    assert func.vmap(loss)(random(where, 0, 3)).shape == (0,)
+
+
+def test_autocast_widens_before_counts_are_converted_and_under_vmap(where):
+    L, counts = torch.ones(3, device=where), torch.tensor([1001, 1003, 70001], device=where)
+    right = xt.transmission_nll(L, counts.float(), 2700.0)
+    with torch.autocast(where.split(":")[0], torch.bfloat16):
+        assert xt.transmission_nll(L.bfloat16(), counts, 2700.0) == right
+        assert func.vmap(lambda L: xt.transmit(L).T)(L.bfloat16()[None]).dtype == torch.float32
+
+
+def test_a_weight_that_pytorch_differentiates_has_a_tangent(where):
+    x, t, w = random(where, 3, 4)
+    ours, right = (
+        func.jvp(lambda w, loss=loss: loss(x, t, weight=w), (w,), (x,))
+        for loss in (xt.mse_loss, torch.nn.functional.mse_loss)
+    )
+    assert_close(ours, right)
+
+
+def test_new_batch_sizes_and_centres_do_not_compile_without_end(where):
+    def losses(volumes, center):
+        views = xt.project(volumes, GEOMETRY, center=center)
+        prior = xt.total_variation(volumes, smoothing=0.1, reduction="batch")
+        return xt.mse(views, 0 * views, reduction="batch") + prior
+
+    compiled = torch.compile(losses, fullgraph=True, backend="aot_eager")
+    for size in range(2, 14):  # That is more than it would compile for one by one.
+        volumes = random(where, size, 2, 4, 4).requires_grad_()
+        values = compiled(volumes, 2 + size / 10), losses(volumes, 2 + size / 10)
+        assert_close(*[(y, *torch.autograd.grad(y.sum(), volumes)) for y in values])
+
+
+def test_a_compiled_gradient_is_refused_only_when_it_is_differentiated(where):
+    function, (xyz,) = function_of("bond_nll", where)
+    compiled = torch.compile(func.grad(function), fullgraph=True, backend="aot_eager")
+    gradient = compiled(xyz.requires_grad_())
+    assert_close(gradient, func.grad(function)(xyz))
+    with pytest.raises(xg.ContractError, match="bond_nll has first derivatives only"):
+        gradient.sum().backward()

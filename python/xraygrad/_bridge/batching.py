@@ -31,9 +31,9 @@ def _leading_shape(shape: Shape, elements: list[Axes], lengths: dict[str, int]) 
     return ()
 
 
-def flatten_leading_axes(bridge: Bridge, arguments: dict[str, Any], array: type) -> Shape:
+def flatten_leading_axes(bridge: Bridge, arguments: dict[str, Any], library: ArrayLibrary) -> Shape:
     """Make one batch axis of several, in place. Return those that were joined, if any were."""
-    given = [name for name in bridge.element_axes if isinstance(arguments[name], array)]
+    given = [name for name in bridge.element_axes if isinstance(arguments[name], library.array)]
     if all(arguments[name].ndim <= len(bridge.element_axes[name][-1]) + 1 for name in given):
         return ()
     lengths: dict[str, int] = {}
@@ -43,16 +43,23 @@ def flatten_leading_axes(bridge: Bridge, arguments: dict[str, Any], array: type)
     batched = [name for name in given if leading[name]]
     if all(len(leading[name]) == 1 for name in batched):
         return ()
+    for index, name in enumerate(batched):
+        for other in batched[:index]:
+            pairs = zip(leading[name], leading[other], strict=False)
+            if len(leading[name]) != len(leading[other]) or any(
+                m != n and 1 not in (m, n) for m, n in pairs
+            ):
+                raise bridge.operator.error(
+                    f"{name} is a batch of shape {leading[name]}, but {other} is one of shape "
+                    f"{leading[other]}: give both the same axes, each of one length or of length 1"
+                )
+    common = tuple(library.broadcast_shapes(*[leading[name] for name in batched]))
     for name in batched:
-        if leading[name] != leading[batched[0]]:
-            raise bridge.operator.error(
-                f"{name} is a batch of shape {leading[name]}, but {batched[0]} is one of shape "
-                f"{leading[batched[0]]}: give both the same, or leave the batch out of one"
-            )
-        own = arguments[name].shape[len(leading[name]) :]
-        arguments[name] = arguments[name].reshape(math.prod(leading[name]), *own)
+        own = arguments[name].shape[len(common) :]
+        spread = library.broadcast_to(arguments[name], (*common, *own))
+        arguments[name] = spread.reshape(math.prod(common), *own)
     arguments["known_batches"] = tuple(batched)
-    return leading[batched[0]]
+    return common
 
 
 def restore_leading_axes(result: Any, leading: Shape, reduction: str | None) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from xraygrad._core.definition import CALL_KEYWORDS, Definition, definition_of, 
 from xraygrad._core.inputs import Input, Number
 from xraygrad._core.operator import Arguments, Output, gradient_name, seed_name
 from xraygrad._core.recipe import Recipe, Wanted
+from xraygrad._core.registry import Registered
 from xraygrad._core.workspace import Workspace, default_workspace
 from xraygrad._util.errors import ContractError
 
@@ -109,7 +109,8 @@ class Bridge:
         doc = (
             f"{re.sub(warp_only, '', self._doc)}\n\nThis form works on {library}'s arrays, returns "
             "its results, and validates only if asked. A reduced result has no axes, and a batch "
-            "may have several. See :doc:`/frameworks`."
+            'may have several, of which ``reduction="batch"`` keeps the first. '
+            "See :doc:`/frameworks`."
         )
         if self.operator.framework_keywords:
             doc += (
@@ -142,6 +143,8 @@ class Bridge:
         """Check a call in which an ``ArrayType`` stands for each array, and return its recipe."""
         definition, arguments = self.warp_arguments(call)
         try:
+            for name, value in arguments.items():
+                self._require_array(name, value)
             arguments = self.operator.unpack(dict.fromkeys(self.arguments) | arguments, workspace)
             for name in self.operator.inputs:
                 if isinstance(arguments.get(name), wp.array):
@@ -156,11 +159,23 @@ class Bridge:
         except ContractError as refusal:
             raise definition.as_own_error(refusal) from None
 
+    def _require_array(self, name: str, value: object) -> None:
+        """Refuse what is not an array here, as the operator would ask for a Warp array."""
+        declared = self.operator.inputs.get(name)
+        if value is None or isinstance(value, ArrayType):
+            return
+        if name == self.operator.topology_input and not isinstance(value, Registered):
+            raise ContractError(f"{name} must be an int32 or int64 array, or a Topology")
+        if isinstance(declared, Input) and (not declared.number or isinstance(value, tuple)):
+            kind = "sequence" if isinstance(value, tuple) else type(value).__name__
+            raise ContractError(f"{name} must be an array, not a {kind}")
+
     def outline(self, call: Arguments) -> Recipe:
         """Return a recipe that says what a call writes. It is remembered, and is never run."""
         kinds: list[Any] = []
         for name, value in call.items():
-            is_number = name in self.forward.numbers and isinstance(value, numbers.Real)
+            # A number may be symbolic, so it is known by what it is not.
+            is_number = name in self.forward.numbers and not isinstance(value, tuple | str)
             kinds.append((name, type, Number) if is_number else (name, type(value), value))
         return _outline(self, tuple(kinds))
 

@@ -9,6 +9,11 @@ from xraygrad._core.operator import ArrayLibrary
 from xraygrad._util.errors import ContractError
 
 
+def _frozen(value: Any) -> Any:
+    """Return lists as tuples, which can be part of a key."""
+    return tuple([_frozen(item) for item in value]) if isinstance(value, list) else value
+
+
 def evaluate(bridge: Bridge, arguments: dict[str, Any], library: ArrayLibrary, apply: Apply) -> Any:
     """Bring the arguments to shapes that the operator takes, call it, and shape its results."""
     first = bridge.arguments[0]
@@ -18,10 +23,10 @@ def evaluate(bridge: Bridge, arguments: dict[str, Any], library: ArrayLibrary, a
     if isinstance(arguments.get("outputs"), str):
         arguments["outputs"] = (arguments["outputs"],)
     shape = bridge.operator.broadcast(arguments, library)
-    leading = flatten_leading_axes(bridge, arguments, library.array) if bridge.element_axes else ()
+    leading = flatten_leading_axes(bridge, arguments, library) if bridge.element_axes else ()
     results = apply(
         {
-            name: tuple(value) if type(value) is list else value
+            name: _frozen(value) if type(value) is list else value
             for name, value in arguments.items()
             if value is not None
         }

@@ -75,7 +75,7 @@ class Model:
 
     @cached_property
     def u_tensors(self) -> Floats:
-        """The anisotropic U in Å², float64 (atoms, 6), 11, 22, 33, 12, 13, 23; 0 if isotropic."""
+        """U11, U22, U33, U12, U13 and U23 in Å², as float64 (atoms, 6); 0 if isotropic."""
         return self._column([atom.aniso.elements_pdb() for atom in self._atoms])
 
     @cached_property

@@ -33,7 +33,7 @@ class Term(NamedTuple):
     Warp array, under its name.
     """
 
-    #: Each restraint's atoms, numbered from 0 in the model's order, integers, (restraints, atoms).
+    #: Each restraint's atoms, as (restraints, atoms) indices into the model, from 0.
     #: For ``plane_nll`` it is a list of tuples, which may differ in length.
     indices: Any
     #: The operator's other arrays by name, each with one entry for each restraint. Lengths are in

@@ -26,7 +26,7 @@ class Reconstruction:
 
     #: float32 (slices, N, N), in attenuation per pixel of the scan, centred on the axis.
     volume: Floats
-    #: The centre of rotation, the detector column on which the axis falls.
+    #: The detector column on which the rotation axis falls.
     center: float
     #: Measured minus fitted line integrals, float32 (views, rows, columns); NaN where masked.
     residual: Floats

@@ -161,6 +161,10 @@ def _transpose(cotangents: Any, *arrays: Any, signature: _Signature) -> list[Any
     given = {name: _as_array(seed) for name, seed in pairs if not isinstance(seed, ad.Zero)}
     known = [array.aval if name in wanted else array for name, array in named.items()]
     found = _derivatives(signature, known).vjp(given, wanted) if given else {}
+    for name, cotangent in found.items():
+        sharding = named[name].aval.sharding
+        if any(sharding.spec):  # Our results are replicated, but JAX expects the array's layout.
+            found[name] = jax.sharding.reshard(cotangent, sharding)
     return [found.get(name) for name in named]
 
 

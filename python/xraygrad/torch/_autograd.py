@@ -13,7 +13,12 @@ from xraygrad._bridge.derivatives import Apply, Arrays, Derivatives, order_of
 from xraygrad._core.operator import ArrayLibrary, gradient_name
 from xraygrad._core.recipe import no_such_derivative
 from xraygrad.torch._calls import prepare, type_of
-from xraygrad.torch._custom_ops import define_op, result_names
+from xraygrad.torch._custom_ops import (
+    define_op,
+    fail,
+    refuse_what_an_op_cannot_follow,
+    result_names,
+)
 from xraygrad.torch._form import decode, encode
 from xraygrad.torch._probes import can_skip_dispatcher, is_transformed
 
@@ -84,10 +89,13 @@ class _NoFurther(torch.autograd.Function):  # type: ignore[misc]
         ctx.lacking = inputs[1:]
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Any) -> Any:
-        raise no_such_derivative(*ctx.lacking)
+    def backward(ctx: Any, seed: Tensor) -> Any:
+        # A compiler traces this whether or not it will run, so an op does the raising.
+        return fail(seed, str(no_such_derivative(*ctx.lacking))), None, None
 
-    jvp = backward
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise no_such_derivative(*ctx.lacking)
 
 
 class Autograd:
@@ -101,6 +109,7 @@ class Autograd:
             torch.library.register_autocast(self._op, device, torch.float32)
         for op in (self._op, self._vjp_op):
             torch.library.register_autograd(op, self._op_backward, setup_context=self._op_save)
+            refuse_what_an_op_cannot_follow(op, bridge)
 
         def function(**rules: Any) -> Any:
             methods = {name: staticmethod(rule) for name, rule in rules.items()}
@@ -221,10 +230,15 @@ class Autograd:
             types[name] = type_of(name, tensor, [*map(int, shape)])
 
         def loop(apply: Apply, arrays: Arrays) -> Arrays:
-            each = [apply({k: x[i] for k, x in arrays.items()}) for i in range(info.batch_size)]
-            return {name: torch.stack([one[name] for one in each]) for name in each[0]}
+            size = info.batch_size
+            if size == 0:  # One call on zeros shows the results' shapes.
+                arrays = {name: x.new_zeros((1, *x.shape[1:])) for name, x in arrays.items()}
+            each = [apply({k: x[i] for k, x in arrays.items()}) for i in range(max(size, 1))]
+            return {name: torch.stack([one[name] for one in each])[:size] for name in each[0]}
 
         call = constants.call(moved)
+        if UNREAD_SHAPE in call:
+            call[UNREAD_SHAPE] = tuple(map(int, call[UNREAD_SHAPE]))
         vmap = Vmap(self._bridge, call, mapped, info.batch_size, types, self._library)
         results = vmap.run(self._apply_general, loop)
         return tuple(results.values()), (0,) * len(results)

@@ -11,6 +11,7 @@ from torch import Tensor
 import xraygrad as xg
 from xraygrad._core.arguments import require_choice
 from xraygrad.torch import _ops
+from xraygrad.torch._probes import is_transformed
 
 wrap: Any = _ops.wrap
 _bce, _bce_with_logits, _soft_margin = map(wrap, (xg.bce, xg.bce_with_logits, xg.soft_margin))
@@ -32,12 +33,14 @@ def _weighted(
     loss: Any, input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, **options: Any
 ) -> Tensor:
     """A loss whose weight PyTorch differentiates, which the fused kernels do not."""
-    if weight is None or not weight.requires_grad:
+    if weight is None or not (weight.requires_grad or is_transformed()):
         return loss(input, target, weight=weight, reduction=reduction, **options)
-    require_choice("reduction", reduction, ("none", "sum", "mean"))
+    require_choice("reduction", reduction, ("none", "sum", "mean", "batch"))
     terms = weight * loss(input, target, reduction="none", **options)
     if reduction == "mean":
         return terms.sum() / _counted(torch.ones_like(terms), options).clamp(min=1)
+    if reduction == "batch":
+        return terms.unsqueeze(-1).flatten(1).sum(1)
     return terms.sum() if reduction == "sum" else terms
 
 

@@ -179,8 +179,8 @@ def structure_factors(
         validate: Whether to check the arrays' contents first, which waits for the device.
 
     Returns:
-        The real and the imaginary part of each structure factor, in electrons, (reflections, 2), or
-        (batch, reflections, 2) if any input has a batch axis.
+        The real and the imaginary part of each structure factor, in electrons. The shape is
+        (reflections, 2), or (batch, reflections, 2) if any input has a batch axis.
     """
     return call(structure_factors, locals())
 

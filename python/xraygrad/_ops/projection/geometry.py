@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -26,8 +27,23 @@ def _sizes(name: str, value: Any, axes: int) -> tuple[float, ...]:
     return tuple(require_number(name, size, POSITIVE) for size in sizes)
 
 
+def _refuse_if_differentiated(name: str, value: Any) -> None:
+    """Refuse a tensor that has a gradient or a tangent, and an array that JAX is tracing."""
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    is_differentiated = jax and isinstance(value, jax.core.Tracer)
+    if torch and isinstance(value, torch.Tensor):
+        has_tangent = torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+        is_differentiated = has_tangent or (value.requires_grad and torch.is_grad_enabled())
+    if is_differentiated:
+        raise ContractError(
+            f"{name} is being differentiated, but a geometry would keep only its numbers: make the "
+            f"geometry from other numbers, and pass {name}= to project or backproject"
+        )
+
+
 def _per_view(name: str, given: Any, each: tuple[int, ...], form: str) -> Doubles | Array:
     """Return a Warp array as it is, or a frozen copy of host numbers."""
+    _refuse_if_differentiated(name, given)
     if isinstance(given, wp.array):
         values: Doubles | Array = require_array(name, given, REALS)
     else:
@@ -46,6 +62,7 @@ def _per_view(name: str, given: Any, each: tuple[int, ...], form: str) -> Double
 
 def _single(name: str, value: Any, pixels: int = 0) -> float | Array:
     """Return a number or a one-element array. A centre of None is the middle of the pixels."""
+    _refuse_if_differentiated(name, value)
     if isinstance(value, wp.array):
         return require_array(name, value, REALS, (1,))
     domain: Domain = DOMAINS.get(name, FINITE)

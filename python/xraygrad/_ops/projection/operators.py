@@ -109,6 +109,8 @@ class _XrayTransform(Operator):
         for name in _GEOMETRY_VALUES:
             value = arguments.get(name)
             if value is not None and not isinstance(value, library.array):
+                if name in DOMAINS and isinstance(value, (int, float)) and not value > 0:
+                    raise ContractError(f"{name}={value} must be {DOMAINS[name].rule}")
                 arguments[name] = library.from_host(value, arguments[cls.linear_in])
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
@@ -217,7 +219,7 @@ class Backproject(_XrayTransform):
             return tuple(require_count("shape", length) for length in shape)
         name = "seed" if "seed" in self.arguments else "out"
         if name not in self.arguments:
-            raise ContractError("no size for the volume was given: pass shape or out")
+            raise ContractError("no size for the volume was given: pass shape=(slices, ny, nx)")
         shape = require_array(name, self.arguments[name]).shape
         allowed = _VOLUME.batched_shapes if self.batched else _VOLUME.shapes
         match_shape(name, shape, allowed, self.lengths, self._origins)
