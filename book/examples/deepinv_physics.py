@@ -61,6 +61,6 @@ images = {"Truth": truth, "25 views": sinogram, "A_dagger": plain, "ADMM with TV
 figure = Figure(figsize=(12, 3.2), layout="constrained")
 for axes, (name, image) in zip(figure.subplots(1, 4), images.items(), strict=True):
     top = None if image is sinogram else 1
-    axes.imshow(image[0, 0].cpu(), "gray", aspect="auto", vmin=0, vmax=top)
+    axes.imshow(image[0, 0].cpu().numpy(), "gray", aspect="auto", vmin=0, vmax=top)
     axes.set(title=name, xticks=[], yticks=[])
 figure.savefig("deepinv_physics.png", dpi=80)

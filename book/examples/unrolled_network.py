@@ -93,7 +93,7 @@ assert error(learned) < 0.9 * error(regular)
 rows = {"Truth": unseen, "Total variation": regular, "Network": learned}
 figure = Figure(figsize=(9, 4.6), layout="constrained")
 for row, (name, images) in zip(figure.subplots(3, 6), rows.items(), strict=True):
-    for axes, image in zip(row, images[:6, 0].cpu(), strict=True):
+    for axes, image in zip(row, images[:6, 0].cpu().numpy(), strict=True):
         axes.imshow(image, "gray", vmin=0, vmax=1)
         axes.set(xticks=[], yticks=[])
     row[0].set_ylabel(name)
