@@ -263,7 +263,7 @@ def project(
 
     Args:
         volume: Attenuation per unit of the geometry's length. float32 or float64, (slices, ny, nx)
-            or (batch, slices, ny, nx).
+            or (batch, slices, ny, nx). A 2-D image has one slice.
         geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
             where the rays run.
         pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
@@ -314,7 +314,7 @@ def project_vjp(
 
     Args:
         volume: Attenuation per unit of the geometry's length. float32 or float64, (slices, ny, nx)
-            or (batch, slices, ny, nx).
+            or (batch, slices, ny, nx). A 2-D image has one slice.
         geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
             where the rays run.
         pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
