@@ -82,3 +82,12 @@ def test_a_pickle_loads_before_xraygrad_is_imported(cpu):
     stored = (STORED / "geometries.pickle").read_bytes()
     printed = subprocess.check_output([sys.executable, "-c", program], input=stored)
     assert printed.startswith(b"ParallelBeam(<12 angles>, 8, center=3.25")
+
+
+def test_the_calls_in_a_saved_pytorch_program_still_run(device):
+    """``torch.export.save`` stores an op's name and its form, so both must keep their meaning."""
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("xraygrad.torch")
+    x = torch.tensor([3.0, 0.25], device=str(device))
+    form = "delta==0.5 reduction='sum validate=False input=T target=T compiled=True"
+    assert torch.ops.xraygrad.huber([x, 0 * x], None, form)[0] == 1.375 + 0.03125

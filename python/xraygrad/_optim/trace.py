@@ -255,7 +255,7 @@ class Trace:
     def copied(self, target: Any, source: Any) -> None:
         written, read = backing_array(target), backing_array(source)
         if written is not None and read is not None:
-            step = self._step("a copy")
+            step = Step("a copy")  # Uploads are copies too, so a count would mislead.
             found = self._read(step, "the source", Region(read, read is source))
             self._use([found])
             region = Region(written, written is target)

@@ -153,7 +153,7 @@ def test_empty_input_is_valid(shape, views):
         (lambda g: xg.project(put([[[0, np.nan]]]), g), r"volume\[0, 0, 1\]=nan must be finite"),
         (lambda g: xg.project(wp.ones((1, 2, 2)), [0, 1]), "geometry must be a ParallelBeam"),
         (lambda g: xg.project(wp.ones((1, 2, 2)), g, out=wp.ones((1, 2, 4))), r"shape \(2, 1, 4\)"),
-        (lambda g: xg.backproject(wp.ones((2, 1, 4)), g), "pass shape or out"),
+        (lambda g: xg.backproject(wp.ones((2, 1, 4)), g), "pass shape="),
         (lambda g: xg.backproject(wp.ones((2, 1, 4)), g, shape=[2, 4, 4]), "one row per slice"),
         (lambda g: xg.backproject(wp.ones((2, 1, 4)), g, shape=(1, 2**16, 2**16)), "over 2"),
         (lambda g: xg.ParallelBeam([0, np.inf], 4), r"angles\[1\]=inf"),
