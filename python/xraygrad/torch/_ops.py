@@ -62,7 +62,7 @@ def wrap(op: Any) -> Any:
     def call(arguments: dict[str, Any]) -> Any:
         for name in constants:
             value = arguments[name]
-            if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
+            if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
                 raise bridge.refuse_gradient(name)
         if may_autocast():  # The op's own rule comes too late for broadcasting and for vmap.
             for name, value in arguments.items():
