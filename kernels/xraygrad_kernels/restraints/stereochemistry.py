@@ -108,9 +108,6 @@ def plane_nll(real: DType, jvp: bool) -> Any:
 
     The plane's normal is the eigenvector of the scatter matrix with the least eigenvalue. The plane
     minimises the value, so its own motion adds nothing to the gradient.
-
-    References:
-        V. Schomaker, J. Waser, R. E. Marsh and G. Bergman, Acta Cryst. 12 (1959) 600.
     """
     position, term = position_loader(real), member_term(real, jvp)
     rounds = 2 if real is wp.float64 else 1
