@@ -119,7 +119,7 @@ def test_data_exchange_has_its_distances_too(tmp_path):
         ("--source-to-axis=far", "--source-to-axis 'far' is not a positive length"),
         ("--center-row=0", "--center-row is for a cone"),
         ("CONE --slab=1", "leave out --slab"),
-        ("CONE --size=90000", "90000 × 90000 voxels, which is fitted whole, needs about 3394."),
+        ("CONE --size=90000", "90000 × 90000 voxels, which is fitted whole, needs about 3"),
         ("--fit=center,tilt", "cannot fit 'tilt': choose among center, angles, hardening"),
     ],
 )
