@@ -7,6 +7,7 @@ from typing import Any
 from xraygrad._bridge.bridge import GRADIENTS, UNREAD_SHAPE, Bridge, result_shape
 from xraygrad._bridge.derivatives import Apply, Arrays
 from xraygrad._core.arguments import Shape
+from xraygrad._core.elementwise.broadcasting import can_broadcast
 from xraygrad._core.elementwise.operator import ElementwiseOperator
 from xraygrad._core.inputs import Axes
 from xraygrad._core.operator import (
@@ -45,10 +46,8 @@ def flatten_leading_axes(bridge: Bridge, arguments: dict[str, Any], library: Arr
         return ()
     for index, name in enumerate(batched):
         for other in batched[:index]:
-            pairs = zip(leading[name], leading[other], strict=False)
-            if len(leading[name]) != len(leading[other]) or any(
-                m != n and 1 not in (m, n) for m, n in pairs
-            ):
+            has_same_axes = len(leading[name]) == len(leading[other])
+            if not (has_same_axes and can_broadcast(leading[name], leading[other])):
                 raise bridge.operator.error(
                     f"{name} is a batch of shape {leading[name]}, but {other} is one of shape "
                     f"{leading[other]}: give both the same axes, each of one length or of length 1"
@@ -94,7 +93,10 @@ class Vmap:
         self._size, self._library = size, library
         self._recipe = bridge.outline({**call, **types})
         self._operator: Any = self._recipe.operator
-        self._shapes = {k: tuple(call[k].shape[k in mapped :]) for k in types}
+        self._shapes = {
+            name: tuple(call[name].shape[1:] if name in mapped else call[name].shape)
+            for name in types
+        }
         if UNREAD_SHAPE in call:
             self._shapes[self._operator.linear_in] = call[UNREAD_SHAPE]
         #: The inputs that differ along the axis, or whose tangents or gradients do.
@@ -117,7 +119,7 @@ class Vmap:
         """
         operator, call = self._operator, dict(self._call)
         is_total = any(output.total for output in operator.outputs.values())
-        divisor = getattr(operator, "mean_divisor", 1) if call.get("reduction") != "sum" else 1
+        divisor = operator.mean_divisor if call.get("reduction") != "sum" else 1
         if not self._has_batch_kernels(is_total) or (is_total and divisor is None):
             return loop(lambda each: apply(call | each), {k: call[k] for k in self._mapped})
         if is_total:

@@ -11,6 +11,7 @@ import warp as wp
 import xraygrad
 from xraygrad._core.arguments import FLOATS, ArrayType, Shape, listing, require_choice
 from xraygrad._core.definition import CALL_KEYWORDS, Definition, definition_of, make_function
+from xraygrad._core.elementwise.broadcasting import MAX_AXES
 from xraygrad._core.inputs import Input, Number
 from xraygrad._core.operator import Arguments, Output, gradient_name, seed_name
 from xraygrad._core.recipe import Recipe, Wanted
@@ -30,8 +31,8 @@ def array_type(name: str, shape: Sequence[int], dtype: str) -> ArrayType:
     """Return another library's array as Warp would have it, where a single number has one axis."""
     if dtype not in _DTYPES:
         raise ContractError(f"{name} has dtype {dtype}, which no operator takes")
-    if len(shape) > 4:
-        raise ContractError(f"{name} has {len(shape)} axes, over 4: reshape it")
+    if len(shape) > MAX_AXES:
+        raise ContractError(f"{name} has {len(shape)} axes, over {MAX_AXES}: reshape it")
     return ArrayType(tuple(shape) or (1,), _DTYPES[dtype])
 
 

@@ -99,8 +99,9 @@ class Derivatives:
     def _split(self, arrays: Arrays) -> list[Arrays]:
         """Give the linear input a call of its own, which then has derivatives of every order."""
         linear = self._bridge.operator.linear_in
-        parts = [{x: u for x, u in arrays.items() if (x == linear) == is_it} for is_it in (1, 0)]
-        return [part for part in parts if part]
+        linear_part = {name: array for name, array in arrays.items() if name == linear}
+        others = {name: array for name, array in arrays.items() if name != linear}
+        return [part for part in (linear_part, others) if part]
 
     def _call(self, seeds: Arrays, tangents: list[Arrays], results: Collection[str]) -> Arrays:
         """Return these inputs' gradients or, if there are no seeds, these outputs."""

@@ -136,6 +136,8 @@ class Operator(ABC):
 
     #: The arrays that the forward steps write. The VJP reads a seed like each of them.
     outputs: dict[str, Output]
+    #: What a mean divides its sum by, or None if a mask's contents decide that.
+    mean_divisor: int | None = 1
 
     def __init__(self, arguments: Arguments, workspace: Workspace, **lengths: int) -> None:
         self.arguments, self.lengths = arguments, lengths

@@ -17,17 +17,11 @@ import warp as wp
 
 from xraygrad._core.arguments import Array, scalars_of
 from xraygrad._core.workspace import Workspace
-from xraygrad._optim.objective import Losses, Objective, evaluating
+from xraygrad._optim.objective import EPSILON, Losses, Objective, evaluating
 from xraygrad._optim.unknowns import flat_scalars, require_unknowns
 from xraygrad._util.errors import ContractError, GradientRangeError, NumericalError
 
 Vector: TypeAlias = npt.NDArray[np.float64]
-_EPSILON: dict[type, float] = {
-    wp.bfloat16: 2.0**-7,
-    wp.float16: 2.0**-10,
-    wp.float32: 2.0**-23,
-    wp.float64: 2.0**-52,
-}
 #: The longest step, relative to the size of x, and the ratio of each step to the next.
 _LONGEST_STEP, _STEP_RATIO = 1 / 8, 4
 
@@ -58,7 +52,8 @@ def _directions(
         yield f"in {name}[{', '.join(map(str, np.unravel_index(index, shape)))}]", element
     if x.size > 1:
         # Steps in proportion to each element stay inside a domain that ends at 0.
-        for lengths in (np.full(x.size, typical), size)[: 1 + bool(size.any())]:
+        uniform = np.full(x.size, typical)
+        for lengths in [uniform, size] if size.any() else [uniform]:
             # Uphill, the slopes add up and stand out from the rounding of a large sum.
             yield "uphill", lengths * rng.uniform(0.5, 1, x.size) * np.where(g < 0, -1, 1)
             yield "along a random direction", lengths * rng.uniform(-1, 1, x.size)
@@ -91,7 +86,7 @@ class _ArrayCheck:
         self._start, self._gradient = _host(self._x), _host(self._g)
         if not np.isfinite(self._start).all() or not np.isfinite(self._gradient).all():
             raise GradientRangeError(f"{name} or its gradient is infinite or NaN")
-        self._epsilon = max(objective.epsilon, *(_EPSILON[t] for t in objective.float_types))
+        self._epsilon = max(objective.epsilon, *(EPSILON[t] for t in objective.float_types))
         self._rounding = 2 * self._epsilon * objective.magnitude
         self._has_compared = False
 
@@ -122,7 +117,7 @@ class _ArrayCheck:
                 break  # Shorter steps can show nothing.
             if abs(gap) <= _tolerance(self._epsilon) * signal:
                 return None
-            is_close = abs(gap) <= _tolerance(_EPSILON[wp.float32]) * signal
+            is_close = abs(gap) <= _tolerance(EPSILON[wp.float32]) * signal
             if was_close and not is_close:
                 break  # A kernel rounds more coarsely than its arrays' types say.
             was_close = is_close
@@ -131,7 +126,7 @@ class _ArrayCheck:
             uncertainty = abs(bend) + self._rounding + gradient_rounding
             slopes = (change / (length * norm) for change in (slope, gap, uncertainty))
             comparisons.append(_Comparison(*slopes))
-        return _confirmed(comparisons, count=6 if self._epsilon == _EPSILON[wp.float64] else 3)
+        return _confirmed(comparisons, count=6 if self._epsilon == EPSILON[wp.float64] else 3)
 
     def run(self) -> None:
         for where, direction in _directions(self._name, self._start, self._gradient, self._shape):

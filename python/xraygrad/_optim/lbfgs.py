@@ -11,6 +11,7 @@ from xraygrad._core.arguments import MAX_SIZE, Array
 from xraygrad._core.elementwise.grid import elementwise_steps
 from xraygrad._core.launch import Launches, compiling
 from xraygrad._core.workspace import Workspace
+from xraygrad._optim.objective import EPSILON
 from xraygrad._optim.unknowns import Variable
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.elementwise.program import Formula, Operand, Program, Role
@@ -46,7 +47,7 @@ class Vectors:
         dtypes = {variable.x.dtype for variable in variables}
         self._dtype = wp.float64 if wp.float64 in dtypes else wp.float32
         #: The spacing of the coarsest variable's values, relative to their size.
-        self.epsilon = 2.0**-23 if wp.float32 in dtypes else 2.0**-52
+        self.epsilon = EPSILON[wp.float32 if wp.float32 in dtypes else wp.float64]
         self._origin, self._old_g, self._direction = (self._vector() for _ in range(3))
         self._history: deque[tuple[Array, Array]] = deque()
         self._sums = wp.zeros(len(MEASURES), dtype=wp.float64, device=workspace.device)

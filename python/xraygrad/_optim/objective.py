@@ -16,6 +16,13 @@ from xraygrad._util.threads import ForkSafeLock
 from xraygrad_kernels.runtime.warp_internals import observing, tape_callbacks, track_gradients
 
 Losses: TypeAlias = Array | Sequence[tuple[float, Array]]
+#: Each float type's machine epsilon.
+EPSILON: dict[type, float] = {
+    wp.bfloat16: 2.0**-7,
+    wp.float16: 2.0**-10,
+    wp.float32: 2.0**-23,
+    wp.float64: 2.0**-52,
+}
 #: Warp has one active tape and one current stream for all threads, so their runs take turns.
 _turn = ForkSafeLock()
 
@@ -31,7 +38,7 @@ class Objective:
         self._earlier: dict[Workspace, int] = {}
         self._flags(workspace)
         #: The relative spacing of the coarsest loss's values.
-        self.epsilon = 2.0**-52
+        self.epsilon = EPSILON[wp.float64]
         #: The float types of the arrays that the first evaluation computed from x.
         self.float_types: set[type] = set()
         #: The sum of the terms' absolute values in the last evaluation.
@@ -62,7 +69,7 @@ class Objective:
             )
         for _, loss in pairs:
             require_array("the objective's loss", loss, REALS, (1,))
-            self.epsilon = max(self.epsilon, 2.0**-23 * (loss.dtype is wp.float32))
+            self.epsilon = max(self.epsilon, EPSILON[loss.dtype])
         return [(require_number("a loss's weight", weight), loss) for weight, loss in pairs]
 
     def _run_traced(self, tape: ThreadTape) -> list[tuple[float, Array]]:

@@ -39,7 +39,7 @@ def _symbolic_shape(output: Output, operator: Operator, call: Mapping[str, Any])
     for name, value in call.items():
         if isinstance(value, torch.Tensor):
             has_batch = any(name.endswith(batched) for batched in operator.batched)
-            value = value.shape[has_batch:]
+            value = value.shape[1:] if has_batch else value.shape
         for size in value if isinstance(value, tuple) else [value]:
             if isinstance(size, torch.SymInt) and name not in operator.numbers:
                 int(size)

@@ -23,6 +23,12 @@ def is_trailing(shape: Shape, full: Shape) -> bool:
     return len(shape) <= len(full) and shape == full[len(full) - len(shape) :]
 
 
+def can_broadcast(first: Shape, second: Shape) -> bool:
+    """Return whether NumPy's rule allows these shapes together."""
+    pairs = zip(first[::-1], second[::-1])  # noqa: B905
+    return all(m == n or m == 1 or n == 1 for m, n in pairs)
+
+
 def folded(shape: Shape) -> Shape:
     """Merge axes until Warp can hold the shape. The first and the last two stay as they are."""
     return shape if len(shape) <= MAX_AXES else (shape[0], math.prod(shape[1:-2]), *shape[-2:])

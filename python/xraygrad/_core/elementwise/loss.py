@@ -28,8 +28,6 @@ class ElementwiseLoss(ElementwiseOperator):
         self.reduction = arguments["reduction"]
         unsummed = {"none": self.like_first_input(), "batch": Output(self.shape[:1], self.real)}
         self.outputs = {"out": unsummed.get(self.reduction, Output((1,), self.real, total=True))}
-        #: What the sum is divided by, or None if the mask's contents decide that.
-        self.mean_divisor: int | None = 1
         if self.reduction == "batchmean":
             self.mean_divisor = max(self.shape[0], 1)
         elif self.reduction == "mean" and self.size:

@@ -7,6 +7,7 @@ from typing import Any
 from xraygrad._core.arguments import Shape
 from xraygrad._core.elementwise.broadcasting import (
     MAX_AXES,
+    can_broadcast,
     folded,
     holds_truth_values,
     is_trailing,
@@ -37,7 +38,7 @@ def broadcast_against_first(
     shape = full = tuple(shape)
     seen = {name: _shape_beside(name, tuple(arguments[name].shape), shape) for name in others}
     for name, own in seen.items():
-        if not _can_broadcast(own, full):
+        if not can_broadcast(own, full):
             raise TransmissionError(
                 f"{name} has shape {tuple(arguments[name].shape)}, which does not broadcast "
                 f"against {first}'s shape {full}"
@@ -88,12 +89,6 @@ def _enlarges(own: Shape, full: Shape) -> bool:
     """Return whether broadcasting against ``own`` would change the shape ``full``."""
     pairs = zip(own[::-1], full[::-1])  # noqa: B905
     return len(own) > len(full) or any(n == 1 and m != 1 for m, n in pairs)
-
-
-def _can_broadcast(first: Shape, second: Shape) -> bool:
-    """Return whether NumPy's rule allows these shapes together."""
-    pairs = zip(first[::-1], second[::-1])  # noqa: B905
-    return all(m == n or m == 1 or n == 1 for m, n in pairs)
 
 
 def _spread_over_last_axes(array: Any, full: Shape, library: ArrayLibrary) -> Any:
