@@ -37,9 +37,12 @@ from xraygrad._ops.losses.regression import mse_vjp as mse_vjp
 from xraygrad._ops.losses.regression import smooth_l1 as smooth_l1
 from xraygrad._ops.losses.regression import smooth_l1_vjp as smooth_l1_vjp
 from xraygrad._ops.losses.sigma_floor import sigma_floor as sigma_floor
+from xraygrad._ops.projection.fbp import fbp as fbp
+from xraygrad._ops.projection.fbp import fbp_vjp as fbp_vjp
 from xraygrad._ops.projection.geometry import ConeBeam as ConeBeam
 from xraygrad._ops.projection.geometry import ConeVectors as ConeVectors
 from xraygrad._ops.projection.geometry import ParallelBeam as ParallelBeam
+from xraygrad._ops.projection.geometry import Rays as Rays
 from xraygrad._ops.projection.operators import backproject as backproject
 from xraygrad._ops.projection.operators import backproject_vjp as backproject_vjp
 from xraygrad._ops.projection.operators import project as project

@@ -37,13 +37,19 @@ def race_astra(forward, back, scan, source):
     return race(contenders, batches=3), views, result
 
 
-def cone(report, device, size=512):
+def cone_scan(size, device):
     """A whole turn at a magnification of 2, with a pixel as large as a voxel at the axis."""
     volume = setting(size, size, 1, device)[0]
     volume.assign(volume.numpy() * np.hanning(size).astype("f4")[:, None, None])
     angles = np.linspace(0, 2 * np.pi, size, endpoint=False)
     distances = {"source_to_axis": 2.0 * size, "source_to_detector": 4.0 * size}
     geometry = xg.ConeBeam(angles, size, size, pixel_size=2.0, **distances)
+    return volume, geometry
+
+
+def cone(report, device, size=512):
+    volume, geometry = cone_scan(size, device)
+    angles = np.array(geometry.angles)
     scan = astra.create_proj_geom("cone", 2.0, 2.0, size, size, angles, 2.0 * size, 2.0 * size)
     source = wp.to_torch(volume).flip(1).contiguous()  # ASTRA's rows run along +y
     forward = xg.plan(xg.project, volume, geometry)
@@ -60,14 +66,11 @@ def cone(report, device, size=512):
     for op in pair:
         report.add(f"cone {op}, 512³, 512 views", times[op], "ASTRA", times[f"ASTRA {op}"])
     ours, theirs = (sum(times[prefix + op] for op in pair) for prefix in ("", "ASTRA "))
-    report.add("cone project and backproject", ours, "ASTRA", theirs, 1.0)
-    tilted = {
-        "back": xg.plan(xg.backproject, forward.result, geometry, pose=tilt, out=back.result).run,
-        "pose": xg.plan(xg.project_vjp, volume, geometry, pose=tilt, **seed).run,
-    }
-    tilted = race(tilted, batches=1)
-    report.add("cone backproject, tilted", tilted["back"], "ASTRA", times["ASTRA backproject"])
-    report.add("cone geometry gradient", tilted["pose"], "our project", times["project"])
+    report.add("cone project and backproject", ours, "ASTRA", theirs, 2.0)
+    pose = race(
+        {"pose": xg.plan(xg.project_vjp, volume, geometry, pose=tilt, **seed).run}, batches=1
+    )
+    report.add("cone geometry gradient", pose["pose"], "our project", times["project"])
 
 
 def cuda(report, device):

@@ -93,7 +93,7 @@ def test_second_derivatives_are_finite_differences_or_are_refused(name):
     call = Call(name)
     u, v = call.direction(1), call.direction(3)
     seed = np.random.default_rng(2).uniform(1, 2, call.value().shape)
-    if name in (*FIRST_ORDER, "project", "backproject"):
+    if name in (*FIRST_ORDER, "project", "backproject", "fbp"):
         for derivative in (lambda: call.vjp(seed, u), lambda: call.second_jvp(u, v)):
             with pytest.raises(xg.ContractError, match=f"{name} has first derivatives only"):
                 derivative()

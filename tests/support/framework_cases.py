@@ -74,6 +74,10 @@ def case(name):
             {"projections": between(0, 1, 5, 2, 7), "geometry": GEOMETRY, "shape": (2, 4, 4)},
             ["projections"],
         ),
+        "fbp": (
+            {"projections": between(0, 1, 5, 2, 7), "geometry": GEOMETRY, "shape": (2, 4, 4)},
+            ["projections"],
+        ),
         "total_variation": ({"volume": between(0, 1, 2, 3, 4), "smoothing": 1.0}, ["volume"]),
     }[name]
 

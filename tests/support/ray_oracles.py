@@ -22,15 +22,21 @@ def circle(angles, rows, columns, pitch, center, center_row=None, radius=1.0, di
 
 def project(volume, vectors, rows, columns, sides, pose=None, parallel=False):
     """Joseph's sums. For a parallel beam, the first vector points towards the source."""
-    volume, (source, middle, u, v) = tensor(volume), tensor(vectors).reshape(-1, 4, 3).unbind(1)
+    source, middle, u, v = tensor(vectors).reshape(-1, 4, 3).unbind(1)
     r, c = (tensor(range(n)) - (n - 1) / 2 for n in (rows, columns))
     pixel = (
         middle[:, None, None] + c[:, None] * u[:, None, None] + r[:, None, None] * v[:, None, None]
     )
     source = source[:, None, None].expand_as(pixel)
     start, d = (pixel, -source) if parallel else (source, pixel - source)
+    return along_rays(volume, start, d, sides, pose, whole_lines=parallel)
+
+
+def along_rays(volume, start, d, sides, pose=None, whole_lines=True):
+    """Joseph's sums along rays with these starts and directions, (views, rows, columns, 3)."""
+    volume, start, d = tensor(volume), tensor(start), tensor(d)
     if pose is not None:
-        pose = tensor(pose).expand(len(pixel), 6)
+        pose = tensor(pose).expand(len(start), 6)
         turning = torch.linalg.cross(torch.eye(3).double()[None], pose[:, None, :3])
         rotation = torch.linalg.matrix_exp(turning)[:, None]
         start, d = (start - pose[:, None, None, 3:]) @ rotation, d @ rotation
@@ -55,7 +61,7 @@ def project(volume, vectors, rows, columns, sides, pose=None, parallel=False):
             if k != axis
         ]
         samples = torch.einsum("vrcja,vrcjb,jab->vrcj", *hats, volume.movedim(axis, 0))
-        ahead = 1 if parallel else (along * speed.abs() + 0.5).clamp(0, 1)  # of the source
+        ahead = 1 if whole_lines else (along * speed.abs() + 0.5).clamp(0, 1)  # of the source
         counted = samples * ahead / speed.abs()
         total = total + chosen * length * counted.sum(-1)
     return total

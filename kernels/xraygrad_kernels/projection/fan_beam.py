@@ -133,7 +133,7 @@ def backproject_kernel(tiling: Tiling, accumulate: bool) -> Kernel:
     footprints of several views in step, so that their loads overlap. A ray beyond its footprint has
     weight 0.
     """
-    Stack, Total, origin, add_weighted = stack_functions(tiling.stacking)
+    Stack, Total, origin, add_weighted, _ = stack_functions(tiling.stacking)
     locate = locator(tiling, _Arguments)
     unstack = unstacker(tiling.stacking, _Arguments, accumulate, False)
     per_thread, (patch_lines, patch_cells) = tiling.stacking.per_thread, tiling.patch

@@ -95,14 +95,9 @@ def ray_gradients_kernel(planar: bool, batched: bool = False, real: DType = wp.f
     return ray_gradients
 
 
-@wp.func_native("""
-    if (!address) return 1;
-    if (a.accumulate) value += bytes == 8 ? ((double*)address)[k] : ((float*)address)[k];
-    if (bytes == 8) ((double*)address)[k] = value; else value = ((float*)address)[k] = value;
-    return value > -INFINITY && value < INFINITY;
-""")
+@wp.func
 def _write(a: Placing, address: wp.uint64, bytes: int, k: int, value: wp.float64) -> int:
-    """Store element k of an optional gradient. Return 0 if it is not finite, and otherwise 1."""
+    return placement.write_gradient(address, bytes, k, value, a.accumulate)
 
 
 @wp.func

@@ -88,7 +88,7 @@ def project_kernel(
     ``grouped`` describes the projections, as in ``slice_locator``. In a ``fan`` beam the table has
     a row for each ray.
     """
-    Stack, Total, origin, add_weighted = stack_functions(tiling.stacking)
+    Stack, Total, origin, add_weighted, _ = stack_functions(tiling.stacking)
     locate = locator(tiling, _Arguments)
     unstack = unstacker(tiling.stacking, _Arguments, accumulate, grouped)
 
@@ -154,7 +154,7 @@ def backproject_kernel(tiling: Tiling, accumulate: bool, narrow: bool) -> Kernel
 
     ``narrow`` promises that ``reach`` is 1, so that a voxel meets two rays in each view.
     """
-    Stack, Total, origin, add_weighted = stack_functions(tiling.stacking)
+    Stack, Total, origin, add_weighted, _ = stack_functions(tiling.stacking)
     locate = locator(tiling, _Arguments)
     unstack = unstacker(tiling.stacking, _Arguments, accumulate, False)
 

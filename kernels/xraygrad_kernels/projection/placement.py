@@ -61,9 +61,22 @@ def is_cone(a: Placing) -> wp.float64:
 
 
 @wp.func
-def _read_vector(address: wp.uint64, bytes: int, k: int) -> wp.vec3d:
+def read_vector(address: wp.uint64, bytes: int, k: int) -> wp.vec3d:
+    """Load elements k to k + 2, as ``_read`` does."""
     x = _read(address, bytes, k)
     return wp.vec3d(x, _read(address, bytes, k + 1), _read(address, bytes, k + 2))
+
+
+@wp.func_native("""
+    if (!address) return 1;
+    if (accumulate) value += bytes == 8 ? ((double*)address)[k] : ((float*)address)[k];
+    if (bytes == 8) ((double*)address)[k] = value; else value = ((float*)address)[k] = value;
+    return value > -INFINITY && value < INFINITY;
+""")
+def write_gradient(
+    address: wp.uint64, bytes: int, k: int, value: wp.float64, accumulate: int
+) -> int:
+    """Store element k of an optional gradient. Return 0 if it is not finite, and otherwise 1."""
 
 
 @wp.func
@@ -72,7 +85,7 @@ def lab_vectors(a: Placing, view: int) -> Vectors:
     if a.vectors != wp.uint64(0):
         given = Vectors()
         for k in range(4):
-            given[k] = _read_vector(a.vectors, a.vectors_bytes, 12 * view + 3 * k)
+            given[k] = read_vector(a.vectors, a.vectors_bytes, 12 * view + 3 * k)
         return given
     zero = wp.float64(0)
     angle = _read(a.angles, a.angles_bytes, view)
@@ -114,26 +127,26 @@ def lab_tangents(a: Placing, view: int, lab: Vectors) -> Vectors:
     tangents += wp.matrix_from_rows(outward(a, lab) * radius, middle, wp.vec3d(), wp.vec3d())
     given = Vectors()
     for k in range(4):
-        given[k] = _read_vector(a.tangent_vectors, a.vectors_bytes, 12 * view + 3 * k)
+        given[k] = read_vector(a.tangent_vectors, a.vectors_bytes, 12 * view + 3 * k)
     return tangents + given
 
 
 @wp.func
-def pose_index(a: Placing, view: int, element: int) -> int:
+def pose_index(a: Any, view: int, element: int) -> int:
     """Return where a view's six numbers start in the pose, for one element of the batch."""
     return element * a.pose_size + view * a.pose_stride
 
 
 @wp.func
-def pose_tangents(a: Placing, view: int, element: int) -> tuple[wp.vec3d, wp.vec3d]:
+def pose_tangents(a: Any, view: int, element: int) -> tuple[wp.vec3d, wp.vec3d]:
     """Return the tangents of a view's rotation vector and shift."""
     at = pose_index(a, view, element)
-    turn = _read_vector(a.tangent_pose, a.pose_bytes, at)
-    return turn, _read_vector(a.tangent_pose, a.pose_bytes, at + 3)
+    turn = read_vector(a.tangent_pose, a.pose_bytes, at)
+    return turn, read_vector(a.tangent_pose, a.pose_bytes, at + 3)
 
 
 @wp.func
-def pose_of(a: Placing, view: int, element: int = 0) -> tuple[wp.mat33d, wp.mat33d, wp.vec3d]:
+def pose_of(a: Any, view: int, element: int) -> tuple[wp.mat33d, wp.mat33d, wp.vec3d]:
     """Return a view's rotation matrix by Rodrigues' formula, its Jacobian, and the shift.
 
     The Jacobian is the left Jacobian of SO(3). It takes a change of the rotation vector to the
@@ -143,7 +156,7 @@ def pose_of(a: Placing, view: int, element: int = 0) -> tuple[wp.mat33d, wp.mat3
     if a.pose == wp.uint64(0):
         return identity, identity, wp.vec3d()
     at = pose_index(a, view, element)
-    omega = _read_vector(a.pose, a.pose_bytes, at)
+    omega = read_vector(a.pose, a.pose_bytes, at)
     angle = wp.max(wp.length(omega), wp.float64(1.0e-30))
     K = wp.skew(omega)
     K2 = K * K
@@ -152,7 +165,7 @@ def pose_of(a: Placing, view: int, element: int = 0) -> tuple[wp.mat33d, wp.mat3
     versine = wp.float64(2) * half_sinc * half_sinc
     rotation = identity + sinc * K + versine * K2
     jacobian = identity + versine * K + (wp.float64(1) - sinc) / (angle * angle) * K2
-    return rotation, jacobian, _read_vector(a.pose, a.pose_bytes, at + 3)
+    return rotation, jacobian, read_vector(a.pose, a.pose_bytes, at + 3)
 
 
 @wp.func

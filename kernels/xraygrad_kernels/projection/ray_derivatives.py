@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 import warp as wp
 
 from xraygrad_kernels.math.grid import centred
-from xraygrad_kernels.projection.ray_march import RUN, Marching, crossing, marcher, ordered
+from xraygrad_kernels.projection.ray_march import (
+    RUN,
+    Marching,
+    crossing,
+    marcher,
+    ordered,
+    unordered,
+)
 from xraygrad_kernels.projection.ray_table import (
     DIRECTION,
     MOMENT,
@@ -24,13 +31,6 @@ from xraygrad_kernels.runtime.build import DType
 _Totals = wp.types.vector(5, wp.float64)
 
 
-@wp.func
-def _unordered(v: Any, axis: int) -> Any:
-    """Undo ``ordered``: move a vector's first component back to position ``axis``."""
-    y = wp.where(axis == 0, v[1], wp.where(axis == 1, v[0], v[2]))
-    return wp.vector(wp.where(axis == 0, v[0], v[1]), y, wp.where(axis == 2, v[0], v[2]))
-
-
 class Differentiator(NamedTuple):
     """The device functions that differentiate a ray, in one float type."""
 
@@ -38,6 +38,7 @@ class Differentiator(NamedTuple):
     nudged: Any
     source_weight: Any
     add_derivatives: Any
+    differentiate_ray: Any
     ray_derivatives: Any
     ray_tangents: Any
 
@@ -45,19 +46,10 @@ class Differentiator(NamedTuple):
 @cache
 def differentiator(planar: bool, real: DType) -> Differentiator:
     """Make the functions for planar rays, or for rays in any direction."""
-    (
-        Ray,
-        Sums,
-        _,
-        sides_of,
-        make_ray,
-        ahead_of_source,
-        only_plane,
-        locate,
-        interpolate,
-        sum_run,
-        _,
-    ) = marcher(planar, real)
+    march = marcher(planar, real)
+    Ray, Sums, sides_of, make_ray = march.Ray, march.Sums, march.sides_of, march.make_ray
+    ahead_of_source, only_plane, locate = march.ahead_of_source, march.only_plane, march.locate
+    interpolate, sum_run = march.interpolate, march.sum_run
     _, _, view_row, at_pixel = table_access(real)
     Pair, Vector = wp.types.vector(2, real), wp.types.vector(3, real)
     Matrix = wp.types.matrix((3, 3), real)
@@ -135,27 +127,34 @@ def differentiator(planar: bool, real: DType) -> Differentiator:
         weighted = s[1] * start[0] + s[2] * start[1] + s[3] * along[1] + s[4] * along[2]
         scaled_d = wp.cw_mul(d, sides)
         # d moves the samples, and also changes their spacing.
-        grad_d = before[0] + _unordered(Vector(-s[0] - weighted * rate, s[3], s[4]) * rate, axis)
+        grad_d = before[0] + unordered(Vector(-s[0] - weighted * rate, s[3], s[4]) * rate, axis)
         grad_d += wp.cw_mul(scaled_d, sides) * (s[0] / wp.length_sq(scaled_d))
-        grad_n = _unordered(Vector(zero, s[2], -s[1]) * wp.where(axis == 1, -rate, rate), axis)
-        grad_source = _unordered(Vector(per_source, zero, zero), axis)
+        grad_n = unordered(Vector(zero, s[2], -s[1]) * wp.where(axis == 1, -rate, rate), axis)
+        grad_source = unordered(Vector(per_source, zero, zero), axis)
         return wp.matrix_from_rows(grad_d, before[1] + grad_n, before[2] + grad_source)
 
     @wp.func
-    def ray_derivatives(a: Marching, view: int, pixel: wp.vec3i) -> Matrix:
+    def differentiate_ray(
+        a: Marching, pixel: wp.vec3i, d: Vector, n: Vector, source: Vector
+    ) -> Matrix:
         """Return the derivatives of one thread's part of a line integral, over the unit."""
-        row = centred(pixel[0], a.rows)
-        column = centred(pixel[1], a.columns)
-        d = at_pixel(a.table, view, DIRECTION, column, row)
-        n = at_pixel(a.table, view, MOMENT, column, row)
         axis = driving_axis(d)
         choices = axis_choices(d, axis)
         total = Matrix()
         for _choice in range(choices):
-            s, per_source = sums_along(a, make_ray(a, view, pixel[0], d, n, axis), pixel[2])
+            s, per_source = sums_along(a, make_ray(a, pixel[0], d, n, source, axis), pixel[2])
             total = add_derivatives(total, s, per_source, d, n, axis, sides_of(a))
             axis = 1 - axis
         return total * (sample_spacing(d, sides_of(a)) / real(choices))
+
+    @wp.func
+    def ray_derivatives(a: Marching, view: int, pixel: wp.vec3i) -> Matrix:
+        """Differentiate the ray of a pixel in the table."""
+        row = centred(pixel[0], a.rows)
+        column = centred(pixel[1], a.columns)
+        d = at_pixel(a.table, view, DIRECTION, column, row)
+        n = at_pixel(a.table, view, MOMENT, column, row)
+        return differentiate_ray(a, pixel, d, n, view_row(a.table, view, SOURCE))
 
     @wp.func
     def ray_tangents(a: Marching, view: int, column: float, row: float) -> Matrix:
@@ -165,5 +164,6 @@ def differentiator(planar: bool, real: DType) -> Differentiator:
         return wp.matrix_from_rows(d, n, view_row(a.tangents, view, SOURCE))
 
     return Differentiator(
-        axis_choices, nudged, source_weight, add_derivatives, ray_derivatives, ray_tangents
-    )
+        axis_choices, nudged, source_weight, add_derivatives, differentiate_ray, ray_derivatives,
+        ray_tangents,
+    )  # fmt: skip

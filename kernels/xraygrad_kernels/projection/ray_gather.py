@@ -1,6 +1,6 @@
 """Backprojection that finds each weight by the projector's own arithmetic, in either float type.
 
-It is slower than ``ray_adjoint``, and serves for float64. It also gives backprojection's JVP in the
+It is slower than ``upright_views`` and ``tilted_views``, and serves for float64. It also gives backprojection's JVP in the
 geometry and the pose, for which it gathers the weights' tangents. There it must agree with the
 projector on which samples lie on a kink, and so must round as that does.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import warp as wp
 
 from xraygrad_kernels.math.grid import centred
-from xraygrad_kernels.projection.ray_adjoint import excluded_axes, footprint_range
+from xraygrad_kernels.projection.footprints import excluded_axes, footprint_range
 from xraygrad_kernels.projection.ray_derivatives import differentiator
 from xraygrad_kernels.projection.ray_march import Marching, element_selector, marcher, ordered
 from xraygrad_kernels.projection.ray_table import (
@@ -44,14 +44,54 @@ def _hat_slope(offset: int, on_edge: bool) -> float:
 
 
 @cache
+def voxel_weigher(planar: bool, real: DType, tangent: bool) -> Any:
+    """Make the function for a voxel's weight in a ray's sample, or for the tangent of that.
+
+    The weight is still to be multiplied by the spacing of the samples.
+    """
+    march, derive = marcher(planar, real), differentiator(planar, real)
+    Ray, Sums, sides_of, locate = march.Ray, march.Sums, march.sides_of, march.locate
+    nudged, source_weight = derive.nudged, derive.source_weight
+    add_derivatives = derive.add_derivatives
+    Vector, Matrix = wp.types.vector(3, real), wp.types.matrix((3, 3), real)
+
+    @wp.func
+    def weigh_voxel(
+        a: Marching, exact: Ray, d: Vector, n: Vector, tangents: Matrix, axis: int, at: wp.vec3i
+    ) -> real:
+        """Weigh the voxel whose ordered indices are ``at``."""
+        ray = exact
+        on_edge = real(0)
+        if wp.static(tangent):
+            ray, on_edge = nudged(exact)
+        t = real(at[0]) - ray.middle
+        cell, f = locate(ray, t)
+        offset = wp.vec2i(at[1], at[2]) - cell
+        across = _hat(offset[0], f[0])
+        up = wp.where(planar, real(1), _hat(offset[1], f[1]))
+        ahead, per_source = source_weight(ray, t, on_edge)
+        weight = across * up * ahead
+        if wp.static(tangent):
+            d_across = real(_hat_slope(offset[0], f[0] < on_edge)) * up * ahead
+            d_up = real(wp.where(planar, 0.0, _hat_slope(offset[1], f[1] < on_edge)))
+            d_up *= across * ahead
+            s = Sums(weight, d_across, d_up, t * d_across, t * d_up)
+            per_source *= across * up
+            derivatives = add_derivatives(Matrix(), s, per_source, d, n, axis, sides_of(a))
+            weight = wp.ddot(derivatives, tangents)
+        return weight
+
+    return weigh_voxel
+
+
+@cache
 def _weigher(planar: bool, real: DType, tangent: bool) -> Any:
     """Make the function for a voxel's weight in a pixel's ray, over the unit, or its tangent."""
-    march, at_pixel = marcher(planar, real), table_access(real).at_pixel
-    Sums, sides_of, make_ray, locate = march.Sums, march.sides_of, march.make_ray, march.locate
-    axis_choices, nudged, source_weight, add_derivatives, _, ray_tangents = differentiator(
-        planar, real
-    )
-    Matrix = wp.types.matrix((3, 3), real)
+    march, derive = marcher(planar, real), differentiator(planar, real)
+    sides_of, make_ray = march.sides_of, march.make_ray
+    axis_choices, ray_tangents = derive.axis_choices, derive.ray_tangents
+    _, _, view_row, at_pixel = table_access(real)
+    weigh_voxel, Matrix = voxel_weigher(planar, real, tangent), wp.types.matrix((3, 3), real)
 
     @wp.func
     def weigh(a: Marching, view: int, row: int, column: int, voxel: wp.vec3i) -> real:
@@ -61,33 +101,15 @@ def _weigher(planar: bool, real: DType, tangent: bool) -> Any:
         n = at_pixel(a.table, view, MOMENT, c, r)
         axis = driving_axis(d)
         choices = wp.where(tangent, axis_choices(d, axis), 1)
-        weight = real(0)
-        derivatives = Matrix()
-        for _choice in range(choices):
-            ray = make_ray(a, view, row, d, n, axis)
-            on_edge = real(0)
-            if wp.static(tangent):
-                ray, on_edge = nudged(ray)
-            at = ordered(voxel, axis)
-            t = real(at[0]) - ray.middle
-            cell, f = locate(ray, t)
-            offset = wp.vec2i(at[1], at[2]) - cell
-            across = _hat(offset[0], f[0])
-            up = wp.where(planar, real(1), _hat(offset[1], f[1]))
-            ahead, per_source = source_weight(ray, t, on_edge)
-            weight = across * up * ahead
-            if wp.static(tangent):
-                d_across = real(_hat_slope(offset[0], f[0] < on_edge)) * up * ahead
-                d_up = real(wp.where(planar, 0.0, _hat_slope(offset[1], f[1] < on_edge)))
-                d_up *= across * ahead
-                s = Sums(weight, d_across, d_up, t * d_across, t * d_up)
-                derivatives = add_derivatives(
-                    derivatives, s, per_source * across * up, d, n, axis, sides_of(a)
-                )
-            axis = 1 - axis
+        tangents = Matrix()
         if wp.static(tangent):
-            weight = wp.ddot(derivatives, ray_tangents(a, view, c, r)) / real(choices)
-        return weight * sample_spacing(d, sides_of(a))
+            tangents = ray_tangents(a, view, c, r)
+        weight = real(0)
+        for _choice in range(choices):
+            ray = make_ray(a, row, d, n, view_row(a.table, view, SOURCE), axis)
+            weight += weigh_voxel(a, ray, d, n, tangents, axis, ordered(voxel, axis))
+            axis = 1 - axis
+        return weight / real(choices) * sample_spacing(d, sides_of(a))
 
     return weigh
 
@@ -122,11 +144,11 @@ def gather_kernel(planar: bool, accumulate: bool, real: DType, tangent: bool) ->
             u, grad_u = camera(a, view, 0, q)
             v, grad_v = camera(a, view, 1, q)
             w, grad_w = camera(a, view, 2, q)
-            excluded = excluded_axes(q - wp.vec3(view_row(a.table, view, SOURCE)))
-            columns = footprint_range(u, grad_u, w, grad_w, excluded, a.columns)
+            excluded = excluded_axes(q - wp.vec3(view_row(a.table, view, SOURCE)), 2.0)
+            columns = footprint_range(u, grad_u, w, grad_w, excluded, a.columns, 0.0)
             rows = wp.vec2i(voxel[2])
             if wp.static(not planar):
-                rows = footprint_range(v, grad_v, w, grad_w, excluded, a.rows)
+                rows = footprint_range(v, grad_v, w, grad_w, excluded, a.rows, 0.0)
             for row in range(rows[0], rows[1] + 1):
                 for column in range(columns[0], columns[1] + 1):
                     value = load(

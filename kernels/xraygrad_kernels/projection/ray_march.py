@@ -24,6 +24,7 @@ from xraygrad_kernels.projection.ray_table import (
     DIRECTION,
     MOMENT,
     SOURCE,
+    any_tilted,
     driving_axis,
     sample_spacing,
     table_access,
@@ -36,9 +37,12 @@ from xraygrad_kernels.runtime.status import halted, raise_flags
 #: The number of samples that are summed in the volume's type before they join a float64 total.
 RUN = wp.constant(8)
 #: The arrays of which each element of a batch may have its own.
-_ARRAYS = ("table", "tangents", "volume", "projections", "partials")
+_ARRAYS = ("table", "tangents", "tilted_views", "volume", "projections", "partials")
+#: The arrays that place listed rays, which have no table. See ``placement`` and ``listed_rays``.
+LISTED = ("origins", "directions", "pose")
 # All but the partials have the volume's float type.
 # table: (views, VIEW_ROWS, 4), which ray_table describes. tangents: its tangent, in a JVP.
+# tilted_views: float64, (1,). If it is given, upright views are left to ``upright_views``.
 # volume: attenuation per unit length, laid out by the three strides.
 # projections: (views, rows, columns). The line integrals, or their seed in a VJP.
 # partials: float64, (parts, batch, views, rows, columns), or as geometry_gradients describes.
@@ -48,6 +52,10 @@ Marching: Any = arguments(
     # The bytes from one element of the batch to the next, or 0 for an array that they share.
     **{f"{name}_step": wp.uint64 for name in _ARRAYS},
     element_items=wp.int32,  # the work items that one element of the batch takes
+    element=wp.int32,  # which element this is; ``element_selector`` sets it
+    **{prefix + name: wp.uint64 for name in LISTED for prefix in ("", "tangent_", "out_grad_")},
+    **{f"{name}_bytes": wp.int32 for name in LISTED},
+    **dict.fromkeys(("pose_stride", "pose_size"), wp.int32),
     partials_stride=wp.int64,  # the distance along the first axis of the partials, in elements
     **dict.fromkeys(("x_stride", "y_stride", "z_stride"), wp.int32),  # in elements
     **dict.fromkeys(("dx", "dy", "dz"), wp.float64),  # a voxel's sides, divided by the unit
@@ -55,6 +63,10 @@ Marching: Any = arguments(
     parts=wp.int32,  # the number of threads that share a ray, taking its planes in turn
     tile_height=wp.int32,  # the rows in a block's tile of pixels
     tile_width=wp.int32,  # the columns in that tile
+    tile_views=wp.int32,  # the views in that tile, which is 1 except in ``upright_views``
+    bands=wp.int32,  # the number of tiles down a view
+    view_group=wp.int32,  # the number of neighbouring blocks that take one tile of adjacent views
+    sum_bits=wp.int32,  # in ``ray_scatter``, a voxel has at most 2 to this power of terms
     groups=wp.int32,  # the number of blocks that share a view's tiles, in the geometry's VJP
     flag=wp.int32,
 )
@@ -70,6 +82,8 @@ def element_selector(batched: bool) -> Any:
         if wp.static(batched):
             element = wp.uint64(item // batch.element_items)
             a = batch
+            a.element = int(element)
+            a.tilted_views = batch.tilted_views + element * batch.tilted_views_step
             a.table = batch.table + element * batch.table_step
             a.tangents = batch.tangents + element * batch.tangents_step
             a.volume = batch.volume + element * batch.volume_step
@@ -87,6 +101,28 @@ def ordered(v: Any, axis: int) -> Any:
     """Move a vector's component along ``axis`` to the front."""
     first = wp.where(axis == 0, v[0], wp.where(axis == 1, v[1], v[2]))
     return wp.vector(first, wp.where(axis == 0, v[1], v[0]), wp.where(axis == 2, v[1], v[2]))
+
+
+@wp.func
+def unordered(v: Any, axis: int) -> Any:
+    """Undo ``ordered``: move a vector's first component back to position ``axis``."""
+    y = wp.where(axis == 0, v[1], wp.where(axis == 1, v[0], v[2]))
+    return wp.vector(wp.where(axis == 0, v[0], v[1]), y, wp.where(axis == 2, v[0], v[2]))
+
+
+@wp.func
+def block_tile(a: Marching, block: int) -> tuple[int, int, int]:
+    """Return the place of a block's tile among the views, down the detector and across it.
+
+    On CUDA a band of rows goes through every view while its slices are in the cache, and blocks
+    that start together follow nearly the same rays. The views may be past the last.
+    """
+    across = (a.columns + a.tile_width - 1) // a.tile_width
+    groups = (a.views - 1) // (a.tile_views * a.view_group) + 1
+    strip = block // a.view_group // across
+    group = wp.where(on_cuda(), strip % groups, strip // a.bands)
+    band = wp.where(on_cuda(), strip // groups, strip % a.bands)
+    return group * a.view_group + block % a.view_group, band, block // a.view_group % across
 
 
 @wp.func
@@ -124,6 +160,7 @@ class Marcher(NamedTuple):
     locate: Any
     interpolate: Any
     sum_run: Any
+    integrate_ray: Any
     line_integral: Any
 
 
@@ -190,7 +227,9 @@ def marcher(planar: bool, real: DType) -> Marcher:
         The threads are arranged so that neighbours read neighbouring voxels.
         """
         rays = a.tile_height * a.tile_width
-        along_ray = a.x_stride == 1 and driving_axis(view_row(a.table, view, DIRECTION)) == 0
+        along_ray = False
+        if a.x_stride == 1 and a.table != wp.uint64(0):
+            along_ray = driving_axis(view_row(a.table, view, DIRECTION)) == 0
         ray = wp.where(along_ray, thread // a.parts, thread % rays)
         part = wp.where(along_ray, thread % a.parts, thread // rays)
         return wp.vec3i(
@@ -209,7 +248,7 @@ def marcher(planar: bool, real: DType) -> Marcher:
         return ray.sense * (t - ray.source) + real(0.5)
 
     @wp.func
-    def make_ray(a: Marching, view: int, row: int, d: Vector, n: Vector, axis: int) -> Ray:
+    def make_ray(a: Marching, row: int, d: Vector, n: Vector, source: Vector, axis: int) -> Ray:
         """Make a ``Ray`` from Plücker coordinates, clipped to the volume and to the source."""
         zero, one = real(0), real(1)
         ray = Ray()
@@ -231,7 +270,7 @@ def marcher(planar: bool, real: DType) -> Marcher:
             high = wp.min(high, wp.max(enters, leaves))
         first = wp.ceil(low + ray.middle)
         last = wp.floor(high + ray.middle)
-        ray.source = ordered(view_row(a.table, view, SOURCE), axis)[0]
+        ray.source = ordered(source, axis)[0]
         ray.sense = wp.where(along[0] > zero, one, -one)
         below = wp.floor(ray.source + ray.middle)
         above = below + one
@@ -310,13 +349,11 @@ def marcher(planar: bool, real: DType) -> Marcher:
         return s, least
 
     @wp.func(inline=True)
-    def line_integral(a: Marching, view: int, pixel: wp.vec3i) -> wp.float64:
-        """Return one thread's part of a pixel's line integral."""
-        row = centred(pixel[0], a.rows)
-        column = centred(pixel[1], a.columns)
-        d = at_pixel(a.table, view, DIRECTION, column, row)
-        n = at_pixel(a.table, view, MOMENT, column, row)
-        ray = make_ray(a, view, pixel[0], d, n, driving_axis(d))
+    def integrate_ray(
+        a: Marching, pixel: wp.vec3i, d: Vector, n: Vector, source: Vector
+    ) -> wp.float64:
+        """Return one thread's part of the line integral along a ray."""
+        ray = make_ray(a, pixel[0], d, n, source, driving_axis(d))
         total = wp.float64(0)
         for j in range(ray.near[0] + pixel[2], ray.near[1], a.parts):
             weight = ahead_of_source(ray, real(j) - ray.middle)
@@ -333,9 +370,18 @@ def marcher(planar: bool, real: DType) -> Marcher:
                 total += wp.float64(sums[0])
         return total * (wp.float64(sample_spacing(d, sides_of(a))) * a.unit)
 
+    @wp.func(inline=True)
+    def line_integral(a: Marching, view: int, pixel: wp.vec3i) -> wp.float64:
+        """Return one thread's part of the line integral of a pixel in the table."""
+        row = centred(pixel[0], a.rows)
+        column = centred(pixel[1], a.columns)
+        d = at_pixel(a.table, view, DIRECTION, column, row)
+        n = at_pixel(a.table, view, MOMENT, column, row)
+        return integrate_ray(a, pixel, d, n, view_row(a.table, view, SOURCE))
+
     return Marcher(
         Ray, Sums, thread_pixel, sides_of, make_ray, ahead_of_source, only_plane, locate,
-        interpolate, sum_run, line_integral,
+        interpolate, sum_run, integrate_ray, line_integral,
     )  # fmt: skip
 
 
@@ -354,14 +400,13 @@ def pixels_kernel(
     def march(batch: Marching) -> None:
         # Whole blocks are launched, and each element of a batch has whole blocks.
         a, item = select(batch, batch.first + wp.tid())
-        tile = item // block_size()
-        tiles_across = (a.columns + a.tile_width - 1) // a.tile_width
-        # On CUDA a band of rows goes through every view while its slices are in the cache.
-        band = tile // tiles_across
-        view = wp.where(on_cuda(), band % a.views, band // a.rows)
-        tile_row = wp.where(on_cuda(), band // a.views, band % a.rows)
-        pixel = thread_pixel(a, view, tile_row, tile % tiles_across, item % block_size())
-        if halted(a.status) or pixel[0] >= a.rows or pixel[1] >= a.columns:
+        view, band, tile_column = block_tile(a, item // block_size())
+        if halted(a.status) or view >= a.views:
+            return
+        if a.tilted_views != wp.uint64(0) and not any_tilted(a.tilted_views):
+            return
+        pixel = thread_pixel(a, view, band, tile_column, item % block_size())
+        if pixel[0] >= a.rows or pixel[1] >= a.columns:
             return
         total = integrate(a, view, pixel)
         at = wp.int64((view * a.rows + pixel[0]) * a.columns + pixel[1])

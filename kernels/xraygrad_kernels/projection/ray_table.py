@@ -10,6 +10,7 @@ such table for each. A view has these rows:
 
 DIRECTION, MOMENT
     Three rows each: the value at the middle of the detector, and its change per column and per row.
+    The first row's fourth number is a scale that brings every component of every d within 1.
 SOURCE
     The source's position, which for a parallel beam is very far away.
 CAMERA
@@ -81,6 +82,12 @@ _, _, view_row, at_pixel = table_access(wp.float32)
 
 
 @wp.func
+def direction_scale(table: wp.uint64, view: int) -> float:
+    """Return the factor that brings every component of a view's directions within 1."""
+    return load_view(table, view * VIEW_ROWS + DIRECTION)[3]
+
+
+@wp.func
 def driving_axis(d: Any) -> int:
     """Return the driving axis of Joseph's method: that of the direction's largest component."""
     size = wp.abs(d)
@@ -101,7 +108,7 @@ def any_tilted(address: wp.uint64) -> bool:
 
 @wp.func
 def _is_upright(a: Placing, v: Vectors, d: wp.vec3d, det: wp.float64) -> bool:
-    """Return whether a view is *upright*, so that the faster adjoint kernel can take it.
+    """Return whether a view is *upright*, so that the kernels of ``upright_views`` can take it.
 
     The detector's columns must run along z, and no ray may have z as its driving axis. The source
     must also be well outside the volume, and no voxel may cover more than about the whole detector.
@@ -160,9 +167,11 @@ def table_kernel(real: DType = wp.float32) -> Kernel:
                 tilted += wp.float64(1)
             at = index * VIEW_ROWS
             scale = det / det / wp.length(d)  # det / det is 1, or NaN for a degenerate view
+            fan = wp.abs(v[2]) * wp.float64(a.columns) + wp.abs(v[3]) * wp.float64(a.rows)
+            largest = wp.max(wp.abs(d) + fan * cone / wp.float64(2)) * scale
             for k in range(3):
                 direction = wp.where(k == 0, d, cone * v[k + 1])
-                store_row(a.table, at + DIRECTION + k, direction * scale, zero)
+                store_row(a.table, at + DIRECTION + k, direction * scale, wp.float64(1) / largest)
                 store_row(a.table, at + MOMENT + k, wp.cross(v[0], v[k + 1]) * scale, zero)
             source = v[0] * wp.where(cone == zero, scale * wp.float64(1.0e12), cone)
             store_row(a.table, at + SOURCE, source, zero)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import warp as wp
 
 from xraygrad_kernels.math.integers import round_up
-from xraygrad_kernels.runtime.build import Kernel, arguments, kernel, per_backend
+from xraygrad_kernels.runtime.build import DType, Kernel, arguments, kernel, per_backend
 from xraygrad_kernels.runtime.memory import load_float32, storer
 from xraygrad_kernels.runtime.status import halted, raise_flags
 
@@ -66,6 +66,7 @@ class StackFunctions(NamedTuple):
     Total: Any
     origin: Any
     add_weighted: Any
+    store: Any
 
 
 @wp.func_native(
@@ -87,27 +88,38 @@ def store_view(table: wp.uint64, view: int, row: wp.vec4) -> None:
 
 
 @cache
-def stack_functions(stacking: Stacking) -> StackFunctions:
+def stack_functions(stacking: Stacking, real: DType = wp.float32) -> StackFunctions:
     """The types and functions for one way of stacking."""
     per_thread, depth = stacking.per_thread, stacking.depth
-    Stack, Total = (wp.types.vector(per_thread, real) for real in (wp.float32, wp.float64))
+    Stack, Total = (wp.types.vector(per_thread, kind) for kind in (real, wp.float64))
+    size, T = wp.types.type_size_in_bytes(real), f"wp::{real.__name__}"
     vector = "float" if per_thread == 1 else f"float{per_thread}"
+    one_load = f"const auto v = __ldg((const {vector}*)part); part = (const float*)&v;"
+    fma = "fmaf" if real is wp.float32 else "fma"
 
-    @wp.func_native(f"return address + 4 * (chunk * cells * {depth} + lane * {per_thread});")
+    @wp.func_native(f"return address + {size} * (chunk * cells * {depth} + lane * {per_thread});")
     def origin(address: wp.uint64, chunk: wp.int64, cells: wp.int64, lane: int) -> wp.uint64:
         """Return the address of this thread's slices in a chunk's first cell."""
 
     @wp.func_native(f"""
-        const float* part = (const float*)origin + wp::uint64(unsigned(cell)) * {depth};
-        {per_backend(f"const auto v = __ldg((const {vector}*)part); part = (const float*)&v;", "")}
+        const {T}* part = (const {T}*)origin + wp::uint64(unsigned(cell)) * {depth};
+        {per_backend(one_load if real is wp.float32 else "", "")}
         #pragma unroll
-        for (int k = 0; k < {per_thread}; ++k) sum.c[k] = fmaf(weight, part[k], sum.c[k]);
+        for (int k = 0; k < {per_thread}; ++k) sum.c[k] = {fma}(weight, part[k], sum.c[k]);
         return sum;
     """)
-    def add_weighted(sum: Stack, weight: float, origin: wp.uint64, cell: int) -> Stack:
+    def add_weighted(sum: Stack, weight: real, origin: wp.uint64, cell: int) -> Stack:
         """Return sum + weight·(this thread's slices of a cell)."""
 
-    return StackFunctions(Stack, Total, origin, add_weighted)
+    @wp.func_native(f"""
+        struct alignas({min(size * per_thread, 16)}) Part {{ {T} v[{per_thread}]; }} part;
+        memcpy(&part, values.c, sizeof(part));
+        ((Part*)origin)[wp::int64(cell) * {stacking.lanes}] = part;
+    """)
+    def store(origin: wp.uint64, cell: int, values: Stack) -> None:
+        """Store this thread's slices of a cell."""
+
+    return StackFunctions(Stack, Total, origin, add_weighted, store)
 
 
 #: The fields that say where element (slice, line, cell) of an unstacked float32 array lies.
@@ -198,19 +210,12 @@ def stack_kernel(stacking: Stacking, grouped: bool = False) -> Kernel:
 
     Given a ray table, it also multiplies each view by its sample spacing, as the adjoint needs.
     """
-    Stack, _, origin, _ = stack_functions(stacking)
+    Stack, _, origin, _, store = stack_functions(stacking)
     per_thread, lanes = stacking
     Arguments: Any = arguments(
         **UNSTACKED_FIELDS, stacked=wp.uint64, height=wp.int32, width=wp.int32, table=wp.uint64
     )
     slice_offset = slice_locator(Arguments, grouped)
-
-    @wp.func_native(f"""
-        struct alignas({min(4 * per_thread, 16)}) Part {{ float v[{per_thread}]; }} part;
-        memcpy(&part, values.c, sizeof(part));
-        ((Part*)origin)[wp::int64(cell) * {lanes}] = part;
-    """)
-    def store(origin: wp.uint64, cell: int, values: Stack) -> None: ...
 
     @kernel("stack", Arguments)
     def stack(a: Arguments) -> None:

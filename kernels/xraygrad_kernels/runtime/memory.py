@@ -57,6 +57,16 @@ def block_loader(kind: Any) -> Any:
     return load
 
 
+@cache
+def block_storer(kind: Any) -> Any:
+    """Make ``store(address, index, value)`` for an array of vectors or matrices."""
+
+    @wp.func_native(f"(({ctype(kind)}*)address)[index] = value;")
+    def store(address: wp.uint64, index: int, value: kind) -> None: ...
+
+    return store
+
+
 def ctype(kind: Any) -> str:
     """Return the C++ name of a vector or matrix type."""
     template = "mat_t" if len(component_shape(kind)) == 2 else "vec_t"

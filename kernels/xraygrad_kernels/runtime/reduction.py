@@ -70,6 +70,41 @@ def block_sum(value: wp.float64) -> wp.float64:
 
 @wp.func_native(
     per_backend(
+        """
+        __shared__ int4 warps[32];
+        #pragma unroll
+        for (int k = 0; k < 4; ++k) {
+        #if __CUDA_ARCH__ >= 800
+            values.c[k] = __reduce_max_sync(~0u, values.c[k]);
+        #else
+            for (int step = 16; step; step /= 2)
+                values.c[k] = ::max(values.c[k], __shfl_xor_sync(~0u, values.c[k], step));
+        #endif
+        }
+        __syncthreads();
+        if (threadIdx.x % 32 == 0)
+            warps[threadIdx.x / 32] = {values.c[0], values.c[1], values.c[2], values.c[3]};
+        __syncthreads();
+        for (int warp = 0; warp < blockDim.x / 32; ++warp) {
+            const int4 other = warps[warp];
+            values = wp::max(values, wp::vec_t<4, wp::int32>(other.x, other.y, other.z, other.w));
+        }
+        """,
+        "",
+    )
+    + "return values;"
+)
+def block_max(values: wp.vec4i) -> wp.vec4i:
+    """Take four maxima over the block. Every thread must call it, and each gets the result."""
+
+
+@wp.func_native(per_backend("__syncthreads();", ""))
+def wait_for_block() -> None:
+    """Wait until every thread of the block has come here."""
+
+
+@wp.func_native(
+    per_backend(
         "double sum = 0;\n#pragma unroll 8\n"
         "for (int k = threadIdx.x; k < count; k += blockDim.x)\n"
         "    sum += __ldcg((double*)partials + k);",

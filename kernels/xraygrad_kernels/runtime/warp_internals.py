@@ -42,6 +42,11 @@ def record_launch(kernel: wp.Kernel, device: wp.Device, block_dim: int) -> wp.La
     return wp.Launch(kernel, device, block_dim=block_dim)
 
 
+def cuda_context(device: wp.Device) -> contextlib.AbstractContextManager[None]:
+    """Make a GPU current for this thread alone, as a call of another CUDA library needs."""
+    return device.context_guard
+
+
 def add_overload(function: Any, overload: Any) -> None:
     """Let a native function take the argument types of another."""
     function.add_overload(overload)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import warp as wp
 
-from xraygrad._core.arguments import ArrayType, scalars_of
+from xraygrad._core.arguments import ArrayType, Shape, scalars_of
 from xraygrad._core.launch import Launches, compiling
 from xraygrad._core.steps import Step
 from xraygrad._core.workspace import Workspace, raise_for
@@ -23,6 +23,12 @@ class DomainCheck(NamedTuple):
     operands: Sequence[Operand]
     #: Returns the steps, given the number under which they report the first operand.
     steps: Callable[[int], list[Step]]
+    #: The axes by which an offender is named, if the operands are not arrays and have several.
+    shape: Shape = ()
+
+
+def _indices(element: int, shape: Shape) -> str:
+    return ", ".join(str(k) for k in np.unravel_index(element, shape))
 
 
 def _element_as_text(address: int, dtype: type, index: int, device: wp.Device) -> str:
@@ -42,12 +48,12 @@ class Validator:
         self, checks: Sequence[DomainCheck], types: Mapping[str, ArrayType], device: wp.Device
     ) -> None:
         self._types, self._device = types, device
-        self._checked: list[tuple[int, Operand]] = []
+        self._checked: list[tuple[DomainCheck, Operand]] = []
         steps = []
         for check in checks:
             with compiling:
                 steps += check.steps(len(self._checked))
-            self._checked += [(check.size, operand) for operand in check.operands]
+            self._checked += [(check, operand) for operand in check.operands]
         self._checks = Launches(steps, device)
 
     def run(
@@ -73,12 +79,11 @@ class Validator:
         raise_for(flags, name)
 
     def _describe(self, values: Mapping[str, float], which: int, element: int) -> str:
-        size, (name, role, _, domain, *_) = self._checked[which]
+        (size, _, _, shape), (name, role, _, domain, *_) = self._checked[which]
         rule = domain and domain.rule
         if name not in self._types:  # It is a phrase, such as "view {} of the geometry".
-            return f"{name.format(element)} must be {rule}"
+            return f"{name.format(_indices(element, shape or (size,)))} must be {rule}"
         array = scalars_of(self._types[name])
         index = element // (size // array.size) if role is Role.LEADING else element % array.size
-        where = ", ".join(str(k) for k in np.unravel_index(index, array.shape))
         value = _element_as_text(int(values[name]), array.dtype, index, self._device)
-        return f"{name}[{where}]={value} must be {rule}"
+        return f"{name}[{_indices(index, array.shape)}]={value} must be {rule}"

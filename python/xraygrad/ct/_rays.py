@@ -75,11 +75,14 @@ class ScanRays(NamedTuple):
         first = round(self.center_row - (count - 1) / 2)
         return np.arange(count) + min(max(first, 0), self.rows - count)
 
+    def middle_height(self, size: int) -> float:
+        """Return how far the middle of the slices that the rays cross lies above a cone's source."""
+        bottom, slices, _ = self.heights(size)
+        return bottom + (slices - 1) / 2 if self.is_cone else 0.0
+
     def pose(self, size: int) -> list[float] | None:
         """Return the pose that lifts those slices to their height, or None if they are centred."""
-        bottom, slices, _ = self.heights(size)
-        middle = bottom + (slices - 1) / 2
-        return [0, 0, 0, 0, 0, middle] if self.is_cone and middle else None
+        return [0, 0, 0, 0, 0, middle] if (middle := self.middle_height(size)) else None
 
     def geometry(self, **fitted: Any) -> xg.ParallelBeam | xg.ConeBeam:
         """Make the projector's geometry. Warp arrays may replace ``angles`` or ``center``."""

@@ -72,9 +72,57 @@ def test_fans_and_rows_coarser_or_finer_than_slices(shape, rows, row_pitch):
 
 
 def test_a_gpu_with_rays_to_spare_takes_each_whole(monkeypatch):
-    monkeypatch.setattr("xraygrad._ops.projection.ray_projector._FEW_RAYS", 0)
+    monkeypatch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
     check_circle((1, 19, 21), 1, 300, pitch=(1, 0.1))
     check_circle((9, 10, 11), 37, 21, pitch=(0.4, 0.8))
+
+
+@given(
+    shape=st.tuples(st.integers(8, 70), st.integers(2, 9), st.integers(2, 9)),
+    rows=st.integers(8, 80),
+    columns=st.integers(1, 20),
+    pitch=st.tuples(st.sampled_from([0.4, 1.2, 1.5, 3.0]), SIZES),
+    shift=st.floats(-4, 4),
+)
+@example((290, 5, 4), 270, 7, (1.5, 1.0), 0.5)
+def test_the_kernels_for_a_large_upright_scan(shape, rows, columns, pitch, shift):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
+        patch.setattr("xraygrad._ops.projection.ray_projector._PLENTY", 0)
+        check_circle(shape, rows, columns, 400.0, pitch, shift=shift)
+
+
+@given(
+    shape=st.tuples(st.integers(1, 30), st.integers(1, 14), st.integers(1, 14)),
+    tilt=st.sampled_from([0.03, 0.5, 1.5]),
+    pitch=st.sampled_from([0.3, 0.9, 1.5, 3.0]),
+    radius=st.sampled_from([25.0, 300.0]),
+    seed=st.integers(0, 99),
+)
+def test_tilted_views_with_footprints_of_any_size(shape, tilt, pitch, radius, seed):
+    rng = np.random.default_rng(seed)
+    geometry = cone(rng.uniform(0, 7, 4), 24, 17, radius, 1.5 * radius, pixel_size=pitch)
+    pose = [*tilt * rng.normal(size=3), *rng.normal(size=3)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
+        patch.setattr("xraygrad._ops.projection.ray_projector._PLENTY", 0)
+        check_against_the_oracle(geometry, geometry.to_vectors(), shape, pose)
+
+
+def test_a_large_batch_may_mix_upright_and_tilted_poses(monkeypatch):
+    monkeypatch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
+    monkeypatch.setattr("xraygrad._ops.projection.ray_projector._PLENTY", 0)
+    rng, geometry = np.random.default_rng(0), cone(np.arange(9.0), 20, 12, pixel_size=1.5)
+    poses = np.array([[0, 0, 0.3, 1, 0, 2], [0.2, 0, 0, 0, 1, 0], [0, 0, 0, 0, 0, 0]])[:, None]
+    x, y = rng.normal(size=(3, 18, 9, 8)), rng.normal(size=(3, 9, 20, 12))
+    Ax = xg.project(put(x), geometry, pose=put(poses)).numpy()
+    Aty = xg.backproject(put(y), geometry, shape=x.shape[1:], pose=put(poses)).numpy()
+    for k, pose in enumerate(poses[:, 0]):
+        volume = torch.tensor(x[k], requires_grad=True)
+        right = oracle.project(volume, geometry.to_vectors(), 20, 12, (1, 1, 1), pose)
+        np.testing.assert_allclose(Ax[k], right.detach(), atol=1e-4)
+        (right,) = torch.autograd.grad(right, volume, torch.tensor(y[k]))
+        np.testing.assert_allclose(Aty[k], right, atol=1e-4)
 
 
 @given(shape=SHAPES, seed=st.integers(0, 99), far=st.sampled_from([1, 4, 20]), side=SIZES)

@@ -167,7 +167,7 @@ def test_a_batch_equals_a_loop_and_what_it_shares_gets_the_sum(case, dtype, pose
 
 
 def test_a_batch_with_whole_rays_adds_to_shared_gradients_on_a_tape(monkeypatch):
-    monkeypatch.setattr("xraygrad._ops.projection.ray_projector._FEW_RAYS", 0)
+    monkeypatch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
     rng, shape = np.random.default_rng(0), (9, 10, 11)
     scan = Scan(shape, 8, CONE | {"pose": 0.3 * rng.normal(size=(2, 1, 6))}, "f4")
     x, y = rng.normal(size=(2, *shape)), rng.normal(size=(2, 4, 8, 13))

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import warp as wp
@@ -15,12 +15,10 @@ from xraygrad._core.arguments import (
     ArrayType,
     Shape,
     listing,
-    require_array,
-    require_count,
 )
 from xraygrad._core.call import call
 from xraygrad._core.definition import operator, vjp_of
-from xraygrad._core.inputs import Input, match_shape
+from xraygrad._core.inputs import Input
 from xraygrad._core.operator import (
     Arguments,
     ArrayLibrary,
@@ -30,25 +28,32 @@ from xraygrad._core.operator import (
     gradient_name,
     tangent_name,
 )
-from xraygrad._core.steps import Step
+from xraygrad._core.steps import HEADER, Step
 from xraygrad._core.validation import DomainCheck
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.projection.fan_projector import FanProjector
-from xraygrad._ops.projection.geometry import DOMAINS, ParallelBeam, ScanGeometry
-from xraygrad._ops.projection.ray_projector import Batch, RayProjector
+from xraygrad._ops.projection.fourier_projector import FourierProjector
+from xraygrad._ops.projection.geometry import ParallelBeam, Rays, ScanGeometry
+from xraygrad._ops.projection.geometry_values import DOMAINS
+from xraygrad._ops.projection.listed_projector import ListedRayProjector
+from xraygrad._ops.projection.marching import Batch
+from xraygrad._ops.projection.ray_projector import RayProjector
+from xraygrad._ops.projection.shapes import (
+    PROJECTIONS,
+    VOLUME,
+    projections_shape,
+    require_projections,
+    result_volume_shape,
+    too_large,
+)
 from xraygrad._ops.projection.slice_projector import SliceProjector
 from xraygrad._util.errors import ContractError
-from xraygrad_kernels.projection.geometry_gradients import GRADIENTS_PER_VIEW
 from xraygrad_kernels.projection.placement import PARAMETERS
-from xraygrad_kernels.projection.stacks import bordered
 from xraygrad_kernels.runtime.domains import FINITE
 from xraygrad_kernels.runtime.status import Flag
 
-#: Positions along an axis are float32, which resolves 1/16 of a voxel at this length.
-_MAX_AXIS = 2**20
-_VOLUME = Input("(slices, ny, nx)", differentiable=True, batched=True)
-_PROJECTIONS = Input("(views, rows, columns)", differentiable=True, batched=True)
 _SHAPES = {"vectors": "(views, 12)", "angles": "(views,)", "pose": "(6,) or (views, 6)"}
+_SHAPES |= dict.fromkeys(("origins", "directions"), "(views, rows, columns, 3)")
 #: The arrays that place the rays. Only the pose can differ between the elements of a batch.
 _PLACEMENT = {
     name: Input(
@@ -59,31 +64,16 @@ _PLACEMENT = {
         optional=True,
         batched="(batch, 1, 6) or (batch, views, 6)" if name == "pose" else False,
     )
-    for name in PARAMETERS
+    for name in (*PARAMETERS, "origins", "directions")
 }
-_GEOMETRY_VALUES = tuple(name for name in PARAMETERS if name != "pose")
+_GEOMETRY_VALUES = tuple(name for name in _PLACEMENT if name != "pose")
+_Projector: TypeAlias = (
+    RayProjector | ListedRayProjector | SliceProjector | FanProjector | FourierProjector
+)
 
 
-def _projections_shape(geometry: ScanGeometry, volume: Shape, batch: int, by_slice: bool) -> Shape:
-    """Return the shape of a volume's projections, unless a batch of them is too large to index."""
-    slices, ny, nx = volume
-    rows = slices if geometry._rows is None else geometry._rows
-    views, _, columns = projections = geometry._views, rows, geometry.columns
-    planes = bordered(ny) * bordered(nx), bordered(views) * bordered(columns)
-    sizes = math.prod(projections), GRADIENTS_PER_VIEW * views
-    largest = max(math.prod(volume), *planes, max(batch, 1) * max(sizes))
-    axes = (ny, nx, columns) if by_slice else (*volume, rows, columns)
-    if largest > MAX_SIZE or max(axes) > _MAX_AXIS:
-        raise _too_large(volume, projections, batch)
-    return projections
-
-
-def _too_large(volume: Shape, projections: Shape, batch: int) -> ContractError:
-    return ContractError(
-        f"a volume of shape {volume} with projections of shape {projections}"
-        + (f", in a batch of {batch}," if batch > 1 else "")
-        + " is over 2^31 - 1 elements or 2^20 along an axis: work on a part at a time"
-    )
+def _is_fourier(geometry: ScanGeometry) -> bool:
+    return isinstance(geometry, ParallelBeam) and geometry.model == "fourier"
 
 
 class _XrayTransform(Operator):
@@ -98,7 +88,7 @@ class _XrayTransform(Operator):
         geometry = arguments["geometry"]
         if not isinstance(geometry, ScanGeometry):
             raise ContractError(
-                "geometry must be a ParallelBeam, ConeBeam or ConeVectors, not "
+                "geometry must be a ParallelBeam, ConeBeam, ConeVectors or Rays, not "
                 + type(geometry).__name__
             )
         return arguments | {k: v for k, v in geometry._arrays.items() if arguments.get(k) is None}
@@ -114,30 +104,36 @@ class _XrayTransform(Operator):
                 arguments[name] = library.from_host(value, arguments[cls.linear_in])
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
-        geometry = self._check_inputs(arguments, workspace)
-        self._parallel = isinstance(geometry, ParallelBeam)
+        self.geometry = geometry = self._check_inputs(arguments, workspace)
         #: The result's batch axis, if it has one.
         self.leading = (self.lengths["batch"],) if self.batched else ()
         size, single = math.prod(self.leading), self.dtype is wp.float32
-        by_slice = self._parallel and "pose" not in arguments and single
+        by_slice = isinstance(geometry, ParallelBeam) and "pose" not in arguments and single
         self.volume_shape = self.find_volume_shape()
-        self.projections_shape = _projections_shape(geometry, self.volume_shape, size, by_slice)
+        self.projections_shape = projections_shape(geometry, self.volume_shape, size, by_slice)
         has_axis = {name: bool(self.batched) for name in ("volume", "projections")}
         has_axis |= {name: name in self.batched for name in (self.linear_in, "pose")}
         if has_axis["volume"] and size * math.prod(self.volume_shape) > MAX_SIZE:
-            raise _too_large(self.volume_shape, self.projections_shape, size)
+            raise too_large(self.volume_shape, self.projections_shape, size)
         self.constants = {
-            name: np.array(value, np.float64, ndmin=1)
+            name: np.atleast_1d(value)
             for name, value in geometry._values.items()
             if name not in self.arrays
         }
-        placement = {name: ArrayType(v.shape, wp.float64) for name, v in self.constants.items()}
-        placement |= {name: array for name, array in self.arrays.items() if name in PARAMETERS}
+        placement = {
+            name: ArrayType(value.shape, wp.dtype_from_numpy(value.dtype))
+            for name, value in self.constants.items()
+        }
+        placement |= {name: array for name, array in self.arrays.items() if name in _PLACEMENT}
         setting = geometry, self.volume_shape, self.projections_shape, placement
+        marching = ListedRayProjector if isinstance(geometry, Rays) else RayProjector
         #: It handles any rays, and gives every derivative in their placement.
-        self.rays = RayProjector(*setting, self.device, Batch(size, **has_axis), self.dtype)
-        self.projector: RayProjector | SliceProjector | FanProjector = self.rays
-        if by_slice:
+        self.rays = marching(*setting, self.device, Batch(size, **has_axis), self.dtype)
+        self.projector: _Projector = self.rays
+        if _is_fourier(geometry):
+            self.projector = FourierProjector(*setting[:3], self.device, size, self.dtype, HEADER)
+            self.constants = self.projector.constants
+        elif by_slice:
             self.projector = SliceProjector(*setting, self.device, size)
         elif single and FanProjector.serves(*setting, size):
             self.projector = FanProjector(*setting, self.device, size)
@@ -152,8 +148,16 @@ class _XrayTransform(Operator):
                     f"{name} was given, but a {type(geometry).__name__} has no such value: "
                     f"it takes {listing(geometry._values)}"
                 )
-        views = {} if given.keys() & {"angles", "vectors"} else {"views": geometry._views}
-        super().__init__(arguments, workspace, **views)
+        for name in (*given, "pose") if _is_fourier(geometry) else ():
+            if name in arguments:
+                raise ContractError(
+                    f"{name} was given, but the Fourier model takes its rays from the geometry's "
+                    'host numbers alone: use model="joseph"'
+                )
+        lengths = {} if given.keys() >= set(geometry._per_view) else {"views": geometry._views}
+        if isinstance(geometry, Rays):
+            lengths |= {"rows": geometry.rows, "columns": geometry.columns}
+        super().__init__(arguments, workspace, **lengths)
         return geometry._with_values(given) if given else geometry
 
     @abstractmethod
@@ -162,15 +166,15 @@ class _XrayTransform(Operator):
 
     def domain_checks(self, arrays: Mapping[str, ArrayType]) -> list[DomainCheck]:
         checks = super().domain_checks(arrays)
-        by_slice = isinstance(self.projector, SliceProjector)
-        return checks if by_slice else [*checks, self.rays.view_check()]
+        by_slice = isinstance(self.projector, SliceProjector | FourierProjector)
+        return checks if by_slice else [*checks, self.rays.ray_check()]
 
     def variant(self, selected: Sequence[str]) -> str:
-        return f"{super().variant(selected)}/{'parallel' if self._parallel else 'cone'}"
+        return f"{super().variant(selected)}/{self.geometry._beam}"
 
 
 class Project(_XrayTransform):
-    inputs = {"volume": _VOLUME, **_PLACEMENT}
+    inputs = {"volume": VOLUME, **_PLACEMENT}
     linear_in = "volume"
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
@@ -199,31 +203,16 @@ class Project(_XrayTransform):
 
 
 class Backproject(_XrayTransform):
-    inputs = {"projections": _PROJECTIONS, **_PLACEMENT}
+    inputs = {"projections": PROJECTIONS, **_PLACEMENT}
     linear_in = "projections"
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
         super().__init__(arguments, workspace)
         self.outputs = {"out": Output(self.leading + self.volume_shape, self.dtype)}
-        if (given := self.arrays["projections"].shape)[-3:] != self.projections_shape:
-            raise ContractError(
-                f"projections has shape {given}, but the geometry and a volume of shape "
-                f"{self.volume_shape} give {self.projections_shape}, as (views, rows, columns)"
-                + (" with one row per slice" if self._parallel else "")
-            )
+        require_projections(self, self.geometry, self.volume_shape, self.projections_shape)
 
     def find_volume_shape(self) -> Shape:
-        if (shape := self.arguments.get("shape")) is not None:
-            if not isinstance(shape, Sequence) or len(shape) != 3:
-                raise ContractError(f"shape must be (slices, ny, nx), not {shape!r}")
-            return tuple(require_count("shape", length) for length in shape)
-        name = "seed" if "seed" in self.arguments else "out"
-        if name not in self.arguments:
-            raise ContractError("no size for the volume was given: pass shape=(slices, ny, nx)")
-        shape = require_array(name, self.arguments[name]).shape
-        allowed = _VOLUME.batched_shapes if self.batched else _VOLUME.shapes
-        match_shape(name, shape, allowed, self.lengths, self._origins)
-        return shape[-3:]
+        return result_volume_shape(self)
 
     def forward(self) -> list[Step]:
         return self.projector.backproject("projections", "out", Flag.NONE, accumulate=False)
@@ -264,8 +253,8 @@ def project(
     Args:
         volume: Attenuation per unit of the geometry's length. float32 or float64, (slices, ny, nx)
             or (batch, slices, ny, nx). A 2-D image has one slice.
-        geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
-            where the rays run.
+        geometry: A :class:`ParallelBeam`, :class:`ConeBeam`, :class:`ConeVectors` or :class:`Rays`,
+            which says where the rays run.
         pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
             a shift in the geometry's unit of length, each as (x, y, z). float32 or float64, (6,),
             or (views, 6) for a volume that moves. A batch of poses is (batch, 1, 6) or
@@ -304,6 +293,8 @@ def project_vjp(
     workspace: Workspace | None = None,
     stream: wp.Stream | None = None,
     validate: bool = True,
+    out_grad_origins: Array | None = None,
+    out_grad_directions: Array | None = None,
 ) -> None:
     """Compute the vector-Jacobian product (VJP) of :func:`project`.
 
@@ -315,8 +306,8 @@ def project_vjp(
     Args:
         volume: Attenuation per unit of the geometry's length. float32 or float64, (slices, ny, nx)
             or (batch, slices, ny, nx). A 2-D image has one slice.
-        geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
-            where the rays run.
+        geometry: A :class:`ParallelBeam`, :class:`ConeBeam`, :class:`ConeVectors` or :class:`Rays`,
+            which says where the rays run.
         pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
             a shift in the geometry's unit of length, each as (x, y, z). float32 or float64, (6,),
             or (views, 6) for a volume that moves. A batch of poses is (batch, 1, 6) or
@@ -341,6 +332,10 @@ def project_vjp(
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
         validate: Whether to check the arrays' contents first, which waits for the device.
+        out_grad_origins: Receives the gradient in ``origins``. The geometry must hold that as a
+            Warp array, whose shape and dtype this has.
+        out_grad_directions: Receives the gradient in ``directions``. The geometry must hold that as
+            a Warp array, whose shape and dtype this has.
     """
     return call(project_vjp, locals())
 
@@ -367,8 +362,8 @@ def backproject(
     Args:
         projections: One value for each ray, in any unit. float32 or float64, (views, rows, columns)
             or (batch, views, rows, columns).
-        geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
-            where the rays run.
+        geometry: A :class:`ParallelBeam`, :class:`ConeBeam`, :class:`ConeVectors` or :class:`Rays`,
+            which says where the rays run.
         shape: The volume's (slices, ny, nx). It never includes a batch axis, and may be left out
             if an array of the result's shape is given.
         pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
@@ -407,6 +402,8 @@ def backproject_vjp(
     workspace: Workspace | None = None,
     stream: wp.Stream | None = None,
     validate: bool = True,
+    out_grad_origins: Array | None = None,
+    out_grad_directions: Array | None = None,
 ) -> None:
     """Compute the vector-Jacobian product (VJP) of :func:`backproject`.
 
@@ -418,8 +415,8 @@ def backproject_vjp(
     Args:
         projections: One value for each ray, in any unit. float32 or float64, (views, rows, columns)
             or (batch, views, rows, columns).
-        geometry: A :class:`ParallelBeam`, :class:`ConeBeam` or :class:`ConeVectors`, which says
-            where the rays run.
+        geometry: A :class:`ParallelBeam`, :class:`ConeBeam`, :class:`ConeVectors` or :class:`Rays`,
+            which says where the rays run.
         shape: The volume's (slices, ny, nx). It never includes a batch axis, and may be left out
             if an array of the result's shape is given.
         pose: Turns the volume about its middle and then shifts it: a rotation vector in radians and
@@ -447,5 +444,9 @@ def backproject_vjp(
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
         validate: Whether to check the arrays' contents first, which waits for the device.
+        out_grad_origins: Receives the gradient in ``origins``. The geometry must hold that as a
+            Warp array, whose shape and dtype this has.
+        out_grad_directions: Receives the gradient in ``directions``. The geometry must hold that as
+            a Warp array, whose shape and dtype this has.
     """
     return call(backproject_vjp, locals())

@@ -35,6 +35,17 @@ def contiguous_slices(slices: int, lines: int, cells: int) -> Layout:
     return {"slices": slices, "lines": lines, "cells": cells} | strides
 
 
+def sinogram_slices(batch: int, projections: Shape) -> Layout:
+    """Describe a batch of projections, each detector row of which is a slice."""
+    views, rows, columns = projections
+    layout = contiguous_slices(batch * rows, views, columns)
+    if rows > 1:
+        layout |= {"slice_stride": columns, "line_stride": rows * columns}
+    if rows > 1 and batch > 1:
+        layout |= {"group_size": rows, "group_stride": math.prod(projections)}
+    return layout
+
+
 def stack_and_gather(
     kernel: Kernel, tiling: Tiling, origin: Layout, result: Layout, used: Scratch, **fields: Any
 ) -> list[Step]:
@@ -75,12 +86,7 @@ class SliceProjector:
         (slices, ny, nx), (views, _, columns) = volume, projections
         self._tiling = tiling_for(batch * slices, device.is_cuda)
         self._volume = contiguous_slices(batch * slices, ny, nx)
-        self._sinograms = contiguous_slices(batch * slices, views, columns)
-        if slices > 1:
-            self._sinograms |= {"slice_stride": columns, "line_stride": slices * columns}
-        self._grouped = slices > 1 and batch > 1
-        if self._grouped:
-            self._sinograms |= {"group_size": slices, "group_stride": math.prod(projections)}
+        self._sinograms = sinogram_slices(batch, projections)
         (_, dy, dx), pitch = geometry.voxel_size, geometry.pixel_size[1]
         #: How many detector columns on either side of a voxel have rays that may touch it.
         self._reach = max(1, math.ceil(min(max(dy, dx) / pitch, columns + 1)))
@@ -93,7 +99,9 @@ class SliceProjector:
 
     def project(self, source: str, target: str, flag: Flag, accumulate: bool) -> list[Step]:
         """Return the steps that project the array named ``source`` into ``target``."""
-        kernel = parallel_beam.project_kernel(self._tiling, accumulate, self._grouped)
+        kernel = parallel_beam.project_kernel(
+            self._tiling, accumulate, "group_size" in self._sinograms
+        )
         origin = self._volume | {"unstacked": source}
         return self._steps(kernel, origin, self._sinograms | {"unstacked": target}, flag)
 

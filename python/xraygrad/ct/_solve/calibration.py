@@ -12,7 +12,7 @@ from xraygrad.ct._preprocess.binning import from_binned
 from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Floats, Scan, ScanError
 from xraygrad.ct._solve.count_model import Array, CountModel, Spectrum, optical_depths
-from xraygrad.ct._solve.fbp import FilteredSinogram
+from xraygrad.ct._solve.fbp import filtered_backprojection
 from xraygrad.ct._solve.fit import Fitted, ForwardModel, Multipliers, fit_counts
 from xraygrad.ct._solve.prior import choose_prior
 from xraygrad_kernels.ct.calibration import attenuations, softmax
@@ -43,10 +43,12 @@ class _CoarseSlice:
     ) -> Fitted:
         views, workspace = len(self.depth), xg.Workspace(device)
         paths = spectrum.paths(self.depth) if spectrum else self.depth.astype(np.float32)
-        filtered = FilteredSinogram(paths, self.rays, np.ones(views, bool), self._size)
+        start = filtered_backprojection(
+            paths, self.rays, np.ones(views, bool), self._size, workspace
+        )
         gain = Multipliers(np.zeros((1, self.rays.columns)))
         exposure = Multipliers(np.zeros(views), stiffness=1.0 if flicker else None)
-        start, steps = filtered.backproject(workspace), 30 if flicker else 60
+        steps = 30 if flicker else 60
         return fit_counts(
             self._scan, forward, start, gain, exposure, self.prior, steps, None, workspace
         )

@@ -16,7 +16,7 @@ from xraygrad.ct._preprocess.sinograms import depths, over_views
 from xraygrad.ct._scan import Floats, Scan
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._solve.count_model import CountModel, optical_depths
-from xraygrad.ct._solve.fbp import FilteredSinogram
+from xraygrad.ct._solve.fbp import filtered_backprojection
 from xraygrad.ct._solve.fit import Callback, Fitted, Multipliers, fit_counts, to_host
 from xraygrad.ct._solve.survey import Survey, mask_outliers
 
@@ -57,7 +57,7 @@ def _initial_gains(depth: Floats, survey: Survey) -> Multipliers:
 
 def _solve(
     scan: Scan,
-    start: FilteredSinogram,
+    depth: Floats,
     gain: Multipliers,
     survey: Survey,
     settings: Settings,
@@ -65,12 +65,15 @@ def _solve(
     callback: Callback,
 ) -> Fitted:
     workspace = xg.Workspace(device)
-    forward = functools.partial(optical_depths, rays=survey.rays(scan), spectrum=survey.spectrum)
-    volume, exposure = start.backproject(workspace), survey.exposures
+    rays, exposure, spectrum = survey.rays(scan), survey.exposures, survey.spectrum
+    forward = functools.partial(optical_depths, rays=rays, spectrum=spectrum)
+    paths = spectrum.paths(depth) if spectrum else depth
+    volume = filtered_backprojection(paths, rays, exposure > 0, settings.size, workspace)
+    del paths
     if settings.method == "fbp":
-        depth = forward(CountModel(workspace), volume)
+        predicted = forward(CountModel(workspace), volume)
         fit = xg.MinimizeResult([], 0, True, "filtered backprojection takes no steps")
-        return Fitted(to_host(volume), np.exp(-gain.depth), exposure, to_host(depth), fit)
+        return Fitted(to_host(volume), np.exp(-gain.depth), exposure, to_host(predicted), fit)
     drift = Multipliers(-np.log(np.where(exposure > 0, exposure, 1)))
     prior = survey.prior._replace(weight=settings.tv * survey.prior.weight)
     return fit_counts(
@@ -94,11 +97,8 @@ def reconstruct_slab(
     if settings.instrument:
         gain = _initial_gains(depth, survey)
     depth -= gain.depth
-    rays, paths = survey.rays(scan), survey.spectrum.paths(depth) if survey.spectrum else depth
-    start = FilteredSinogram(paths, rays, exposure > 0, settings.size)
-    del paths
     with exclusive_device():
-        fitted = _solve(scan, start, gain, survey, settings, device, callback)
+        fitted = _solve(scan, depth, gain, survey, settings, device, callback)
     correction = (gain.depth + np.log(fitted.gain))[kept]
 
     def subtract(views: slice) -> list[float]:
@@ -112,5 +112,5 @@ def reconstruct_slab(
         "flaws": scan._flaws[:, kept].sum(axis=1).tolist(),
         **dataclasses.asdict(fitted.fit),
     }
-    level = fitted.volume[rays.heights(settings.size)[2]]
+    level = fitted.volume[survey.rays(scan).heights(settings.size)[2]]
     return Slab(level[kept], fitted.gain[kept], depth[:, kept], summary, fitted.fit)
