@@ -51,15 +51,8 @@ def filtered(report, device, size=1024, slices=128, views=900):
     times = race(contenders, batches=3)
     truth = volume.numpy()[::37, 200:-200, 200:-200]
     theirs = tools.FOURIER_INV(sinograms)[::37, 200:-200, 200:-200].get()
-    print(
-        "TOMOBAR",
-        times,
-        theirs.sum() / truth.sum(),
-        [
-            np.corrcoef(t.ravel(), truth.ravel())[0, 1]
-            for t in (theirs, theirs[:, ::-1], theirs[:, :, ::-1], theirs[:, ::-1, ::-1])
-        ],
-    )
+    theirs = theirs[:, ::-1] * truth.sum() / theirs.sum()  # Its rows run along +y, in its own unit.
+    agree(theirs, truth, 3e-2, "ToMoBAR", show=True)
     for model, target in (("fourier", 5.0), ("joseph", None)):
         agree(plans[model].result.numpy()[::37, 200:-200, 200:-200], truth, 1e-2, "fbp", show=True)
         work = f"fbp, {model.title()} model, {size}² × {slices}, {views} views"

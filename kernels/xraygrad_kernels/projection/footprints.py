@@ -17,7 +17,7 @@ from xraygrad_kernels.math.grid import centred
 from xraygrad_kernels.projection.placement import EXTENT
 from xraygrad_kernels.projection.ray_table import CAMERA, VIEW_ROWS, axpy
 from xraygrad_kernels.projection.stacks import load_view
-from xraygrad_kernels.runtime.build import arguments
+from xraygrad_kernels.runtime.build import arguments, per_backend
 from xraygrad_kernels.runtime.memory import storer
 from xraygrad_kernels.runtime.reduction import block_size
 from xraygrad_kernels.runtime.status import raise_flags
@@ -136,6 +136,26 @@ def footprint_range(
         if least_u <= (middle + 1.0) * (w + 1.5 * w_change):
             return wp.vec2i(0, size - 1)
     return wp.vec2i(0, -1)
+
+
+@cache
+def totals_in_memory(count: int) -> tuple[Any, Any]:
+    """Make the type of a thread's float64 totals, and the function that adds a run's sums to them.
+
+    They are seldom needed. An index that the compiler cannot foresee keeps them in local memory,
+    which leaves the registers free.
+    """
+    Sums, Totals = (wp.types.vector(count, real) for real in (wp.float32, wp.float64))
+
+    @wp.func_native(f"""
+        int zero = 0;
+        {per_backend('asm volatile("" : "+r"(zero));', "")}
+        #pragma unroll
+        for (int k = 0; k < {count}; ++k) totals.c[zero + k] += sums.c[k];
+    """)
+    def add_run(totals: wp.ref[Totals], sums: Sums) -> None: ...
+
+    return Totals, add_run
 
 
 @cache

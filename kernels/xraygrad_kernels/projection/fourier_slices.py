@@ -8,7 +8,8 @@ Samples beyond the detector's Nyquist frequency are folded back, as a thin ray w
 The adjoint spreads the samples back. Each cell of the grid gathers from the lines that pass near
 it, with the projector's own weights, so there are no atomics and no stored matrix.
 
-All arrays here are stacked (see ``stacks``), and two adjacent slices form one complex number.
+Two adjacent slices form one complex number. The FFTs are fastest with the pairs outermost. What is
+gathered from is stacked (see ``stacks``), so that one weight serves all the slices.
 """
 
 import math
@@ -22,13 +23,15 @@ import warp as wp
 from xraygrad_kernels.math.bits import fma, polynomial
 from xraygrad_kernels.projection.stacks import RUN, Stacking, stack_functions
 from xraygrad_kernels.runtime.build import DType, Kernel, Real, arguments, kernel
-from xraygrad_kernels.runtime.memory import block_loader, load_int32
+from xraygrad_kernels.runtime.memory import block_loader, complex_access, load_int32
 from xraygrad_kernels.runtime.status import halted
 
 #: The least ratio of the grid's side to the image's.
 OVERSAMPLING = 1.25
 #: The number of cells, along each axis, from which a sample is interpolated.
 WIDTH = wp.constant(6)
+#: The number of adjacent cells that adjacent threads copy. It divides every grid's size.
+RUN_OF_CELLS = wp.constant(8)
 #: A thread of the adjoint takes 2 × 2 cells. Their windows reach this far from their middle.
 _REACH = wp.constant(WIDTH / 2 + 0.5)
 
@@ -71,11 +74,12 @@ def _window(distance: Real) -> Real:
 #     the position of the image's origin there, both over the period; and the line's view.
 # first_lines: int32, (3·bins + 1,). Element b is the number of the first line whose direction is at
 #     least (b / bins − 1)·π, if the lines repeat every π.
-# grid: (height, width, depth). spectra: (period, views, depth).
+# grid: complex, (pairs, height, width). stacked_grid: (height, width, depth).
+# spectra: complex, (pairs, views, period).
 # samples: (views, 2·last + 1, depth), by line, where sample 0 is in the middle.
 _Arguments: Any = arguments(
     **dict.fromkeys(("steps", "responses", "first_lines"), wp.uint64),
-    **dict.fromkeys(("grid", "spectra", "samples"), wp.uint64),
+    **dict.fromkeys(("grid", "stacked_grid", "spectra", "samples"), wp.uint64),
     **dict.fromkeys(("height", "width", "period", "views", "last", "bins"), wp.int32),
     band=wp.float32,  # how far the samples reach along x and y, in cycles per voxel; at most 1
     scale=wp.float64,  # multiplies every sample
@@ -87,6 +91,55 @@ _load_response = block_loader(wp.vec3d)
 def _wrapped(index: int, size: int) -> int:
     """Return an index of a periodic axis, given one that is at most two periods below 0."""
     return (index + 2 * size) % size
+
+
+@wp.func
+def _lane_and_cell(item: int, lanes: int) -> tuple[int, int]:
+    """Return what a thread copies. Neighbours read a run of cells, and write a run of lanes."""
+    return item // RUN_OF_CELLS % lanes, item // (
+        RUN_OF_CELLS * lanes
+    ) * RUN_OF_CELLS + item % RUN_OF_CELLS
+
+
+@cache
+def _pair_access(stacking: Stacking, real: DType) -> tuple[Any, Any]:
+    """Make the functions that load and store a lane's slices, in an array with pairs outermost."""
+    Stack, pairs = stack_functions(stacking, real).Stack, stacking.per_thread // 2
+    Pair, load_pair, store_pair = complex_access(real)
+
+    @wp.func(inline=True)
+    def load_pairs(array: wp.uint64, cells: int, lane: int, cell: int) -> Stack:
+        values = Stack()
+        for pair in range(wp.static(pairs)):
+            both = load_pair(array, (lane * pairs + pair) * cells + cell)
+            values[2 * pair] = both[0]
+            values[2 * pair + 1] = both[1]
+        return values
+
+    @wp.func(inline=True)
+    def store_pairs(array: wp.uint64, cells: int, lane: int, cell: int, values: Stack) -> None:
+        for pair in range(wp.static(pairs)):
+            both = Pair(values[2 * pair], values[2 * pair + 1])
+            store_pair(array, (lane * pairs + pair) * cells + cell, both)
+
+    return load_pairs, store_pairs
+
+
+@cache
+def stack_kernel(stacking: Stacking, real: DType) -> Kernel:
+    """Make the kernel that copies the grid with its slices innermost."""
+    _, _, origin, _, store = stack_functions(stacking, real)
+    (load_pairs, _), lanes = _pair_access(stacking, real), stacking.lanes
+
+    @kernel("stack_grid", _Arguments)
+    def stack_grid(a: _Arguments) -> None:
+        item = a.first + wp.tid()
+        if item < a.items and not halted(a.status):
+            lane, cell = _lane_and_cell(item, lanes)
+            values = load_pairs(a.grid, a.height * a.width, lane, cell)
+            store(origin(a.stacked_grid, wp.int64(0), wp.int64(0), lane), cell, values)
+
+    return stack_grid
 
 
 @cache
@@ -115,7 +168,8 @@ def _responder(stacking: Stacking, real: DType) -> Any:
 @cache
 def interpolate_kernel(stacking: Stacking, real: DType) -> Kernel:
     """Make the kernel from the grid to the spectra. A thread takes one frequency of one view."""
-    Stack, _, origin, add_weighted, store = stack_functions(stacking, real)
+    Stack, _, origin, add_weighted, _ = stack_functions(stacking, real)
+    _, store_pairs = _pair_access(stacking, real)
     load_step, respond = block_loader(wp.types.vector(3, real)), _responder(stacking, real)
     Weights, Cells = wp.types.vector(WIDTH, real), wp.types.vector(WIDTH, wp.int32)
     lanes = stacking.lanes
@@ -141,7 +195,7 @@ def interpolate_kernel(stacking: Stacking, real: DType) -> Kernel:
         frequency = item // lanes % a.period
         step = load_step(a.steps, line)
         response = _load_response(a.responses, line)
-        grid = origin(a.grid, wp.int64(0), wp.int64(0), item % lanes)
+        grid = origin(a.stacked_grid, wp.int64(0), wp.int64(0), item % lanes)
         last = int(step[2])
         total = Stack()
         for k in range((frequency + last) % a.period - last, last + 1, a.period):
@@ -153,8 +207,8 @@ def interpolate_kernel(stacking: Stacking, real: DType) -> Kernel:
                     cell = rows[y] * a.width + columns[x]
                     sample = add_weighted(sample, down[y] * across[x], grid, cell)
             total += respond(a, sample, response, k, real(-1))
-        spectra = origin(a.spectra, wp.int64(0), wp.int64(0), item % lanes)
-        store(spectra, frequency * a.views + int(response[2]), total)
+        cell = int(response[2]) * a.period + frequency
+        store_pairs(a.spectra, a.views * a.period, item % lanes, cell, total)
 
     return interpolate_lines
 
@@ -162,24 +216,26 @@ def interpolate_kernel(stacking: Stacking, real: DType) -> Kernel:
 @cache
 def unfold_kernel(stacking: Stacking, real: DType) -> Kernel:
     """Make the kernel from the spectra to the samples. A thread takes one sample."""
-    Stack, _, origin, add_weighted, store = stack_functions(stacking, real)
+    _, _, origin, _, store = stack_functions(stacking, real)
+    load_pairs, _ = _pair_access(stacking, real)
     load_step, respond = block_loader(wp.types.vector(3, real)), _responder(stacking, real)
     lanes = stacking.lanes
 
     @kernel("unfold_spectra", _Arguments)
     def unfold_spectra(a: _Arguments) -> None:
         item = a.first + wp.tid()
-        if item >= a.items or halted(a.status):
+        lane, sample = _lane_and_cell(item, lanes)
+        line = sample // (2 * a.last + 1)
+        k = sample % (2 * a.last + 1) - a.last
+        if line >= a.views or halted(a.status):
             return
-        line = item // lanes // (2 * a.last + 1)
-        k = item // lanes % (2 * a.last + 1) - a.last
         if real(wp.abs(k)) > load_step(a.steps, line)[2]:
             return
         response = _load_response(a.responses, line)
-        spectra = origin(a.spectra, wp.int64(0), wp.int64(0), item % lanes)
-        cell = _wrapped(k % a.period, a.period) * a.views + int(response[2])
-        sample = respond(a, add_weighted(Stack(), real(1), spectra, cell), response, k, real(1))
-        store(origin(a.samples, wp.int64(0), wp.int64(0), item % lanes), item // lanes, sample)
+        cell = int(response[2]) * a.period + _wrapped(k % a.period, a.period)
+        values = load_pairs(a.spectra, a.views * a.period, lane, cell)
+        samples = origin(a.samples, wp.int64(0), wp.int64(0), lane)
+        store(samples, sample, respond(a, values, response, k, real(1)))
 
     return unfold_spectra
 
@@ -201,7 +257,8 @@ def _lines_near(a: _Arguments, middle: wp.vec2) -> wp.vec2i:
 @cache
 def spread_kernel(stacking: Stacking, real: DType, at_once: int = 2) -> Kernel:
     """Make the kernel from the samples to the grid. A thread takes a patch of 2 × 2 cells."""
-    Stack, _, origin, add_weighted, store = stack_functions(stacking, real)
+    Stack, _, origin, add_weighted, _ = stack_functions(stacking, real)
+    _, store_pairs = _pair_access(stacking, real)
     Step, Pair = wp.types.vector(3, real), wp.types.vector(2, real)
     Patch, Total = (wp.types.matrix((4, stacking.per_thread), t) for t in (real, wp.float64))
     load_step, lanes = block_loader(Step), stacking.lanes
@@ -259,9 +316,9 @@ def spread_kernel(stacking: Stacking, real: DType, at_once: int = 2) -> Kernel:
                         part = add_line(a, part, samples, _wrapped(line, a.views), Pair(at))
                     total += Total(part)
             copy += 1
-        grid = origin(a.grid, wp.int64(0), wp.int64(0), item % lanes)
         first = _wrapped(y, a.height) * a.width + _wrapped(x, a.width)
         for corner in range(4):
-            store(grid, first + corner // 2 * a.width + corner % 2, Stack(total[corner]))
+            cell = first + corner // 2 * a.width + corner % 2
+            store_pairs(a.grid, a.height * a.width, item % lanes, cell, Stack(total[corner]))
 
     return spread_lines

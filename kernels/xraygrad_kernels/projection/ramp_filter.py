@@ -11,7 +11,7 @@ from typing import Any
 import warp as wp
 
 from xraygrad_kernels.runtime.build import DType, Kernel, arguments, kernel
-from xraygrad_kernels.runtime.memory import block_loader, block_storer, loader, storer
+from xraygrad_kernels.runtime.memory import complex_access, loader, storer
 from xraygrad_kernels.runtime.status import halted, raise_flags
 
 # array: (batch, views, rows, columns). Its first column lies at ``start`` in the buffer.
@@ -50,8 +50,7 @@ def _locator(real: DType) -> Any:
 @cache
 def fill_kernel(real: DType) -> Kernel:
     """Make the kernel that fills the buffer with weighted rows amid zeros."""
-    Pair = wp.types.vector(2, real)
-    load, store_pair, locate = loader(real), block_storer(Pair), _locator(real)
+    (Pair, _, store_pair), load, locate = complex_access(real), loader(real), _locator(real)
 
     @kernel("fill_rows", _Copying)
     def fill_rows(a: _Copying) -> None:
@@ -73,7 +72,7 @@ def fill_kernel(real: DType) -> Kernel:
 @cache
 def take_kernel(real: DType, accumulate: bool) -> Kernel:
     """Make the transpose of that kernel, with a thread for each column of each pair."""
-    load_pair, locate = block_loader(wp.types.vector(2, real)), _locator(real)
+    (_, load_pair, _), locate = complex_access(real), _locator(real)
     store = storer(real, real, accumulate)
 
     @kernel("take_rows", _Copying)
@@ -96,8 +95,7 @@ def take_kernel(real: DType, accumulate: bool) -> Kernel:
 @cache
 def multiply_kernel(real: DType) -> Kernel:
     """Make the kernel that multiplies each spectrum in the buffer by the response, (length,)."""
-    Pair = wp.types.vector(2, real)
-    load, load_pair, store_pair = loader(real), block_loader(Pair), block_storer(Pair)
+    (_, load_pair, store_pair), load = complex_access(real), loader(real)
     Arguments: Any = arguments(buffer=wp.uint64, response=wp.uint64, length=wp.int32)
 
     @kernel("multiply_spectra", Arguments)
@@ -117,8 +115,7 @@ def extend_kernel(real: DType) -> Kernel:
     It takes a weighted sum of the pixels on one side of an end, and adds multiples of the sum to
     those on the other side. Each end has ``threads`` threads, which share the additions.
     """
-    Pair = wp.types.vector(2, real)
-    load, load_pair, store_pair = loader(real), block_loader(Pair), block_storer(Pair)
+    (Pair, load_pair, store_pair), load = complex_access(real), loader(real)
     Arguments: Any = arguments(
         **dict.fromkeys(("buffer", "read_weights", "write_weights"), wp.uint64),
         **dict.fromkeys(("length", "start", "columns", "reads", "writes", "threads"), wp.int32),

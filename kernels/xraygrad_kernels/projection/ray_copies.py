@@ -64,20 +64,27 @@ def _store_transposed(a: _Arguments, view: int, column: int, place: int, value: 
 
 @cache
 def volume_kernel() -> Kernel:
-    """Make the kernel that copies a volume with z innermost, amid zeros."""
+    """Make the kernel that copies a volume with z innermost, amid zeros.
+
+    A thread reads a run of columns in one slice, and its neighbours take the next slices.
+    """
 
     @kernel("copy_volume", _Arguments)
     def copy_volume(a: _Arguments) -> None:
         item = a.first + wp.tid()
         if item >= a.items or halted(a.status):
             return
-        element, column, top = _thread_rows(a, item)
-        for place in range(top, wp.min(top + ROWS_PER_THREAD, a.upright_pitch)):
-            z = place - (a.upright_pitch - a.rows) // 2
-            value = float(0.0)
-            if z >= 0 and z < a.rows:
-                value = _load(a, element, z, column)
-            _store_transposed(a, element, column, place, value)
+        runs = (a.columns - 1) // ROWS_PER_THREAD + 1
+        place = item % a.upright_pitch
+        first = item // a.upright_pitch % runs * ROWS_PER_THREAD
+        element = item // a.upright_pitch // runs
+        z = place - (a.upright_pitch - a.rows) // 2
+        for k in range(ROWS_PER_THREAD):
+            if first + k < a.columns:
+                value = float(0.0)
+                if z >= 0 and z < a.rows:
+                    value = _load(a, element, z, first + k)
+                _store_transposed(a, element, first + k, place, value)
 
     return copy_volume
 
@@ -114,3 +121,18 @@ def projections_kernel() -> Kernel:
                 _store_transposed(a, view, column, place, value)
 
     return scale_projections
+
+
+@cache
+def prefetcher(mode: int) -> Any:
+    code = {
+        0: "",
+        1: 'asm volatile("prefetch.global.L1 [%0];" :: "l"(address));',
+        2: 'asm volatile("prefetch.global.L2 [%0];" :: "l"(address));',
+        3: '__shared__ float sink[256]; asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"((unsigned)__cvta_generic_to_shared(sink + threadIdx.x)), "l"(address));',
+    }[mode]
+
+    @wp.func_native(per_backend(code, ""))
+    def prefetch(address: wp.uint64) -> None: ...
+
+    return prefetch

@@ -169,6 +169,7 @@ def marcher(planar: bool, real: DType) -> Marcher:
     """Make the functions that follow planar rays, or rays in any direction, in one float type."""
     Pair, Vector, Corners, Sums = (wp.types.vector(length, real) for length in (2, 3, 4, 5))
     _, _, view_row, at_pixel = table_access(real)
+    may_be_copy = real is wp.float32 and not planar
     split = _split_float32 if real is wp.float32 else _split_float64
 
     @wp.struct
@@ -190,13 +191,20 @@ def marcher(planar: bool, real: DType) -> Marcher:
     fetch = per_backend("return __ldg(v + k);", "return v[k];")
     above = "0.f, 0.f" if planar else "get(i0 & k1, at + s[2]), get(i1 & k1, at + s[1] + s[2])"
 
+    above_inside = "0.f, 0.f" if planar else "load(near, s[2]), load(far, s[2])"
+
     @wp.func_native(f"""
         using U = unsigned;
         using T = wp::{real.__name__};
         const T* v = (const T*)volume;
-        auto get = [&](bool there, U k) {{ if (!(inside || there)) return T(0); {fetch} }};
+        auto load = [](const T* v, U k) {{ {fetch} }};
+        auto get = [&](bool there, U k) {{ return there ? load(v, k) : T(0); }};
         const U s[] = {{U(stride.c[0]), U(stride.c[1]), U(stride.c[2])}};
         const U at = U(origin) + U(j) * s[0] + U(i) * s[1] + U(k) * s[2];
+        if (inside) {{
+            const T *near = v + at, *far = v + (at + s[1]);
+            return {{load(near, 0), load(far, 0), {above_inside}}};
+        }}
         const bool i0 = live & (U(i) < U(size.c[1])), i1 = live & (U(i) + 1 < U(size.c[1]));
         const bool k0 = {int(planar)} | (U(k) < U(size.c[2])), k1 = U(k) + 1 < U(size.c[2]);
         return {{get(i0 & k0, at), get(i1 & k0, at + s[1]), {above}}};
@@ -295,6 +303,13 @@ def marcher(planar: bool, real: DType) -> Marcher:
         clipped.count = 1
         return clipped
 
+    @wp.func(inline=True)
+    def with_unit_stride(ray: Ray) -> Ray:
+        """Tell the compiler that the last stride is 1, which halves the addresses to compute."""
+        told = ray
+        told.stride = wp.vec3i(ray.stride[0], ray.stride[1], 1)
+        return told
+
     # region book:march
     @wp.func(inline=True)
     def interpolate(
@@ -363,10 +378,12 @@ def marcher(planar: bool, real: DType) -> Marcher:
                 total += wp.float64(weight * sample[0])
         for run in range(pixel[2], ray.first + ray.count, RUN * a.parts):
             if run + RUN * a.parts > ray.first:
-                if is_inside(ray, run, run + (RUN - 1) * a.parts):
-                    sums, _least = sum_run(a, ray, run, True)
-                else:
+                if not is_inside(ray, run, run + (RUN - 1) * a.parts):
                     sums, _least = sum_run(a, ray, run, False)
+                elif may_be_copy and on_cuda() and ray.stride[2] == 1:
+                    sums, _least = sum_run(a, with_unit_stride(ray), run, True)
+                else:
+                    sums, _least = sum_run(a, ray, run, True)
                 total += wp.float64(sums[0])
         return total * (wp.float64(sample_spacing(d, sides_of(a))) * a.unit)
 

@@ -5,8 +5,9 @@ Let a ray have the direction d, and the moment m about a voxel's centre. With bo
 therefore max(|d₀| − |m₁|, 0)·max(|d₀| − |m₂|, 0) / d₀². The division has been done once for each
 ray, by ``ray_copies``, and d₀, m₁ and m₂ are affine in the pixel's column and row.
 
-Most voxels take a *window* of pixels that is known to hold their footprint. The weight of any other
-pixel in it comes out as 0, so no pixel needs a test.
+Most voxels are taken in pairs, one above the other. A pair reads a *window* of pixels that is known
+to hold both footprints. The weight of any other pixel in it comes out as 0, so none needs a test.
+A window is read in *blocks* of a few sizes, for each of which the arithmetic is written out.
 """
 
 from functools import cache
@@ -51,10 +52,10 @@ _MAX_WINDOW = wp.constant(12)
 
 @wp.struct
 class Window:
-    """The columns, or the rows, that hold the footprint of each of a thread's voxels."""
+    """The columns, or the rows, that hold the footprints of each pair of a thread's voxels."""
 
     count: int  # their number, or 0 if they lie off the detector
-    first: wp.vec2  # the first voxel's first, as a fraction of ``last``, and its change per voxel
+    first: wp.vec2  # the first pair's first, as a fraction of ``last``, and its change per slice
     last: float  # the greatest first column or row that keeps the window on the detector
 
 
@@ -87,10 +88,13 @@ def _window(
     bend = 0.25 * wp.abs((top - bottom) * (top_w - w))
     reach = quotient(moved + bend, nearest)
     middle = -centred(0, size)
+    step = (top - bottom) * (1.0 / span)
     window = Window()
     if wp.min(bottom, top) - reach < middle and wp.max(bottom, top) + reach > -middle:
-        window.count = int(wp.clamp(wp.ceil(2.0 * reach), 2.0, float(_MAX_WINDOW + 1)))
-    window.first = wp.vec2(bottom + middle - reach, quotient(top - bottom, wp.max(span, 1.0)))
+        window.count = int(
+            wp.clamp(wp.ceil(2.0 * reach + wp.abs(step)), 2.0, float(_MAX_WINDOW + 1))
+        )
+    window.first = wp.vec2(bottom + wp.min(step, 0.0) + middle - reach, step)
     return window
 
 
@@ -105,9 +109,23 @@ def _on_detector(given: Window, count: int, size: int) -> Window:
 
 
 @wp.func(inline=True)
-def _weight(speed: float, miss: wp.vec2) -> tuple[float, float]:
-    """Return the two factors of a ray's weight, given its d₀ and its (m₁, m₂)."""
-    return saturated(wp.abs(speed) - wp.abs(miss[0])), saturated(wp.abs(speed) - wp.abs(miss[1]))
+def _tent(speed: float, miss: float) -> float:
+    """Return one of the two factors of a ray's weight, given its d₀ and its m₁ or m₂."""
+    return saturated(wp.abs(speed) - wp.abs(miss))
+
+
+@wp.func(inline=True)
+def _recentred(a: Gathering, terms: wp.mat33) -> wp.mat33:
+    """Move terms from the detector's middle to the pixel (columns // 2, rows // 2)."""
+    pixel = wp.vec2(centred(a.columns // 2, a.columns), centred(a.rows // 2, a.rows))
+    first = axpy(pixel[1], terms[2], axpy(pixel[0], terms[1], terms[0]))
+    return wp.matrix_from_rows(first, terms[1], terms[2])
+
+
+@wp.func(inline=True)
+def _round_up(count: int, side: int) -> int:
+    """Round a count of at most ``_MAX_WINDOW`` + 1 up to a multiple of 2, 3 or 4."""
+    return wp.where(side == 3, (count + 2) // 3 * 3, (count + side - 1) & -side)
 
 
 @wp.func
@@ -141,16 +159,16 @@ def _from_footprint(a: Gathering, view: int, q: wp.vec3) -> float:
             speed = ordered(d, axis)[0] * scale
             moment = ordered(wp.cross(d, q) + n, axis) * scale
             ahead = wp.sign(speed) * ordered(to_voxel, axis)[0] + 0.5  # of the source
-            one, other = _weight(speed, wp.vec2(moment[1], moment[2]))
+            weight = _tent(speed, moment[1]) * _tent(speed, moment[2]) * saturated(ahead)
             value = load_tap(pixels, wp.uint32(column), 0)
-            part = fma(one * other * saturated(ahead), value, part)
+            part = fma(weight, value, part)
         total += wp.float64(part)
     return float(total)
 
 
 @wp.struct
 class Group:
-    """What ``GROUP`` voxels above each other need to gather one block of each one's window."""
+    """What ``GROUP`` voxels above each other need to gather one block of their windows."""
 
     pixels: wp.uint64  # the block's address if a window starts at the detector's first pixel
     pitch: int
@@ -158,77 +176,84 @@ class Group:
     rows: Window
     corner: wp.vec2  # that block's place from the pixel (columns // 2, rows // 2)
     terms: wp.mat33  # (d₀, m₁, m₂) of that pixel, and their change per column and per row
-    per_slice: wp.mat33  # the change in those from one voxel to the next
 
 
 _Sums = wp.types.vector(GROUP, wp.float32)
 
 
+@wp.func(inline=True)
+def _block_start(group: Group, k: int) -> tuple[wp.vec2, int]:
+    """Return the place and the index of the first pixel of the block for voxels k and k + 1."""
+    columns = group.columns
+    rows = group.rows
+    column = _shifted_ceiling(
+        saturated(fma(float(k), columns.first[1], columns.first[0])), columns.last
+    )
+    row = _shifted_ceiling(saturated(fma(float(k), rows.first[1], rows.first[0])), rows.last)
+    place = wp.vec2(column, row) + (group.corner - wp.vec2(rounder(0.0)))
+    return place, rounded_integer(row) * group.pitch + rounded_integer(column)
+
+
+@wp.func(inline=True)
+def _raised_terms(terms: wp.mat33, slices: float) -> wp.mat33:
+    """Return the terms of a voxel further up, if x or y drives. Only m₂ changes, by d₀ a slice."""
+    raised = wp.mat33(terms)
+    for k in range(3):
+        raised[k, 2] = fma(slices, terms[k, 0], terms[k, 2])
+    return raised
+
+
 def _block_adder(width: int, height: int) -> Any:
-    """Make the function that adds width × height pixels of its window to each voxel of a group."""
+    """Make the function that adds width × height pixels to each pair, if x or y drives."""
 
     @wp.func(inline=True)
     def add_block(before: _Sums, group: Group) -> _Sums:
-        after = _Sums()
-        columns = group.columns
-        rows = group.rows
-        unshift = group.corner - wp.vec2(rounder(0.0))
-        for k in range(GROUP):
-            start = wp.vec2(columns.first[0], rows.first[0])
-            own = wp.mat33(group.terms)
-            if wp.static(k > 0):
-                start[0] = fma(float(k), columns.first[1], start[0])
-                start[1] = fma(float(k), rows.first[1], start[1])
-                for term in range(3):
-                    for j in range(1, 3):
-                        own[term, j] = fma(float(k), group.per_slice[term, j], own[term, j])
-            column = _shifted_ceiling(saturated(start[0]), columns.last)
-            row = _shifted_ceiling(saturated(start[1]), rows.last)
-            index = rounded_integer(row) * group.pitch + rounded_integer(column)
-            ray = axpy(row + unshift[1], own[2], axpy(column + unshift[0], own[1], own[0]))
-            total = float(before[k])
+        after = _Sums(before)
+        for k in range(0, GROUP, 2):
+            place, index = _block_start(group, k)
+            own = _raised_terms(group.terms, float(k))
+            first = axpy(place[1], own[2], axpy(place[0], own[1], own[0]))
             for down in range(wp.static(height)):
                 line = wp.uint32(index + down * group.pitch)
-                tap = wp.vec3(ray)
+                ray = wp.vec3(first)
                 for across in range(wp.static(width)):
-                    one, other = _weight(tap[0], wp.vec2(tap[1], tap[2]))
-                    total = fma(one * other, load_tap(group.pixels, line, across), total)
-                    tap += own[1]
-                ray += own[2]
-            after[k] = total
+                    value = _tent(ray[0], ray[1]) * load_tap(group.pixels, line, across)
+                    after[k] = fma(_tent(ray[0], ray[2]), value, after[k])
+                    after[k + 1] = fma(_tent(ray[0], ray[2] + ray[0]), value, after[k + 1])
+                    ray += own[1]
+                first += own[2]
         return after
 
     return add_block
 
 
-_add_2x2, _add_2x3, _add_3x2, _add_3x3 = (_block_adder(w, h) for w in (2, 3) for h in (2, 3))
+_add_2x3, _add_2x4, _add_3x3, _add_3x4 = (_block_adder(w, h) for w in (2, 3) for h in (3, 4))
 
 
 @wp.func(inline=True)
-def _add_windows(a: Gathering, before: _Sums, first: Group) -> _Sums:
-    """Add each voxel's window, in blocks whose sides are 3 if that fits and otherwise 2."""
-    width = wp.where(first.columns.count % 3 == 0, 3, 2)
-    height = wp.where(first.rows.count % 3 == 0, 3, 2)
-    sums = _Sums(before)
-    down = int(0)
-    across = int(0)
-    while down < first.rows.count:
-        group = first
-        group.pixels = first.pixels + wp.uint64(4 * (down * a.pitch + across))
-        group.corner = wp.vec2(float(across - a.columns // 2), float(down - a.rows // 2))
-        if width == 2 and height == 2:
-            sums = _add_2x2(sums, group)
-        elif width == 2:
-            sums = _add_2x3(sums, group)
-        elif height == 2:
-            sums = _add_3x2(sums, group)
-        else:
-            sums = _add_3x3(sums, group)
-        across += width
-        if across == first.columns.count:
-            across = 0
-            down += height
-    return sums
+def _add_steep_2x2(before: _Sums, group: Group, per_slice: wp.mat33) -> _Sums:
+    """Add 2 × 2 pixels to each voxel if z drives, when the terms change by this much a slice."""
+    after = _Sums(before)
+    for k in range(GROUP):
+        place, index = _block_start(group, k - k % 2)
+        own = wp.mat33()
+        for term in range(3):
+            own[term] = axpy(float(k), per_slice[term], group.terms[term])
+        first = axpy(place[1], own[2], axpy(place[0], own[1], own[0]))
+        for down in range(2):
+            for across in range(2):
+                ray = axpy(float(across), own[1], axpy(float(down), own[2], first))
+                value = load_tap(group.pixels, wp.uint32(index + down * group.pitch), across)
+                after[k] = fma(_tent(ray[0], ray[1]) * _tent(ray[0], ray[2]), value, after[k])
+    return after
+
+
+@wp.func(inline=True)
+def _block_size(columns: int, rows: int, axis: int) -> wp.vec2i:
+    """Return the width and the height of the blocks that cover a window with the least waste."""
+    width = wp.where(axis < 2 and columns % 3 == 0, 3, 2)
+    height = wp.where(rows == 4 or rows > 6, 4, 3)
+    return wp.vec2i(width, wp.where(axis < 2, height, 2))
 
 
 @wp.func(inline=True)
@@ -238,17 +263,24 @@ def _first_group(
     """Describe the group whose first voxel is at q. Its rays are scaled so that |d₀| ≤ 1."""
     scale = direction_scale(a.table, view)
     terms = wp.mat33()
-    per_slice = wp.mat33()
     for k in range(3):
         d = view_row(a.table, view, DIRECTION + k)
-        moment = wp.cross(d, q) + view_row(a.table, view, MOMENT + k)
-        m = ordered(moment, axis)
-        terms[k] = wp.vec3(ordered(d, axis)[0], m[1], m[2]) * scale
-        per_slice[k] = ordered(wp.vec3(d[1], -d[0], 0.0), axis) * scale
-    middle = wp.vec2(centred(a.columns // 2, a.columns), centred(a.rows // 2, a.rows))
-    terms[0] = axpy(middle[1], terms[2], axpy(middle[0], terms[1], terms[0]))
-    per_slice[0] = axpy(middle[1], per_slice[2], axpy(middle[0], per_slice[1], per_slice[0]))
-    return Group(_view_address(a, view), a.pitch, columns, rows, wp.vec2(), terms, per_slice)
+        m = ordered(wp.cross(d, q) + view_row(a.table, view, MOMENT + k), axis)
+        # Only |m₁| and |m₂| matter, and with this sign m₂ grows by d₀ a slice.
+        vertical = wp.where(axis == 0, -m[1], m[1])
+        misses = wp.where(axis == 2, wp.vec2(m[1], m[2]), wp.vec2(m[2], vertical))
+        terms[k] = wp.vec3(ordered(d, axis)[0], misses[0], misses[1]) * scale
+    return Group(_view_address(a, view), a.pitch, columns, rows, wp.vec2(), _recentred(a, terms))
+
+
+@wp.func(inline=True)
+def _steep_changes(a: Gathering, view: int) -> wp.mat33:
+    """Return the change in a group's terms from one voxel to the next, if z drives."""
+    changes = wp.mat33()
+    for k in range(3):
+        d = view_row(a.table, view, DIRECTION + k) * direction_scale(a.table, view)
+        changes[k] = wp.vec3(0.0, d[1], -d[0])
+    return _recentred(a, changes)
 
 
 @wp.func(inline=True)
@@ -258,17 +290,79 @@ def _raised(window: Window, slices: float) -> Window:
 
 
 @wp.func(inline=True)
-def _group_above(first: Group, slices: float) -> Group:
-    """Return the group that lies this many slices above another."""
+def _add_block(
+    a: Gathering, sums: _Sums, view: int, given: Group, block: wp.vec2i, slices: float
+) -> _Sums:
+    """Add a block of this size to a group, whose terms are those of a voxel this far below it."""
+    group = given
+    if block[1] == 2:
+        per_slice = _steep_changes(a, view)
+        group.terms = given.terms + per_slice * slices
+        return _add_steep_2x2(sums, group, per_slice)
+    group.terms = _raised_terms(given.terms, slices)
+    if block == wp.vec2i(2, 3):
+        return _add_2x3(sums, group)
+    if block == wp.vec2i(2, 4):
+        return _add_2x4(sums, group)
+    if block == wp.vec2i(3, 3):
+        return _add_3x3(sums, group)
+    return _add_3x4(sums, group)
+
+
+@wp.func(inline=True)
+def _add_windows(
+    a: Gathering, before: _Sums, view: int, first: Group, block: wp.vec2i, slices: float
+) -> _Sums:
+    """Add the windows of the group that lies this many slices above the first, block by block."""
     group = first
     group.columns = _raised(first.columns, slices)
     group.rows = _raised(first.rows, slices)
-    terms = wp.mat33(first.terms)
-    for term in range(3):
-        for j in range(1, 3):
-            terms[term, j] = fma(slices, first.per_slice[term, j], terms[term, j])
-    group.terms = terms
-    return group
+    sums = _Sums(before)
+    down = int(0)
+    across = int(0)
+    while down < first.rows.count:
+        group.pixels = first.pixels + wp.uint64(4 * (down * a.pitch + across))
+        group.corner = wp.vec2(float(across - a.columns // 2), float(down - a.rows // 2))
+        sums = _add_block(a, sums, view, group, block, slices)
+        across += block[0]
+        if across == first.columns.count:
+            across = 0
+            down += block[1]
+    return sums
+
+
+@cache
+def _run_sums(slices: int) -> tuple[Any, Any, Any]:
+    """Make the type of a thread's float32 sums, and the functions that get and set a group's.
+
+    On CUDA they would crowd the registers, so they lie in shared memory and the type goes unused.
+    """
+    Run = wp.types.vector(slices, wp.float32)
+
+    @wp.func_native(
+        per_backend(
+            f"__shared__ float sums[{slices}][256]; float* own = &sums[first][threadIdx.x];"
+            "constexpr int stride = 256;",
+            "float* own = run.c + first; constexpr int stride = 1;",
+        )
+        + f"""
+        #pragma unroll
+        for (int k = 0; k < {GROUP}; ++k)
+            if (writes) own[k * stride] = values.c[k]; else values.c[k] = own[k * stride];
+        return values;
+        """
+    )
+    def access(run: wp.ref[Run], first: int, values: _Sums, writes: bool) -> _Sums: ...
+
+    @wp.func(inline=True)
+    def get_group(run: wp.ref[Run], first: int) -> _Sums:
+        return access(run, first, _Sums(), False)
+
+    @wp.func(inline=True)
+    def set_group(run: wp.ref[Run], first: int, values: _Sums) -> None:
+        access(run, first, values, True)
+
+    return Run, get_group, set_group
 
 
 @cache
@@ -277,33 +371,11 @@ def backproject_kernel(
 ) -> Kernel:
     """Make the backprojector, in which a thread takes this many slices, a multiple of ``GROUP``."""
     store_voxel, select = voxel_storer(accumulate), element_selector(batched)
-    Stack, Total = (wp.types.vector(slices, real) for real in (wp.float32, wp.float64))
-    span, rest = float(slices - 1), slices - GROUP
-
-    # Only constant indices keep the sums in registers, so each group in turn is moved to the front.
-    @wp.func_native(f"""
-        wp::vec_t<{GROUP}, float> front;
-        #pragma unroll
-        for (int k = 0; k < {GROUP}; ++k) front.c[k] = sums.c[k];
-        return front;
-    """)
-    def front(sums: Stack) -> _Sums: ...
-
-    @wp.func_native(f"""
-        #pragma unroll
-        for (int k = 0; k < {slices}; ++k)
-            sums.c[k] = k < {rest} ? sums.c[(k + {GROUP}) % {slices}] : back.c[k % {GROUP}];
-        return sums;
-    """)
-    def rotated(sums: Stack, back: _Sums) -> Stack:
-        """Drop the group at the front, and put this one at the back."""
-
-    @wp.func
-    def whole_blocks(count: int) -> int:
-        return wp.where(count % 3 == 0, count, count + count % 2)
+    Run, get_group, set_group = _run_sums(slices)
+    Total, span = wp.types.vector(slices, wp.float64), float(slices - 1)
 
     @wp.func(inline=True)
-    def add_view(a: Gathering, before: Stack, view: int, q: wp.vec3, remaining: int) -> Stack:
+    def add_view(a: Gathering, sums: wp.ref[Run], view: int, q: wp.vec3, remaining: int) -> None:
         """Add one view's contribution to the thread's voxels, the first of which is at q."""
         u, grad_u = camera(a.table, view, 0, q)
         v, grad_v = camera(a.table, view, 1, q)
@@ -315,30 +387,31 @@ def backproject_kernel(
         has_one_axis = wp.dot(wp.min(excluded, at_top), wp.vec3(1.0)) > 1.5 * EXCLUDED
         has_one_axis = has_one_axis and (axis < 2 or wp.abs(to_voxel[2]) > span)
         is_clear = wp.min(w, fma(span, grad_w[2], w)) > wp.dot(wp.abs(grad_w), wp.vec3(2.0))
-        sums = Stack(before)
         if has_one_axis and is_clear:
             columns = _window(u, grad_u, w, grad_w, axis, a.columns, span)
             rows = _window(v, grad_v, w, grad_w, axis, a.rows, span)
             if columns.count == 0 or rows.count == 0:
-                return sums
-            width = whole_blocks(columns.count)
-            height = whole_blocks(rows.count)
+                return
+            block = _block_size(columns.count, rows.count, axis)
+            width = _round_up(columns.count, block[0])
+            height = _round_up(rows.count, block[1])
             if width <= wp.min(a.columns, _MAX_WINDOW) and height <= wp.min(a.rows, _MAX_WINDOW):
                 columns = _on_detector(columns, width, a.columns)
                 rows = _on_detector(rows, height, a.rows)
                 first = _first_group(a, view, q, axis, columns, rows)
                 for bottom in range(0, a.slices_per_thread, GROUP):
-                    group = _group_above(first, float(bottom))
-                    sums = rotated(sums, _add_windows(a, front(sums), group))
-                return sums
+                    part = _add_windows(
+                        a, get_group(sums, bottom), view, first, block, float(bottom)
+                    )
+                    set_group(sums, bottom, part)
+                return
         for bottom in range(0, a.slices_per_thread, GROUP):
-            part = front(sums)
+            part = get_group(sums, bottom)
             for own in range(wp.min(GROUP, remaining - bottom)):
                 value = _from_footprint(a, view, q + wp.vec3(0.0, 0.0, float(bottom + own)))
                 for k in range(GROUP):
                     part[k] = part[k] + wp.where(k == own, value, 0.0)
-            sums = rotated(sums, part)
-        return sums
+            set_group(sums, bottom, part)
 
     @kernel("backproject_tilted", Gathering, launch_bounds=(256, blocks))
     def backproject_tilted(batch: Gathering) -> None:
@@ -350,11 +423,16 @@ def backproject_kernel(
             return
         q = wp.vec3(centred(at[0], a.nx), centred(at[1], a.ny), centred(at[2], a.nz))
         total = Total()
+        sums = Run()
         for run in range(0, a.views, VIEWS_PER_RUN):
-            part = Stack()
+            for bottom in range(0, a.slices_per_thread, GROUP):
+                set_group(sums, bottom, _Sums())
             for view in range(run, wp.min(run + VIEWS_PER_RUN, a.views)):
-                part = add_view(a, part, view, q, a.nz - at[2])
-            total += Total(part)
+                add_view(a, sums, view, q, a.nz - at[2])
+            for bottom in range(0, a.slices_per_thread, GROUP):
+                part = get_group(sums, bottom)
+                for k in range(GROUP):
+                    total[bottom + k] = total[bottom + k] + wp.float64(part[k])
         for k in range(a.slices_per_thread):
             store_voxel(a, at + wp.vec3i(0, 0, k), total[k])
 

@@ -30,7 +30,7 @@ from xraygrad_kernels.projection.footprints import (
     first_voxel,
     footprint_range,
 )
-from xraygrad_kernels.projection.ray_copies import BORDER, load_tap
+from xraygrad_kernels.projection.ray_copies import BORDER, load_tap, prefetcher
 from xraygrad_kernels.projection.ray_march import Marching, block_tile, crossing, ordered
 from xraygrad_kernels.projection.ray_table import (
     DIRECTION,
@@ -92,7 +92,13 @@ def _in_plane(pair: wp.vec2, t: float) -> float:
 
 @cache
 def project_kernel(
-    per_thread: int, accumulate: bool, batched: bool = False, threads: int = 256, blocks: int = 4
+    per_thread: int,
+    accumulate: bool,
+    batched: bool = False,
+    threads: int = 256,
+    blocks: int = 4,
+    mode: int = 0,
+    ahead: int = 4,
 ) -> Kernel:
     """Make the projector, in which a thread takes rays of one column, ``tile_height`` rows apart.
 
@@ -129,6 +135,23 @@ def project_kernel(
             after[k] = fma(z - (whole - rounder(whole)), upper - lower, before[k] + lower)
         return after
 
+    prefetch = prefetcher(mode)
+
+    @wp.func(inline=True)
+    def prefetch_plane(a: Marching, rays: ColumnRays, j: int, r: float) -> None:
+        size = ordered(wp.vec3i(a.nx, a.ny, 0), rays.axis)
+        stride = ordered(wp.vec3i(a.x_stride, a.y_stride, 0), rays.axis)
+        t = centred(j, size[0])
+        left = wp.clamp(int(_in_plane(rays.aside, t) - centred(0, size[1]) + 0.5), 0, size[1] - 1)
+        z = wp.clamp(
+            int(fma(r, _in_plane(rays.rise, t), _in_plane(rays.height, t) - centred(0, a.nz))),
+            0,
+            a.nz,
+        )
+        prefetch(
+            a.volume + wp.uint64(4) * wp.uint64(wp.uint32(j * stride[0] + left * stride[1] + z))
+        )
+
     @wp.func
     def planes_crossed(a: Marching, rays: ColumnRays) -> wp.vec2i:
         """Return the range of the planes in which a column's rays may touch a voxel."""
@@ -159,6 +182,13 @@ def project_kernel(
         for run in range(planes[0], planes[1], _PLANES_PER_RUN):
             part = Stack()
             for j in range(run, wp.min(run + _PLANES_PER_RUN, planes[1])):
+                if wp.static(mode > 0):
+                    prefetch_plane(
+                        a,
+                        rays,
+                        wp.min(j + ahead, planes[1] - 1),
+                        centred(first_row + item % per_thread * a.tile_height, a.rows),
+                    )
                 part = add_plane(a, part, rays, j, centred(first_row, a.rows))
             total += Total(part)
         sides = wp.vec3(wp.vec3d(a.dx, a.dy, a.dz))
@@ -215,17 +245,21 @@ def _resampler(slices: int) -> Any:
         """Gather as many rows as each voxel covers, two at a time."""
         values = Stack()
         reach = quotient(1.0, rise)
-        skip = int(0)
-        while float(skip) < 2.0 * reach:
-            for k in range(wp.static(slices)):
-                place = fma(float(k), step, first + 1.0 - reach)
-                whole = floored(place)
-                fraction = place - (whole - rounder(whole))
-                row = wp.min(wp.uint32(rounded_integer(whole) + skip), wp.uint32(end))
+        for k in range(wp.static(slices)):
+            place = fma(float(k), step, first + 1.0 - reach)
+            whole = floored(place)
+            offset = fma(whole - rounder(whole) - place + 1.0, rise, -1.0)
+            row = rounded_integer(whole)
+            total = float(0.0)
+            skip = float(0.0)
+            while skip < 2.0 * reach:
+                clamped = wp.min(wp.uint32(row), wp.uint32(end))
                 for tap in range(2):
-                    weight = hat(fma(-fraction, rise, fma(float(skip + tap + 1), rise, -1.0)))
-                    values[k] = fma(weight, load_tap(pixels, row, tap), values[k])
-            skip += 2
+                    weight = hat(fma(skip + float(tap), rise, offset))
+                    total = fma(weight, load_tap(pixels, clamped, tap), total)
+                row += 2
+                skip += 2.0
+            values[k] = total
         return values
 
     @wp.func(inline=True)
@@ -249,7 +283,14 @@ def _resampler(slices: int) -> Any:
 
 @cache
 def backproject_kernel(
-    side: int, slices: int, planar: bool, accumulate: bool, batched: bool = False, blocks: int = 2
+    side: int,
+    slices: int,
+    planar: bool,
+    accumulate: bool,
+    batched: bool = False,
+    blocks: int = 2,
+    mode: int = 0,
+    gap: int = 8,
 ) -> Kernel:
     """Make the adjoint, in which a thread takes side × side × slices voxels.
 
@@ -259,9 +300,8 @@ def backproject_kernel(
     store_voxel = footprints.voxel_storer(accumulate)
     select, resample = footprints.element_selector(batched), _resampler(slices)
     Stack = wp.types.vector(slices, wp.float32)
-    Patch, Total = (
-        wp.types.vector(side * side * slices, real) for real in (wp.float32, wp.float64)
-    )
+    Patch = wp.types.vector(side * side * slices, wp.float32)
+    Total, add_run = footprints.totals_in_memory(side * side * slices)
     half = (side - 1) / 2
 
     @wp.func_native(f"""
@@ -307,6 +347,28 @@ def backproject_kernel(
         excluded[2] = EXCLUDED
         return footprint_range(u, grad_u, w, grad_w, excluded, a.columns, half)
 
+    prefetch = prefetcher(mode)
+
+    @wp.func(inline=True)
+    def prefetch_view(
+        a: Gathering, view: int, columns: wp.vec2i, bottom: wp.vec3, lane: int
+    ) -> None:
+        v, grad_v = camera(a.table, view, 1, bottom)
+        w, _grad_w = camera(a.table, view, 2, bottom)
+        ends = wp.vec2(v, fma(float(slices * a.lanes), grad_v[2], v)) * quotient(1.0, w)
+        middle_row = float(BORDER) - centred(0, a.rows)
+        first = int(wp.max(wp.min(ends) + middle_row - 2.0, 0.0))
+        stop = int(wp.min(wp.max(ends) + middle_row + 8.0, float(a.pitch)))
+        for row in range(first + gap * lane, stop, gap * a.lanes):
+            address = (
+                a.scaled
+                + wp.uint64(view) * a.view_step
+                + wp.uint64(4 * (columns[0] * a.pitch + row))
+            )
+            for _column in range(columns[0], columns[1] + 1):
+                prefetch(address)
+                address += wp.uint64(4 * a.pitch)
+
     @kernel("backproject_upright", Gathering, launch_bounds=(256, blocks))
     def backproject_upright(batch: Gathering) -> None:
         a, item = select(batch, batch.first + wp.tid())
@@ -317,13 +379,26 @@ def backproject_kernel(
             return
         q = wp.vec3(centred(at[0], a.nx), centred(at[1], a.ny), centred(at[2], a.nz))
         total = Total()
+        middle = q + wp.vec3(half, half, 0.0)
+        lane = item % a.lanes
+        coming = columns_near(a, 0, middle)
         for run in range(0, a.views, VIEWS_PER_RUN):
             part = Patch()
             for view in range(run, wp.min(run + VIEWS_PER_RUN, a.views)):
-                columns = columns_near(a, view, q + wp.vec3(half, half, 0.0))
+                columns = wp.vec2i(coming)
+                if view + 1 < a.views:
+                    coming = columns_near(a, view + 1, middle)
+                    if wp.static(mode > 0):
+                        prefetch_view(
+                            a, view + 1, coming, middle - wp.vec3(0.0, 0.0, float(lane)), lane
+                        )
+                        prefetch(
+                            a.table
+                            + wp.uint64(160 * wp.min(view + 2, a.views - 1) + 32 * wp.min(lane, 4))
+                        )
                 for column in range(columns[0], columns[1] + 1):
                     part = add_column(a, part, view, column, q)
-            total += Total(part)
+            add_run(total, part)
         for cell in range(wp.static(side * side)):
             for k in range(a.slices_per_thread):
                 voxel = at + wp.vec3i(cell % side, cell // side, k * a.lanes)

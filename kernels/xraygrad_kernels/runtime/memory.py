@@ -58,13 +58,18 @@ def block_loader(kind: Any) -> Any:
 
 
 @cache
-def block_storer(kind: Any) -> Any:
-    """Make ``store(address, index, value)`` for an array of vectors or matrices."""
+def complex_access(real: DType) -> tuple[Any, Any, Any]:
+    """Make the type of a complex number, and ``load`` and ``store`` for an aligned array of them."""
+    Complex, T = wp.types.vector(2, real), f"wp::{real.__name__}"
+    number = f"struct alignas(2 * sizeof({T})) Number {{ {T} re, im; }};"
 
-    @wp.func_native(f"(({ctype(kind)}*)address)[index] = value;")
-    def store(address: wp.uint64, index: int, value: kind) -> None: ...
+    @wp.func_native(number + "const Number z = ((Number*)address)[index]; return {z.re, z.im};")
+    def load(address: wp.uint64, index: int) -> Complex: ...
 
-    return store
+    @wp.func_native(number + "((Number*)address)[index] = Number{value.c[0], value.c[1]};")
+    def store(address: wp.uint64, index: int, value: Complex) -> None: ...
+
+    return Complex, load, store
 
 
 def ctype(kind: Any) -> str:

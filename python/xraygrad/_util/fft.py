@@ -29,13 +29,14 @@ def fast_length(least: int) -> int:
 
 
 class Signals(NamedTuple):
-    """The layout of a contiguous array of complex signals."""
+    """The layout of a contiguous array of complex signals, whose shape is (number, *shape).
+
+    cuFFT is many times slower on signals that are interleaved, so that layout is not offered.
+    """
 
     #: The shape of one signal, every axis of which is transformed.
     shape: tuple[int, ...]
     number: int
-    #: Whether the array's shape is (*shape, number). Otherwise it is (number, *shape).
-    interleaved: bool
     #: The type of a real or an imaginary part: ``wp.float32`` or ``wp.float64``.
     real: type
 
@@ -56,11 +57,10 @@ class HostFft:
         """Transform the array at an address. Neither direction divides by the length."""
         from scipy import fft
 
-        shape, number, interleaved, real = self._signals
+        shape, number, real = self._signals
         memory = (ctypes.c_byte * self._signals.size_in_bytes).from_address(address)
         values = np.frombuffer(memory, np.complex64 if real is wp.float32 else np.complex128)
-        values = values.reshape((*shape, number) if interleaved else (number, *shape))
-        axes = range(len(shape)) if interleaved else range(1, len(shape) + 1)
+        values, axes = values.reshape(number, *shape), range(1, len(shape) + 1)
         transform, norm = (fft.ifftn, "forward") if inverse else (fft.fftn, "backward")
         result = transform(values, axes=axes, norm=norm, overwrite_x=True, workers=cpu_threads())
         if result.ctypes.data != address:  # SciPy may work in place, but does not promise to.
@@ -80,9 +80,8 @@ class CudaFft:
         from nvmath.bindings import cufft
 
         self._cufft, self._device, self._lock = cufft, device, threading.Lock()
-        shape, number, interleaved, real = signals
-        stride, distance = (number, 1) if interleaved else (1, math.prod(shape))
-        layout = list(shape), stride, distance
+        shape, number, real = signals
+        layout = list(shape), 1, math.prod(shape)
         kind = cufft.Type.C2C if real is wp.float32 else cufft.Type.Z2Z
         try:
             with cuda_context(device):

@@ -17,14 +17,13 @@ from xraygrad._util.fft import Signals, fast_length
 from xraygrad_kernels.math.integers import ceil_div, next_power_of_two, round_up
 from xraygrad_kernels.projection import fourier_copies, fourier_slices
 from xraygrad_kernels.projection.stacks import Stacking
-from xraygrad_kernels.runtime.build import DType
+from xraygrad_kernels.runtime.build import DType, Kernel
 from xraygrad_kernels.runtime.status import Flag
 
 #: The most slices that are transformed at once, which bounds the scratch.
 CUDA_CHUNK, CPU_CHUNK = 64, 16
 #: The width of the zeros between an image's shadow and its periodic copy, in pixels or voxels.
 _MARGIN = 8
-AT_ONCE = 2
 
 
 def _band(ny: int, nx: int) -> float:
@@ -70,10 +69,8 @@ class FourierProjector:
     ) -> None:
         (slices, ny, nx), (views, _, columns) = volume, projections
         self._device, self._real = device, real
-        self._slices = batch * round_up(slices, 2)
-        depth = min(
-            next_power_of_two(max(self._slices, 2)), CUDA_CHUNK if device.is_cuda else CPU_CHUNK
-        )
+        self._pairs = batch * ceil_div(slices, 2)
+        depth = min(2 * next_power_of_two(self._pairs), CUDA_CHUNK if device.is_cuda else CPU_CHUNK)
         per_thread = min(depth, 4) if device.is_cuda else depth
         self._stacking = Stacking(per_thread, depth // per_thread)
 
@@ -95,7 +92,7 @@ class FourierProjector:
         tents = np.maximum(np.abs(per_x), np.abs(per_y))
         lasts = np.floor(_band(ny, nx) * period / tents)
         last = int(lasts.max(initial=0))
-        if max(views * period, views * (2 * last + 1), height * width) * depth > 4 * MAX_SIZE:
+        if max(views * period, views * (2 * last + 1), height * width) * depth > 2 * MAX_SIZE:
             raise _too_unequal(geometry)
         # The transforms count from the voxel (ny // 2, nx // 2), and from the column ``first``.
         origins = center - first + (1 - nx % 2) / 2 * per_x + (1 - ny % 2) / 2 * per_y
@@ -117,14 +114,16 @@ class FourierProjector:
             "cell_factors": _deapodisation(nx, width).astype(floats),
         }
 
-        self._images = Signals((height, width), depth // 2, True, real)
-        self._spectra = Signals((period,), views * depth // 2, True, real)
-        self._samples = views * (2 * last + 1)
+        self._images = Signals((height, width), depth // 2, real)
+        self._spectra = Signals((period,), views * depth // 2, real)
+        self._samples = round_up(views * (2 * last + 1), fourier_slices.RUN_OF_CELLS)
         sample_bytes = self._samples * depth * wp.types.type_size_in_bytes(real)
-        #: The two stretches of scratch between which the work goes to and fro.
-        self._one = used.then(max(self._images.size_in_bytes, self._spectra.size_in_bytes))
-        self._other = self._one.then(max(self._spectra.size_in_bytes, sample_bytes))
+        #: The scratch for whatever is being transformed, and that for what is gathered from.
+        self._periodic = used.then(max(self._images.size_in_bytes, self._spectra.size_in_bytes))
+        self._stacked = self._periodic.then(max(self._images.size_in_bytes, sample_bytes))
         self._fields: dict[str, Any] = {k: k for k in ("steps", "responses", "first_lines")}
+        self._fields |= dict.fromkeys(("grid", "spectra"), self._periodic)
+        self._fields |= dict.fromkeys(("stacked_grid", "samples"), self._stacked)
         self._fields |= {"height": height, "width": width, "period": period, "views": views}
         self._fields |= {"last": last, "bins": bins, "band": _band(ny, nx)}
         area = 1 if interpolates else dy * dx * geometry.pixel_size[1]
@@ -132,7 +131,7 @@ class FourierProjector:
         self._volume: dict[str, Any] = {
             "batch": batch, "slices": slices, "lines": ny, "cells": nx,
             "group_stride": math.prod(volume), "slice_stride": ny * nx, "line_stride": nx,
-            "line_period": height, "cell_period": width, "line_pitch": width, "cell_pitch": 1,
+            "line_period": height, "cell_period": width,
             "line_origin": ny // 2, "cell_origin": nx // 2, "first_cell": 0, "stop_cell": nx,
             "line_factors": "line_factors", "cell_factors": "cell_factors",
         }  # fmt: skip
@@ -140,7 +139,7 @@ class FourierProjector:
             "batch": batch, "slices": slices, "lines": views, "cells": columns,
             "group_stride": math.prod(projections), "slice_stride": columns,
             "line_stride": slices * columns,
-            "line_period": views, "cell_period": period, "line_pitch": 1, "cell_pitch": views,
+            "line_period": views, "cell_period": period,
             "cell_origin": first, "first_cell": first, "stop_cell": stop,
         }  # fmt: skip
 
@@ -148,58 +147,61 @@ class FourierProjector:
         self, source: str, target: str | Scratch, flag: Flag = Flag.NONE, accumulate: bool = False
     ) -> list[Step]:
         """Return the steps that project the array named ``source`` into ``target``."""
-        fields = self._fields | {"grid": self._one, "spectra": self._other}
-        kernel = fourier_slices.interpolate_kernel(self._stacking, self._real)
+        fields, kind = self._fields, (self._stacking, self._real)
+        cells, frequencies = fields["height"] * fields["width"], fields["views"] * fields["period"]
         middle = [
-            *self._fft(self._one, self._images, inverse=False),
-            self._launch(kernel, fields["views"] * fields["period"], fields, cost=16),
-            *self._fft(self._other, self._spectra, inverse=True),
+            *self._fft(self._images, inverse=False),
+            self._for_each_cell(fourier_slices.stack_kernel(*kind), cells, cost=1),
+            self._for_each_cell(fourier_slices.interpolate_kernel(*kind), frequencies, cost=16),
+            *self._fft(self._spectra, inverse=True),
         ]
-        origin = self._volume | {"unstacked": source, "stacked": self._one}
-        result = self._sinograms | {"unstacked": target, "stacked": self._other}
-        return self._for_each_chunk(origin, middle, result | {"flag": flag.value}, accumulate)
+        result = self._sinograms | {"unstacked": target, "flag": flag.value}
+        return self._for_each_chunk(
+            self._volume | {"unstacked": source}, middle, result, accumulate
+        )
 
     def backproject(
         self, source: str | Scratch, target: str, flag: Flag = Flag.NONE, accumulate: bool = False
     ) -> list[Step]:
         """Return the steps that backproject the array named ``source`` into ``target``."""
-        fields = self._fields | {"spectra": self._one, "samples": self._other, "grid": self._one}
-        unfold = fourier_slices.unfold_kernel(self._stacking, self._real)
-        spread = fourier_slices.spread_kernel(self._stacking, self._real, AT_ONCE)
+        kind, patches = (self._stacking, self._real), math.prod(self._images.shape) // 4
         middle = [
-            *self._fft(self._one, self._spectra, inverse=False),
-            self._launch(unfold, self._samples, fields, cost=1),
-            self._launch(spread, fields["height"] * fields["width"] // 4, fields, cost=64),
-            *self._fft(self._one, self._images, inverse=True),
+            *self._fft(self._spectra, inverse=False),
+            self._for_each_cell(fourier_slices.unfold_kernel(*kind), self._samples, cost=1),
+            self._for_each_cell(fourier_slices.spread_kernel(*kind), patches, cost=64),
+            *self._fft(self._images, inverse=True),
         ]
-        origin = self._sinograms | {"unstacked": source, "stacked": self._one}
-        result = self._volume | {"unstacked": target, "stacked": self._one}
-        return self._for_each_chunk(origin, middle, result | {"flag": flag.value}, accumulate)
+        origin = self._sinograms | {"unstacked": source}
+        result = self._volume | {"unstacked": target, "flag": flag.value}
+        return self._for_each_chunk(origin, middle, result, accumulate)
 
-    def _fft(self, data: Scratch, signals: Signals, inverse: bool) -> list[Step]:
-        return (
-            [FftStep(data, signals, self._device, self._other, inverse)] if signals.number else []
-        )
+    def _fft(self, signals: Signals, inverse: bool) -> list[Step]:
+        """Return the transform, if there is anything to transform. No stacked array is live then."""
+        if not signals.number:
+            return []
+        return [FftStep(self._periodic, signals, self._device, self._periodic, inverse)]
 
-    def _launch(self, kernel: Any, cells: int, fields: dict[str, Any], cost: int) -> Step:
+    def _for_each_cell(self, kernel: Kernel, cells: int, cost: int) -> Step:
         """Return the step that gives each of this many cells a thread in every lane."""
         work = cells * self._stacking.depth * cost
-        return KernelStep(kernel, cells * self._stacking.lanes, fields, work)
+        return KernelStep(kernel, cells * self._stacking.lanes, self._fields, work)
 
     def _for_each_chunk(
         self, origin: dict[str, Any], middle: list[Step], result: dict[str, Any], accumulate: bool
     ) -> list[Step]:
-        """Return the steps that stack each chunk of one array, and unstack it into another."""
-        together, depth = fourier_copies.CELLS_TOGETHER, self._stacking.depth
-        stack = fourier_copies.stack_kernel(self._stacking, self._real)
-        unstack = fourier_copies.unstack_kernel(self._stacking, self._real, accumulate)
-        stacked = origin["line_period"] * round_up(origin["cell_period"], together)
-        unstacked = result["lines"] * round_up(result["cells"], together)
-        steps = []
-        for chunk in range(ceil_div(self._slices, depth)):
-            place = {"first_slice": chunk * depth}
-            steps += [self._launch(stack, stacked, origin | place, cost=1), *middle]
-            steps += [self._launch(unstack, unstacked, result | place, cost=1)]
+        """Return the steps that pad each chunk of one array, and crop it into another."""
+        pairs, threads = self._images.number, 64 if self._device.is_cuda else 1
+        pad = fourier_copies.pad_kernel(self._real)
+        crop = fourier_copies.crop_kernel(self._real, accumulate)
+        padded, cropped = pairs * origin["line_period"], pairs * result["lines"]
+        steps: list[Step] = []
+        for first in range(0, self._pairs, pairs):
+            chunk = {"first_pair": first, "periodic": self._periodic, "threads": threads}
+            steps += [
+                KernelStep(pad, padded * threads, origin | chunk, padded * origin["cell_period"]),
+                *middle,
+                KernelStep(crop, cropped * threads, result | chunk, cropped * result["cells"]),
+            ]
         return steps
 
 

@@ -119,7 +119,7 @@ class MarchingProjector:
         copy = march.used.then(4 * self._volumes * size)
         fields = {"source": march.fields["volume"], "target": copy, "view_size": size}
         fields |= {"rows": nz, "columns": ny * nx, "upright_pitch": pitch}
-        items = self._volumes * ny * nx * ceil_div(pitch, ray_copies.ROWS_PER_THREAD)
+        items = self._volumes * pitch * ceil_div(ny * nx, ray_copies.ROWS_PER_THREAD)
         step = KernelStep(ray_copies.volume_kernel(), items, fields, self._volumes * size)
         zeros_below = (pitch - nz) // 2
         copied = {"volume": Scratch(copy.start + 4 * zeros_below), "x_stride": pitch}

@@ -65,7 +65,7 @@ class RampFilter:
         length = fast_length(max(2 * longest_lag, highest - lowest))
         pairs = batch * ceil_div(views * rows, 2)
         self._chunks = min(ceil_div(pairs * length, CHUNK), pairs)
-        self._signals = Signals((length,), ceil_div(pairs, max(self._chunks, 1)), False, real)
+        self._signals = Signals((length,), ceil_div(pairs, max(self._chunks, 1)), real)
         self._buffer = used.then(self._signals.size_in_bytes)
         tables = weights | {"response": _response(length, window) / length}
         if fade:

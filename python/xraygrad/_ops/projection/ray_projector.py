@@ -35,8 +35,8 @@ _VALID_VIEW = FINITE._replace(
     rule="a view whose source lies off the detector's plane, and whose two steps span that plane, "
     "at lengths within 1e12 of a voxel's"
 )
-TUNE = dict(fk=8, flanes=32, fviews=2, fthreads=512, fblocks=2, side=2, bk=8, blanes=32, bblocks=2,
-            bheight=2, tk=32, tblocks=2, twidth=8, tskew=12)  # fmt: skip
+TUNE = dict(fk=8, flanes=32, fviews=2, fthreads=512, fblocks=2, side=2, bk=16, blanes=32, bblocks=2,
+            bheight=2, tk=32, fmode=0, ahead=4, tmode=0, bmode=0, gap=8, tblocks=2, twidth=8, tskew=12)  # fmt: skip
 
 
 class RayProjector(MarchingProjector):
@@ -128,7 +128,13 @@ class RayProjector(MarchingProjector):
             )
         fields |= self._tiling(lanes, threads // lanes // views, views, per_thread)
         kernel = upright_views.project_kernel(
-            per_thread, accumulate, size != 1, TUNE["fthreads"], TUNE["fblocks"]
+            per_thread,
+            accumulate,
+            size != 1,
+            TUNE["fthreads"],
+            TUNE["fblocks"],
+            TUNE["fmode"],
+            TUNE["ahead"],
         )
         items, work = self._tiled_items(fields, threads), self._rays * max(self._volume)
         return self._for_each_element(kernel, items, fields, work, size, threads)
@@ -209,14 +215,24 @@ class RayProjector(MarchingProjector):
         lanes = min(next_power_of_two(ceil_div(nz, slices)), self._threads, TUNE["blanes"])
         batched = self._needs_offsets(self._volumes)
         kernel = upright_views.backproject_kernel(
-            side, slices, self._planar, accumulate, batched, TUNE["bblocks"]
+            side,
+            slices,
+            self._planar,
+            accumulate,
+            batched,
+            TUNE["bblocks"],
+            TUNE["bmode"],
+            TUNE["gap"],
         )
         width = self._threads // lanes // min(TUNE["bheight"], self._threads)
         return self._for_each_tile(kernel, fields, lanes, width, side, slices)
 
     def _backproject_tilted(self, fields: dict[str, Any], accumulate: bool) -> Step:
         kernel = tilted_views.backproject_kernel(
-            TUNE["tk"], accumulate, self._needs_offsets(self._volumes), TUNE["tblocks"]
+            TUNE["tk"],
+            accumulate,
+            self._needs_offsets(self._volumes),
+            TUNE["tblocks"],
         )
         return self._for_each_tile(
             kernel, fields, 1, min(TUNE["twidth"], self._threads), 1, TUNE["tk"]
