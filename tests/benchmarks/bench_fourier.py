@@ -1,6 +1,5 @@
 """The Fourier model beside Joseph's, and filtered backprojection beside ToMoBAR's."""
 
-import numpy as np
 import warp as wp
 from bench_projection import cone_scan, setting
 from timing import agree, race

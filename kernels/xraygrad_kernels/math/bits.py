@@ -101,7 +101,7 @@ def hat(x: float) -> float:
 
 @wp.func_native(per_backend("return __saturatef(x);", "return x > 0.f ? x < 1.f ? x : 1.f : 0.f;"))
 def saturated(x: float) -> float:
-    """Clamp x to [0, 1], and take NaN to 0. On CUDA it is part of the operation that gives x."""
+    """Clamp x to [0, 1], and take NaN to 0. On CUDA it costs nothing after an addition or an fma."""
 
 
 @_bitwise.func_native("return wp::int32(U(bits(x)) - U(bits(T(1.5) * pow2(WIDTH))));")

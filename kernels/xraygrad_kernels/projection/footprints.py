@@ -7,6 +7,7 @@ There are two such kernels, in ``upright_views`` and ``tilted_views``. Both are 
 returns at once, because only the device knows whether any view is tilted.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,7 @@ from xraygrad_kernels.runtime.build import arguments, per_backend
 from xraygrad_kernels.runtime.memory import storer
 from xraygrad_kernels.runtime.reduction import block_size
 from xraygrad_kernels.runtime.status import raise_flags
+from xraygrad_kernels.runtime.warp_internals import component_shape
 
 #: The number of views that are summed in float32 before they join a float64 total.
 VIEWS_PER_RUN = wp.constant(32)
@@ -46,6 +48,9 @@ Gathering: Any = arguments(
     tile_height=wp.int32,  # along y
     tile_width=wp.int32,  # along x
     flag=wp.int32,
+    # The compiler would work these out again in the innermost loops.
+    **dict.fromkeys(("middle_x", "middle_y", "middle_z"), wp.float32),  # indices of the grid
+    middle_row=wp.float32,  # the detector's middle, counted from the border of an upright copy
 )
 
 
@@ -83,6 +88,12 @@ def first_voxel(a: Gathering, item: int, side: int, slices: int) -> wp.vec3i:
     x = tile % across * a.tile_width + within % a.tile_width
     y = tile // across % down * a.tile_height + within // a.tile_width
     return wp.vec3i(side * x, side * y, tile // across // down * a.lanes * slices + item % a.lanes)
+
+
+@wp.func
+def voxel_centre(a: Gathering, at: wp.vec3i) -> wp.vec3:
+    """Return where a voxel lies, in voxels from the middle of the grid."""
+    return wp.vec3(at) - wp.vec3(a.middle_x, a.middle_y, a.middle_z)
 
 
 @wp.func
@@ -139,19 +150,20 @@ def footprint_range(
 
 
 @cache
-def totals_in_memory(count: int) -> tuple[Any, Any]:
+def totals_in_memory(Sums: Any) -> tuple[Any, Any]:
     """Make the type of a thread's float64 totals, and the function that adds a run's sums to them.
 
     They are seldom needed. An index that the compiler cannot foresee keeps them in local memory,
     which leaves the registers free.
     """
-    Sums, Totals = (wp.types.vector(count, real) for real in (wp.float32, wp.float64))
+    count = math.prod(component_shape(Sums))
+    Totals = wp.types.vector(count, wp.float64)
 
     @wp.func_native(f"""
         int zero = 0;
         {per_backend('asm volatile("" : "+r"(zero));', "")}
         #pragma unroll
-        for (int k = 0; k < {count}; ++k) totals.c[zero + k] += sums.c[k];
+        for (int k = 0; k < {count}; ++k) totals.c[zero + k] += ((const float*)&sums)[k];
     """)
     def add_run(totals: wp.ref[Totals], sums: Sums) -> None: ...
 

@@ -26,6 +26,7 @@ from xraygrad_kernels.projection.footprints import (
     excluded_axes,
     first_voxel,
     footprint_range,
+    voxel_centre,
     voxel_storer,
 )
 from xraygrad_kernels.projection.ray_copies import load_tap
@@ -69,7 +70,7 @@ def _shifted_ceiling(fraction: float, last: float) -> float:
     """Return the ceiling of fraction·last as a shifted integer, which ``bits`` explains."""
 
 
-@wp.func(inline=True)
+@wp.func
 def _window(
     u: float, grad_u: wp.vec3, w: float, grad_w: wp.vec3, axis: int, size: int, span: float
 ) -> Window:
@@ -98,7 +99,7 @@ def _window(
     return window
 
 
-@wp.func(inline=True)
+@wp.func
 def _on_detector(given: Window, count: int, size: int) -> Window:
     """Widen a window to ``count``, and scale its start so that clamping to [0, 1] keeps it in."""
     window = Window()
@@ -108,13 +109,13 @@ def _on_detector(given: Window, count: int, size: int) -> Window:
     return window
 
 
-@wp.func(inline=True)
+@wp.func
 def _tent(speed: float, miss: float) -> float:
     """Return one of the two factors of a ray's weight, given its d₀ and its m₁ or m₂."""
     return saturated(wp.abs(speed) - wp.abs(miss))
 
 
-@wp.func(inline=True)
+@wp.func
 def _recentred(a: Gathering, terms: wp.mat33) -> wp.mat33:
     """Move terms from the detector's middle to the pixel (columns // 2, rows // 2)."""
     pixel = wp.vec2(centred(a.columns // 2, a.columns), centred(a.rows // 2, a.rows))
@@ -122,7 +123,7 @@ def _recentred(a: Gathering, terms: wp.mat33) -> wp.mat33:
     return wp.matrix_from_rows(first, terms[1], terms[2])
 
 
-@wp.func(inline=True)
+@wp.func
 def _round_up(count: int, side: int) -> int:
     """Round a count of at most ``_MAX_WINDOW`` + 1 up to a multiple of 2, 3 or 4."""
     return wp.where(side == 3, (count + 2) // 3 * 3, (count + side - 1) & -side)
@@ -181,7 +182,7 @@ class Group:
 _Sums = wp.types.vector(GROUP, wp.float32)
 
 
-@wp.func(inline=True)
+@wp.func
 def _block_start(group: Group, k: int) -> tuple[wp.vec2, int]:
     """Return the place and the index of the first pixel of the block for voxels k and k + 1."""
     columns = group.columns
@@ -194,7 +195,7 @@ def _block_start(group: Group, k: int) -> tuple[wp.vec2, int]:
     return place, rounded_integer(row) * group.pitch + rounded_integer(column)
 
 
-@wp.func(inline=True)
+@wp.func
 def _raised_terms(terms: wp.mat33, slices: float) -> wp.mat33:
     """Return the terms of a voxel further up, if x or y drives. Only m₂ changes, by d₀ a slice."""
     raised = wp.mat33(terms)
@@ -203,25 +204,39 @@ def _raised_terms(terms: wp.mat33, slices: float) -> wp.mat33:
     return raised
 
 
+@wp.func
+def _add_pixel(before: wp.vec2, ray: wp.vec3, pixel: float) -> wp.vec2:
+    """Add a pixel to a pair of voxels, given its ray's (d₀, m₁, m₂) for the lower one."""
+    value = _tent(ray[0], ray[1]) * pixel
+    lower = fma(_tent(ray[0], ray[2]), value, before[0])
+    return wp.vec2(lower, fma(_tent(ray[0], ray[2] + ray[0]), value, before[1]))
+
+
 def _block_adder(width: int, height: int) -> Any:
     """Make the function that adds width × height pixels to each pair, if x or y drives."""
 
-    @wp.func(inline=True)
+    @wp.func
+    def add_to_pair(before: wp.vec2, group: Group, k: int) -> wp.vec2:
+        place, index = _block_start(group, k)
+        own = _raised_terms(group.terms, float(k))
+        first = axpy(place[1], own[2], axpy(place[0], own[1], own[0]))
+        sums = wp.vec2(before)
+        for down in range(wp.static(height)):
+            line = wp.uint32(index + down * group.pitch)
+            ray = wp.vec3(first)
+            for across in range(wp.static(width)):
+                sums = _add_pixel(sums, ray, load_tap(group.pixels, line, across))
+                ray += own[1]
+            first += own[2]
+        return sums
+
+    @wp.func
     def add_block(before: _Sums, group: Group) -> _Sums:
-        after = _Sums(before)
+        after = _Sums()
         for k in range(0, GROUP, 2):
-            place, index = _block_start(group, k)
-            own = _raised_terms(group.terms, float(k))
-            first = axpy(place[1], own[2], axpy(place[0], own[1], own[0]))
-            for down in range(wp.static(height)):
-                line = wp.uint32(index + down * group.pitch)
-                ray = wp.vec3(first)
-                for across in range(wp.static(width)):
-                    value = _tent(ray[0], ray[1]) * load_tap(group.pixels, line, across)
-                    after[k] = fma(_tent(ray[0], ray[2]), value, after[k])
-                    after[k + 1] = fma(_tent(ray[0], ray[2] + ray[0]), value, after[k + 1])
-                    ray += own[1]
-                first += own[2]
+            pair = add_to_pair(wp.vec2(before[k], before[k + 1]), group, k)
+            after[k] = pair[0]
+            after[k + 1] = pair[1]
         return after
 
     return add_block
@@ -230,25 +245,34 @@ def _block_adder(width: int, height: int) -> Any:
 _add_2x3, _add_2x4, _add_3x3, _add_3x4 = (_block_adder(w, h) for w in (2, 3) for h in (3, 4))
 
 
-@wp.func(inline=True)
+@wp.func
+def _add_to_steep_voxel(before: float, group: Group, per_slice: wp.mat33, k: int) -> float:
+    place, index = _block_start(group, k - k % 2)
+    own = wp.mat33()
+    for term in range(3):
+        own[term] = axpy(float(k), per_slice[term], group.terms[term])
+    first = axpy(place[1], own[2], axpy(place[0], own[1], own[0]))
+    total = float(before)
+    for down in range(2):
+        ray = wp.vec3(first)
+        for across in range(2):
+            value = load_tap(group.pixels, wp.uint32(index + down * group.pitch), across)
+            total = fma(_tent(ray[0], ray[1]) * _tent(ray[0], ray[2]), value, total)
+            ray += own[1]
+        first += own[2]
+    return total
+
+
+@wp.func
 def _add_steep_2x2(before: _Sums, group: Group, per_slice: wp.mat33) -> _Sums:
     """Add 2 × 2 pixels to each voxel if z drives, when the terms change by this much a slice."""
-    after = _Sums(before)
+    after = _Sums()
     for k in range(GROUP):
-        place, index = _block_start(group, k - k % 2)
-        own = wp.mat33()
-        for term in range(3):
-            own[term] = axpy(float(k), per_slice[term], group.terms[term])
-        first = axpy(place[1], own[2], axpy(place[0], own[1], own[0]))
-        for down in range(2):
-            for across in range(2):
-                ray = axpy(float(across), own[1], axpy(float(down), own[2], first))
-                value = load_tap(group.pixels, wp.uint32(index + down * group.pitch), across)
-                after[k] = fma(_tent(ray[0], ray[1]) * _tent(ray[0], ray[2]), value, after[k])
+        after[k] = _add_to_steep_voxel(before[k], group, per_slice, k)
     return after
 
 
-@wp.func(inline=True)
+@wp.func
 def _block_size(columns: int, rows: int, axis: int) -> wp.vec2i:
     """Return the width and the height of the blocks that cover a window with the least waste."""
     width = wp.where(axis < 2 and columns % 3 == 0, 3, 2)
@@ -256,7 +280,7 @@ def _block_size(columns: int, rows: int, axis: int) -> wp.vec2i:
     return wp.vec2i(width, wp.where(axis < 2, height, 2))
 
 
-@wp.func(inline=True)
+@wp.func
 def _first_group(
     a: Gathering, view: int, q: wp.vec3, axis: int, columns: Window, rows: Window
 ) -> Group:
@@ -273,7 +297,7 @@ def _first_group(
     return Group(_view_address(a, view), a.pitch, columns, rows, wp.vec2(), _recentred(a, terms))
 
 
-@wp.func(inline=True)
+@wp.func
 def _steep_changes(a: Gathering, view: int) -> wp.mat33:
     """Return the change in a group's terms from one voxel to the next, if z drives."""
     changes = wp.mat33()
@@ -283,13 +307,13 @@ def _steep_changes(a: Gathering, view: int) -> wp.mat33:
     return _recentred(a, changes)
 
 
-@wp.func(inline=True)
+@wp.func
 def _raised(window: Window, slices: float) -> Window:
     first = wp.vec2(fma(slices, window.first[1], window.first[0]), window.first[1])
     return Window(window.count, first, window.last)
 
 
-@wp.func(inline=True)
+@wp.func
 def _add_block(
     a: Gathering, sums: _Sums, view: int, given: Group, block: wp.vec2i, slices: float
 ) -> _Sums:
@@ -309,7 +333,7 @@ def _add_block(
     return _add_3x4(sums, group)
 
 
-@wp.func(inline=True)
+@wp.func
 def _add_windows(
     a: Gathering, before: _Sums, view: int, first: Group, block: wp.vec2i, slices: float
 ) -> _Sums:
@@ -354,11 +378,11 @@ def _run_sums(slices: int) -> tuple[Any, Any, Any]:
     )
     def access(run: wp.ref[Run], first: int, values: _Sums, writes: bool) -> _Sums: ...
 
-    @wp.func(inline=True)
+    @wp.func
     def get_group(run: wp.ref[Run], first: int) -> _Sums:
         return access(run, first, _Sums(), False)
 
-    @wp.func(inline=True)
+    @wp.func
     def set_group(run: wp.ref[Run], first: int, values: _Sums) -> None:
         access(run, first, values, True)
 
@@ -374,7 +398,7 @@ def backproject_kernel(
     Run, get_group, set_group = _run_sums(slices)
     Total, span = wp.types.vector(slices, wp.float64), float(slices - 1)
 
-    @wp.func(inline=True)
+    @wp.func
     def add_view(a: Gathering, sums: wp.ref[Run], view: int, q: wp.vec3, remaining: int) -> None:
         """Add one view's contribution to the thread's voxels, the first of which is at q."""
         u, grad_u = camera(a.table, view, 0, q)
@@ -421,7 +445,7 @@ def backproject_kernel(
         at = first_voxel(a, item, 1, slices)
         if at[0] >= a.nx or at[1] >= a.ny:
             return
-        q = wp.vec3(centred(at[0], a.nx), centred(at[1], a.ny), centred(at[2], a.nz))
+        q = voxel_centre(a, at)
         total = Total()
         sums = Run()
         for run in range(0, a.views, VIEWS_PER_RUN):

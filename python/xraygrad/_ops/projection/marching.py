@@ -19,7 +19,7 @@ from xraygrad_kernels.runtime.status import Flag
 #: Fewer rays than this would not fill a GPU, so each is shared among threads.
 _FEW_RAYS = 2**19
 #: The number of adjacent views whose blocks start together on CUDA.
-_VIEW_GROUP = 8
+_VIEW_GROUP = 16
 _TILE_HEIGHT = 16
 _SKEW = 16
 
@@ -119,7 +119,7 @@ class MarchingProjector:
         copy = march.used.then(4 * self._volumes * size)
         fields = {"source": march.fields["volume"], "target": copy, "view_size": size}
         fields |= {"rows": nz, "columns": ny * nx, "upright_pitch": pitch}
-        items = self._volumes * pitch * ceil_div(ny * nx, ray_copies.ROWS_PER_THREAD)
+        items = self._volumes * pitch * ceil_div(ny * nx, ray_copies.COLUMNS_PER_THREAD)
         step = KernelStep(ray_copies.volume_kernel(), items, fields, self._volumes * size)
         zeros_below = (pitch - nz) // 2
         copied = {"volume": Scratch(copy.start + 4 * zeros_below), "x_stride": pitch}

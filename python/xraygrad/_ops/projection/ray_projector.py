@@ -14,8 +14,9 @@ from xraygrad._core.validation import DomainCheck
 from xraygrad._ops.projection.geometry import ConeBeam, ParallelBeam, ScanGeometry
 from xraygrad._ops.projection.marching import Batch, March, MarchingProjector, skewed
 from xraygrad_kernels.elementwise.program import Operand, Role
-from xraygrad_kernels.math.integers import ceil_div, next_power_of_two
+from xraygrad_kernels.math.integers import ceil_div, next_power_of_two, round_up
 from xraygrad_kernels.projection import (
+    column_rays,
     geometry_gradients,
     ray_copies,
     ray_gather,
@@ -36,7 +37,7 @@ _VALID_VIEW = FINITE._replace(
     "at lengths within 1e12 of a voxel's"
 )
 TUNE = dict(fk=8, flanes=32, fviews=2, fthreads=512, fblocks=2, side=2, bk=16, blanes=32, bblocks=2,
-            bheight=2, tk=32, fmode=0, ahead=4, tmode=0, bmode=0, gap=8, tblocks=2, twidth=8, tskew=12)  # fmt: skip
+            bheight=2, tk=32, fmode=0, ahead=4, tmode=0, bmode=0, bthreads=256, tblocks=2, twidth=8, tskew=12)  # fmt: skip
 
 
 class RayProjector(MarchingProjector):
@@ -134,7 +135,6 @@ class RayProjector(MarchingProjector):
             TUNE["fthreads"],
             TUNE["fblocks"],
             TUNE["fmode"],
-            TUNE["ahead"],
         )
         items, work = self._tiled_items(fields, threads), self._rays * max(self._volume)
         return self._for_each_element(kernel, items, fields, work, size, threads)
@@ -180,6 +180,10 @@ class RayProjector(MarchingProjector):
         fields |= {"scaled": scale.fields["target"], "view_step": view_step}
         fields |= {"scaled_step": self._projections[0] * view_step}
         fields |= {"volume": target, "volume_step": self._volume_step}
+        fields |= {
+            f"middle_{axis}": (n - 1) / 2 for axis, n in zip("zyx", self._volume, strict=True)
+        }
+        fields |= {"middle_row": ray_copies.BORDER + (self._projections[1] - 1) / 2}
         # Only the device knows whether a view is tilted. One of the two kernels returns at once.
         return [
             self._fill_table(merged=not self._batch.volume),
@@ -193,17 +197,21 @@ class RayProjector(MarchingProjector):
     def _scale_projections(self, source: str) -> KernelStep:
         """Return the step that makes the copy of the projections from which the voxels gather."""
         (views, rows, columns), size = self._projections, self._batch.size
-        upright_pitch = rows if self._planar else rows + 2 * ray_copies.BORDER
+        upright_pitch = round_up(column_rays.STORED_SIZE + rows + 2 * ray_copies.BORDER, 8)
+        if self._planar:
+            upright_pitch = rows
         tilted_pitch = columns if self._planar else skewed(columns, TUNE["tskew"])
-        view_size = max(columns * upright_pitch, rows * tilted_pitch)
+        view_size = round_up(max(columns * upright_pitch, rows * tilted_pitch), 8)
         fields: dict[str, Any] = {"source": source, "rows": rows, "columns": columns}
         fields |= {"target": self._table.then(4 * size * views * view_size), "view_size": view_size}
         fields |= {"upright_pitch": upright_pitch, "tilted_pitch": tilted_pitch}
         fields |= {"source_views": size * views if self._batch.projections else views}
         fields |= {"table": self._table, "table_views": self._poses * views, **self._sides}
         fields |= {"tilted_views": self._tilted_views, "counted_views": self._gathered_views}
-        items = size * views * columns * ceil_div(upright_pitch, ray_copies.ROWS_PER_THREAD)
-        return KernelStep(ray_copies.projections_kernel(), items, fields, size * self._rays)
+        items = size * views * upright_pitch * ceil_div(columns, ray_copies.COLUMNS_PER_THREAD)
+        return KernelStep(
+            ray_copies.projections_kernel(self._planar), items, fields, size * self._rays
+        )
 
     def _backproject_upright(self, fields: dict[str, Any], accumulate: bool) -> Step:
         nz = self._volume[0]
@@ -222,10 +230,11 @@ class RayProjector(MarchingProjector):
             batched,
             TUNE["bblocks"],
             TUNE["bmode"],
-            TUNE["gap"],
+            TUNE["bthreads"],
         )
-        width = self._threads // lanes // min(TUNE["bheight"], self._threads)
-        return self._for_each_tile(kernel, fields, lanes, width, side, slices)
+        threads = TUNE["bthreads"] if self._cuda else 1
+        width = threads // lanes // min(TUNE["bheight"], threads)
+        return self._for_each_tile(kernel, fields, lanes, width, side, slices, threads)
 
     def _backproject_tilted(self, fields: dict[str, Any], accumulate: bool) -> Step:
         kernel = tilted_views.backproject_kernel(
@@ -239,13 +248,21 @@ class RayProjector(MarchingProjector):
         )
 
     def _for_each_tile(
-        self, kernel: Kernel, fields: dict[str, Any], lanes: int, width: int, side: int, slices: int
+        self,
+        kernel: Kernel,
+        fields: dict[str, Any],
+        lanes: int,
+        width: int,
+        side: int,
+        slices: int,
+        threads: int = 0,
     ) -> Step:
         """Return the step in which each thread gathers side × side × slices voxels.
 
         A block has ``lanes`` threads along z, ``width`` along x, and the rest along y.
         """
-        (nz, ny, nx), height = self._volume, self._threads // lanes // width
+        threads = threads or self._threads
+        (nz, ny, nx), height = self._volume, threads // lanes // width
         tiles = (
             ceil_div(nz, lanes * slices) * ceil_div(ny, height * side) * ceil_div(nx, width * side)
         )
@@ -256,7 +273,7 @@ class RayProjector(MarchingProjector):
             "slices_per_thread": slices,
         }
         work = self._voxels * self._gathered_views
-        return self._for_each_element(kernel, tiles * self._threads, fields, work, self._volumes)
+        return self._for_each_element(kernel, tiles * threads, fields, work, self._volumes, threads)
 
     def placement_gradients(
         self, volume: str, projections: str, wanted: Collection[str], accumulate: bool
