@@ -34,9 +34,12 @@ def _leading_shape(shape: Shape, elements: list[Axes], lengths: dict[str, int]) 
 
 def flatten_leading_axes(bridge: Bridge, arguments: dict[str, Any], library: ArrayLibrary) -> Shape:
     """Make one batch axis of several, in place. Return those that were joined, if any were."""
-    given = [name for name in bridge.element_axes if isinstance(arguments[name], library.array)]
-    if all(arguments[name].ndim <= len(bridge.element_axes[name][-1]) + 1 for name in given):
+    for name, elements in bridge.element_axes.items():
+        if getattr(arguments[name], "ndim", 0) > len(elements[-1]) + 1:
+            break
+    else:
         return ()
+    given = [name for name in bridge.element_axes if isinstance(arguments[name], library.array)]
     lengths: dict[str, int] = {}
     leading = {
         k: _leading_shape(arguments[k].shape, bridge.element_axes[k], lengths) for k in given

@@ -20,7 +20,7 @@ from xraygrad.torch._custom_ops import (
     result_names,
 )
 from xraygrad.torch._form import decode, encode
-from xraygrad.torch._probes import can_skip_dispatcher, is_transformed
+from xraygrad.torch._probes import can_skip_dispatcher, is_in_old_vmap, is_transformed
 
 
 @dataclasses.dataclass(slots=True)
@@ -244,15 +244,17 @@ class Autograd:
         return tuple(results.values()), (0,) * len(results)
 
     def _direct_forward(self, ctx: Any, looked_up: Any, *tensors: Any) -> tuple[Any, ...]:
-        call, constants, ctx.prepared, ctx.table = looked_up
+        call, constants, prepared, table = looked_up
+        ctx.prepared = prepared, table
         self._save(ctx, constants, tensors, ctx.needs_input_grad[1:])
-        return tuple(ctx.prepared(call, ctx.table).values())
+        return tuple(prepared(call, table).values())
 
     def _direct_backward(self, ctx: Any, *seeds: Any) -> tuple[Any, ...]:
         """An ordinary first derivative reuses what the forward call looked up."""
-        if torch.is_grad_enabled() or is_transformed() or not can_skip_dispatcher(seeds):
+        is_ordinary = can_skip_dispatcher(seeds) and not any(map(is_in_old_vmap, seeds))
+        if not is_ordinary or torch.is_grad_enabled() or is_transformed():
             return self._backward(ctx, *seeds)
-        prepared, needed = ctx.prepared, ctx.needs_input_grad
+        (prepared, table), needed = ctx.prepared, ctx.needs_input_grad
         call = ctx.constants.call(ctx.saved_tensors)
         call.update(zip(prepared.seed_names, seeds))  # noqa: B905
         if needed not in prepared.vjps:
@@ -263,4 +265,4 @@ class Autograd:
             )
             prepared.vjps[needed] = vjp, ["", *(gradient_name(name) for name, _ in pairs)]
         vjp, names = prepared.vjps[needed]
-        return tuple(map(vjp(call, ctx.table).get, names))
+        return tuple(map(vjp(call, table).get, names))

@@ -27,7 +27,8 @@ _WATCHERS = [
 #: Whether autocast is on for any device.
 may_autocast = _WATCHERS[1]
 _functorch = getattr(torch._C, "_functorch", None)
-_is_in_old_vmap = getattr(_functorch, "is_legacy_batchedtensor", lambda tensor: True)
+#: Whether a seed comes from ``is_grads_batched=True``.
+is_in_old_vmap = getattr(_functorch, "is_legacy_batchedtensor", lambda tensor: True)
 _in_torch_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 
 
@@ -40,8 +41,6 @@ def can_skip_dispatcher(tensors: Iterable[Any]) -> bool:
     """Return whether the dispatcher would do nothing with these but pass them to the kernel."""
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TENSORS or tensor.is_meta or tensor.is_neg():
-            return False
-        if _is_in_old_vmap(tensor):
             return False
     modes, autocast, tracer, profiler = _WATCHERS
     return not (modes() or autocast() or tracer() or profiler())

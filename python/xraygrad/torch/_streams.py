@@ -1,6 +1,7 @@
 """Running kernels on PyTorch's current stream, in memory that is safe there."""
 
 import functools
+import threading
 from collections.abc import Mapping
 
 import torch
@@ -22,7 +23,7 @@ class Stream:
         self._device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
         self._warp = None if index < 0 else wp.Stream(wp.get_cuda_device(index), cuda_stream=handle)
         #: It is held while the workspace is in use. The stream then keeps that work in order.
-        self._lock = ForkSafeLock()
+        self._lock = ForkSafeLock() if index < 0 else threading.RLock()  # No child can use CUDA.
 
     @functools.cached_property
     def _workspace(self) -> Workspace:
