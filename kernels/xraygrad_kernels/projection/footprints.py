@@ -47,6 +47,7 @@ Gathering: Any = arguments(
     lanes=wp.int32,  # the number of a block's threads along z
     tile_height=wp.int32,  # along y
     tile_width=wp.int32,  # along x
+    strip_width=wp.int32,  # the number of tiles across a strip
     flag=wp.int32,
     # The compiler would work these out again in the innermost loops.
     **dict.fromkeys(("middle_x", "middle_y", "middle_z"), wp.float32),  # indices of the grid
@@ -79,15 +80,18 @@ def element_selector(batched: bool) -> Any:
 def first_voxel(a: Gathering, item: int, side: int, slices: int) -> wp.vec3i:
     """Return the (x, y, z) of the first of a thread's side × side × slices voxels.
 
-    Its slices lie ``lanes`` apart.
+    Its slices lie ``lanes`` apart. The blocks go down one strip of tiles after another, so those
+    that run together lie in a square and read much the same pixels.
     """
-    across = (a.nx - 1) // (side * a.tile_width) + 1
+    strips = (a.nx - 1) // (side * a.tile_width * a.strip_width) + 1
     down = (a.ny - 1) // (side * a.tile_height) + 1
     tile = item // block_size()
     within = item % block_size() // a.lanes
-    x = tile % across * a.tile_width + within % a.tile_width
-    y = tile // across % down * a.tile_height + within // a.tile_width
-    return wp.vec3i(side * x, side * y, tile // across // down * a.lanes * slices + item % a.lanes)
+    strip = tile // a.strip_width // down
+    x = (strip % strips * a.strip_width + tile % a.strip_width) * a.tile_width
+    y = tile // a.strip_width % down * a.tile_height
+    z = strip // strips * a.lanes * slices + item % a.lanes
+    return wp.vec3i(side * (x + within % a.tile_width), side * (y + within // a.tile_width), z)
 
 
 @wp.func

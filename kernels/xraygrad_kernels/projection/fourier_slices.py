@@ -34,6 +34,8 @@ WIDTH = wp.constant(6)
 RUN_OF_CELLS = wp.constant(8)
 #: A thread of the adjoint takes 2 × 2 cells. Their windows reach this far from their middle.
 _REACH = wp.constant(WIDTH / 2 + 0.5)
+#: The number of a line's samples that the adjoint loads at once.
+_AT_ONCE = wp.constant(2)
 
 
 def _window_coefficients() -> npt.NDArray[np.float64]:
@@ -255,7 +257,7 @@ def _lines_near(a: _Arguments, middle: wp.vec2) -> wp.vec2i:
 
 
 @cache
-def spread_kernel(stacking: Stacking, real: DType, at_once: int = 2) -> Kernel:
+def spread_kernel(stacking: Stacking, real: DType) -> Kernel:
     """Make the kernel from the samples to the grid. A thread takes a patch of 2 × 2 cells."""
     Stack, _, origin, add_weighted, _ = stack_functions(stacking, real)
     _, store_pairs = _pair_access(stacking, real)
@@ -278,8 +280,8 @@ def spread_kernel(stacking: Stacking, real: DType, at_once: int = 2) -> Kernel:
         if low > high:
             return sums
         last = int(wp.floor(high))
-        for first in range(int(wp.ceil(low)), last + 1, at_once):
-            for later in range(wp.static(at_once)):
+        for first in range(int(wp.ceil(low)), last + 1, _AT_ONCE):
+            for later in range(_AT_ONCE):
                 k = wp.min(first + later, last)
                 x = real(k) * step[0]
                 y = real(k) * step[1]

@@ -34,28 +34,37 @@ def _add(partials: wp.uint64, at: wp.int64, value: wp.float64, first: bool) -> N
 
 
 @wp.func
-def _add_to_partials(a: Marching, entry: int, thread: int, value: wp.float64, first: bool) -> None:
-    """Add a warp's values to its own partial sum of an entry, which the first call overwrites."""
-    total = warp_sum(value)
+def _add_for_warp(a: Marching, entry: int, thread: int, total: wp.float64, first: bool) -> None:
+    """Add the first thread's total to its warp's sum of an entry. The first call overwrites."""
     at = wp.int64(entry) * a.partials_stride + wp.int64(thread // warp_size())
     if thread % warp_size() == 0:
         _add(a.partials, at, total, first)
 
 
+@wp.func
+def _add_to_partials(a: Marching, entry: int, thread: int, value: wp.float64, first: bool) -> None:
+    """Add all of a warp's values to its sum of an entry."""
+    _add_for_warp(a, entry, thread, warp_sum(value), first)
+
+
 @cache
-def ray_gradients_kernel(planar: bool, batched: bool = False, real: DType = wp.float32) -> Kernel:
+def ray_gradients_kernel(
+    planar: bool, batched: bool = False, real: DType = wp.float32, few_rays: bool = False
+) -> Kernel:
     """Make the kernel for the gradient of Σ seed·(line integrals) in each view's d, n and source.
 
     The seed is in ``projections``. Each warp stores its own sums in ``partials``, which is float64,
     (poses, views, GRADIENTS_PER_VIEW, warps). The last axis has the warps of every element of the
-    batch that has that pose.
+    batch that has that pose. With ``few_rays``, a thread gains more from registers than a GPU does
+    from having more threads.
     """
     thread_pixel, select = marcher(planar, real).thread_pixel, element_selector(batched)
     ray_derivatives = differentiator(planar, real).ray_derivatives
     view_row, load = table_access(real).view_row, loader(real)
     Gradient = wp.types.matrix((3, 3), real)
+    blocks = 1 if real is wp.float64 else 2 if few_rays else 3
 
-    @kernel("ray_gradients", Marching, launch_bounds=(256, 3 if real is wp.float32 else 1))
+    @kernel("ray_gradients", Marching, launch_bounds=(256, blocks))
     def ray_gradients(batch: Marching) -> None:
         if halted(batch.status):
             return
@@ -87,10 +96,12 @@ def ray_gradients_kernel(planar: bool, batched: bool = False, real: DType = wp.f
             # The place of a source that is clear of the grid matters only through d and n.
             source = wp.abs(wp.vec3(view_row(a.table, view, SOURCE)))
             gap = wp.max(source - 0.5 * wp.vec3(wp.vec3i(a.nx, a.ny, a.nz)))
-            if tile == group or gap < 3.0:
-                for k in range(3):
+            for k in range(3):
+                if gap < 3.0:
                     term = gradient[2, k]
                     _add_to_partials(a, entry + 3 * SOURCE + k, in_view, term, tile == group)
+                else:
+                    _add_for_warp(a, entry + 3 * SOURCE + k, in_view, wp.float64(0), True)
 
     return ray_gradients
 

@@ -106,8 +106,15 @@ def projections_kernel(planar: bool) -> Kernel:
         view, place, first = _thread_run(a, item)
         table_view = view % a.table_views
         tilted = any_tilted(a.tilted_views + wp.uint64(8 * (table_view // a.counted_views)))
+        stop = wp.min(first + COLUMNS_PER_THREAD, a.columns)
+        stride = int(1)
+        if tilted:  # Nothing is transposed, so neighbours take adjacent columns.
+            stride = (a.columns - 1) // COLUMNS_PER_THREAD + 1
+            place = item // stride % a.upright_pitch
+            first = item % stride
+            stop = a.columns
         row = place - first_row
-        for column in range(first, wp.min(first + COLUMNS_PER_THREAD, a.columns)):
+        for column in range(first, stop, stride):
             c = centred(column, a.columns)
             value = float(0.0)
             if row >= 0 and row < a.rows:
@@ -125,18 +132,3 @@ def projections_kernel(planar: bool) -> Kernel:
                 store_column_rays(_transposed_line(a, view, column), rays)
 
     return scale_projections
-
-
-@cache
-def prefetcher(mode: int) -> Any:
-    code = {
-        0: "",
-        1: 'asm volatile("prefetch.global.L1 [%0];" :: "l"(address));',
-        2: 'asm volatile("prefetch.global.L2 [%0];" :: "l"(address));',
-        3: '__shared__ float sink[256]; asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"((unsigned)__cvta_generic_to_shared(sink + threadIdx.x)), "l"(address));',
-    }[mode]
-
-    @wp.func_native(per_backend(code, ""))
-    def prefetch(address: wp.uint64) -> None: ...
-
-    return prefetch

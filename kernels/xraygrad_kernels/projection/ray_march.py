@@ -417,10 +417,10 @@ def pixels_kernel(
     def march(batch: Marching) -> None:
         # Whole blocks are launched, and each element of a batch has whole blocks.
         a, item = select(batch, batch.first + wp.tid())
+        if a.tilted_views != wp.uint64(0) and not any_tilted(a.tilted_views):
+            return
         view, band, tile_column = block_tile(a, item // block_size())
         if halted(a.status) or view >= a.views:
-            return
-        if a.tilted_views != wp.uint64(0) and not any_tilted(a.tilted_views):
             return
         pixel = thread_pixel(a, view, band, tile_column, item % block_size())
         if pixel[0] >= a.rows or pixel[1] >= a.columns:

@@ -270,7 +270,7 @@ def _tangent_adder(real: DType) -> Any:
 
 
 @cache
-def scatter_kernel(real: DType, tangent: bool, blocks: int = 4) -> Kernel:
+def scatter_kernel(real: DType, tangent: bool) -> Kernel:
     """Make the kernel that adds each ray's terms, or their tangents, with a block for each tile."""
     march, select, load = marcher(False, real), element_selector(batched=True), loader(real)
     Ray, thread_pixel, make_ray = march.Ray, march.thread_pixel, march.make_ray
@@ -279,7 +279,7 @@ def scatter_kernel(real: DType, tangent: bool, blocks: int = 4) -> Kernel:
     add_tangents = _tangent_adder(real)
     has_box = real is wp.float32 and not tangent
 
-    @kernel("scatter_rays", Marching, launch_bounds=(256, blocks if has_box else 1))
+    @kernel("scatter_rays", Marching, launch_bounds=(256, 4 if has_box else 1))
     def scatter_rays(batch: Marching) -> None:
         a, item = select(batch, batch.first + wp.tid())
         view, band, tile_column = block_tile(a, item // block_size())

@@ -169,9 +169,10 @@ def table_kernel(real: DType = wp.float32) -> Kernel:
             scale = det / det / wp.length(d)  # det / det is 1, or NaN for a degenerate view
             fan = wp.abs(v[2]) * wp.float64(a.columns) + wp.abs(v[3]) * wp.float64(a.rows)
             largest = wp.max(wp.abs(d) + fan * cone / wp.float64(2)) * scale
+            bound = wp.float64(1.0 / float(largest))
             for k in range(3):
                 direction = wp.where(k == 0, d, cone * v[k + 1])
-                store_row(a.table, at + DIRECTION + k, direction * scale, wp.float64(1) / largest)
+                store_row(a.table, at + DIRECTION + k, direction * scale, bound)
                 store_row(a.table, at + MOMENT + k, wp.cross(v[0], v[k + 1]) * scale, zero)
             source = v[0] * wp.where(cone == zero, scale * wp.float64(1.0e12), cone)
             store_row(a.table, at + SOURCE, source, zero)

@@ -390,9 +390,7 @@ def _run_sums(slices: int) -> tuple[Any, Any, Any]:
 
 
 @cache
-def backproject_kernel(
-    slices: int, accumulate: bool, batched: bool = False, blocks: int = 2
-) -> Kernel:
+def backproject_kernel(slices: int, accumulate: bool, batched: bool = False) -> Kernel:
     """Make the backprojector, in which a thread takes this many slices, a multiple of ``GROUP``."""
     store_voxel, select = voxel_storer(accumulate), element_selector(batched)
     Run, get_group, set_group = _run_sums(slices)
@@ -437,7 +435,7 @@ def backproject_kernel(
                     part[k] = part[k] + wp.where(k == own, value, 0.0)
             set_group(sums, bottom, part)
 
-    @kernel("backproject_tilted", Gathering, launch_bounds=(256, blocks))
+    @kernel("backproject_tilted", Gathering, launch_bounds=(256, 2))
     def backproject_tilted(batch: Gathering) -> None:
         a, item = select(batch, batch.first + wp.tid())
         if halted(a.status) or not any_tilted(a.tilted_views):

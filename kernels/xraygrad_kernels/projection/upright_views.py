@@ -36,7 +36,7 @@ from xraygrad_kernels.projection.footprints import (
     first_voxel,
     footprint_range,
 )
-from xraygrad_kernels.projection.ray_copies import BORDER, load_tap, prefetcher
+from xraygrad_kernels.projection.ray_copies import BORDER, load_tap
 from xraygrad_kernels.projection.ray_march import Marching, block_tile, ordered
 from xraygrad_kernels.projection.ray_table import (
     DIRECTION,
@@ -51,6 +51,10 @@ from xraygrad_kernels.runtime.memory import storer
 from xraygrad_kernels.runtime.reduction import block_size
 from xraygrad_kernels.runtime.status import halted, raise_flags
 
+#: The threads in a block of each kernel. Few threads with many registers each did best on an H100.
+PROJECTOR_THREADS, ADJOINT_THREADS = 512, 128
+#: The number of a column's rays that one thread of the projector follows.
+ROWS_PER_THREAD = wp.constant(16)
 #: The number of planes that are summed in float32 before they join a float64 total.
 _PLANES_PER_RUN = wp.constant(32)
 
@@ -62,23 +66,13 @@ def _in_plane(pair: wp.vec2, t: float) -> float:
 
 
 @cache
-def project_kernel(
-    per_thread: int,
-    accumulate: bool,
-    batched: bool = False,
-    threads: int = 256,
-    blocks: int = 4,
-    mode: int = 0,
-) -> Kernel:
+def project_kernel(accumulate: bool, batched: bool = False) -> Kernel:
     """Make the projector, in which a thread takes rays of one column, ``tile_height`` rows apart.
 
     It reads the volume from ``ray_copies.volume_kernel``.
     """
     select, store = ray_march.element_selector(batched), storer(wp.float32, wp.float64, accumulate)
-    Stack, (Total, add_run) = (
-        wp.types.vector(per_thread, wp.float32),
-        footprints.totals_in_memory(wp.types.vector(per_thread, wp.float32)),
-    )
+    Stack, Total = (wp.types.vector(ROWS_PER_THREAD, real) for real in (wp.float32, wp.float64))
 
     @wp.func(inline=True)
     def add_plane(a: Marching, before: Stack, rays: ColumnRays, j: int, r: float) -> Stack:
@@ -98,7 +92,7 @@ def project_kernel(
         lowest = fma(r, rise, _in_plane(rays.height, t) - centred(a.nz // 2, a.nz))
         step = rise * float(a.tile_height)
         after = Stack()
-        for k in range(wp.static(per_thread)):
+        for k in range(ROWS_PER_THREAD):
             z = fma(float(k), step, lowest)
             whole = floored(z)
             # Anything below or above the grid becomes the two zeros above it.
@@ -119,7 +113,7 @@ def project_kernel(
         stop = wp.clamp(wp.floor(wp.max(one, other)) + 1.0, 0.0, float(size[0]))
         return wp.vec2i(int(first), int(stop))
 
-    @kernel("project_upright", Marching, launch_bounds=(threads, blocks))
+    @kernel("project_upright", Marching, launch_bounds=(PROJECTOR_THREADS, 1))
     def project_upright(batch: Marching) -> None:
         a, item = select(batch, batch.first + wp.tid())
         if halted(a.status) or any_tilted(a.tilted_views):
@@ -128,7 +122,7 @@ def project_kernel(
         line = item % block_size() // a.tile_height
         view = views * a.tile_views + line // a.tile_width
         column = tile_column * a.tile_width + line % a.tile_width
-        first_row = band * a.tile_height * per_thread + item % a.tile_height
+        first_row = band * a.tile_height * ROWS_PER_THREAD + item % a.tile_height
         if view >= a.views or column >= a.columns or first_row >= a.rows:
             return
         c = centred(column, a.columns)
@@ -139,12 +133,9 @@ def project_kernel(
             part = Stack()
             for j in range(run, wp.min(run + _PLANES_PER_RUN, planes[1])):
                 part = add_plane(a, part, rays, j, centred(first_row, a.rows))
-            if wp.static(mode == 1):
-                add_run(total, part)
-            else:
-                total += Total(part)
+            total += Total(part)
         sides = wp.vec3(wp.vec3d(a.dx, a.dy, a.dz))
-        for k in range(wp.static(per_thread)):
+        for k in range(ROWS_PER_THREAD):
             row = first_row + k * a.tile_height
             if row < a.rows:
                 d = at_pixel(a.table, view, DIRECTION, c, centred(row, a.rows))
@@ -281,16 +272,32 @@ def _columns_near(a: Gathering, view: int, corner: wp.vec3, half: float) -> wp.v
     return footprint_range(u, grad_u, w, grad_w, excluded, a.columns, half)
 
 
+@wp.func(inline=True)
+def _part_of_line(a: Gathering, view: int, bottom: wp.vec3, slices: int) -> wp.vec2i:
+    """Estimate the range of a line that these slices read, in a run of views from this one on."""
+    v, grad_v = camera(a.table, view, 1, bottom)
+    w, _grad_w = camera(a.table, view, 2, bottom)
+    ends = wp.vec2(v, fma(float(slices), grad_v[2], v)) * quotient(1.0, w)
+    margin = 0.15 * wp.max(wp.abs(ends)) + float(STORED_SIZE + BORDER)
+    first = wp.clamp(wp.min(ends) + a.middle_row - margin, 0.0, float(a.pitch))
+    stop = wp.clamp(wp.max(ends) + a.middle_row + margin + float(STORED_SIZE), 0.0, float(a.pitch))
+    return wp.vec2i(int(first) // 4 * 4, int(stop) // 4 * 4)
+
+
+@wp.func_native("""
+    #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    if (first < stop)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+            :: "l"(line + 4 * first), "r"(4 * (stop - first)));
+    #endif
+""")
+def _prefetch(line: wp.uint64, first: int, stop: int) -> None:
+    """Ask for a part of a line, between multiples of 4, if the GPU has an instruction for that."""
+
+
 @cache
 def backproject_kernel(
-    side: int,
-    slices: int,
-    planar: bool,
-    accumulate: bool,
-    batched: bool = False,
-    blocks: int = 2,
-    mode: int = 0,
-    threads: int = 256,
+    side: int, slices: int, planar: bool, accumulate: bool, batched: bool = False
 ) -> Kernel:
     """Make the adjoint, in which a thread takes a patch of side × side × slices voxels.
 
@@ -298,7 +305,7 @@ def backproject_kernel(
     ``planar`` is for a fan beam, which has one slice and one detector row.
     """
     store_voxel, select = footprints.voxel_storer(accumulate), footprints.element_selector(batched)
-    add_to_plane, prefetch = _plane_adder(side, slices, planar), prefetcher(mode)
+    add_to_plane = _plane_adder(side, slices, planar)
     #: A row holds one plane of the driving axis, so the patch is transposed when that changes.
     Patch = wp.types.matrix((side, side * slices), wp.float32)
     Total, add_run = footprints.totals_in_memory(Patch)
@@ -320,11 +327,15 @@ def backproject_kernel(
         """Return the sums of a run of views, with a row for each y. The first voxel is at q."""
         sums = Patch()
         axis = int(1)
+        ahead = _part_of_line(a, run, q - wp.vec3(0.0, 0.0, float(lane)), slices * a.lanes)
+        coming = _columns_near(a, run, q, wp.static((side - 1) / 2))
         for view in range(run, wp.min(run + VIEWS_PER_RUN, a.views)):
-            columns = _columns_near(a, view, q, wp.static((side - 1) / 2))
-            if wp.static(mode > 0):
-                near = wp.clamp(columns[0] + lane % 16 - 6, 0, a.columns - 1)
-                prefetch(_line_address(a, wp.min(view + 1, a.views - 1), near))
+            columns = wp.vec2i(coming)
+            following = wp.min(view + 1, a.views - 1)
+            coming = _columns_near(a, following, q, wp.static((side - 1) / 2))
+            if wp.static(not planar):
+                if coming[0] + lane <= coming[1]:
+                    _prefetch(_line_address(a, following, coming[0] + lane), ahead[0], ahead[1])
             for column in range(columns[0], columns[1] + 1):
                 line = _line_address(a, view, column)
                 if wp.static(planar):
@@ -341,7 +352,7 @@ def backproject_kernel(
             transpose(sums)
         return sums
 
-    @kernel("backproject_upright", Gathering, launch_bounds=(threads, blocks))
+    @kernel("backproject_upright", Gathering, launch_bounds=(ADJOINT_THREADS, 3))
     def backproject_upright(batch: Gathering) -> None:
         a, item = select(batch, batch.first + wp.tid())
         if halted(a.status) or any_tilted(a.tilted_views):
@@ -351,7 +362,7 @@ def backproject_kernel(
             return
         total = Total()
         for run in range(0, a.views, VIEWS_PER_RUN):
-            add_run(total, sum_run(a, run, footprints.voxel_centre(a, at), item))
+            add_run(total, sum_run(a, run, footprints.voxel_centre(a, at), item % a.lanes))
         for cell in range(wp.static(side * side)):
             for k in range(a.slices_per_thread):
                 voxel = at + wp.vec3i(cell % side, cell // side, k * a.lanes)

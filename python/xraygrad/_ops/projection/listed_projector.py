@@ -18,8 +18,6 @@ from xraygrad_kernels.projection import listed_rays, ray_scatter
 from xraygrad_kernels.runtime.domains import FINITE
 from xraygrad_kernels.runtime.status import Flag
 
-TUNE = dict(blocks=4, height=16)
-
 
 class ListedRayProjector(MarchingProjector):
     """The projector for rays that each have an origin and a direction of their own."""
@@ -70,7 +68,7 @@ class ListedRayProjector(MarchingProjector):
         largest, sums = words, words._replace(start=words.start + 8 * volumes, size=0)
         terms = self._rays * (1 if self._batch.volume else size)
         sum_bits = (2 * terms).bit_length()  # A tangent at 45° gives a voxel two terms.
-        height = min(next_power_of_two(self._projections[1]), TUNE["height"], self._threads)
+        height = min(next_power_of_two(self._projections[1]), 32, self._threads)
         fields = self._marching_fields(sums, source) | tangents | {"sum_bits": sum_bits, "parts": 1}
         fields |= {"volume_step": 8 * self._voxels if self._batch.volume else 0}
         fields |= {"partials": largest, "partials_step": 8 if self._batch.volume else 0}
@@ -79,7 +77,7 @@ class ListedRayProjector(MarchingProjector):
         scaling |= {"sum_bits": sum_bits, "unit": self._unit, "flag": flag.value}
         bands = ceil_div(nz, ray_scatter.SLICES_PER_THREAD)
         bound = ray_scatter.largest_kernel(self._real, bool(tangents))
-        scatter = ray_scatter.scatter_kernel(self._real, bool(tangents), TUNE["blocks"])
+        scatter = ray_scatter.scatter_kernel(self._real, bool(tangents))
         scale_back = ray_scatter.scale_back_kernel(self._real, accumulate)
         items, work = self._tiled_items(fields, self._threads), self._rays * max(self._volume)
         return [

@@ -20,8 +20,8 @@ from xraygrad_kernels.runtime.status import Flag
 _FEW_RAYS = 2**19
 #: The number of adjacent views whose blocks start together on CUDA.
 _VIEW_GROUP = 16
+#: The rows in a block's tile, if the volume has z innermost. A warp then reads two lines of it.
 _TILE_HEIGHT = 16
-_SKEW = 16
 
 
 class Batch(NamedTuple):
@@ -114,7 +114,7 @@ class MarchingProjector:
     def _copy_volume(self, march: March) -> March:
         """Add the step that makes that copy, and point the fields at it."""
         nz, ny, nx = self._volume
-        pitch = skewed(nz + 2 * ray_copies.BORDER, _SKEW)
+        pitch = skewed(nz + 2 * ray_copies.BORDER, _TILE_HEIGHT)
         size = ny * nx * pitch
         copy = march.used.then(4 * self._volumes * size)
         fields = {"source": march.fields["volume"], "target": copy, "view_size": size}
@@ -132,7 +132,7 @@ class MarchingProjector:
     ) -> dict[str, int]:
         """Return the fields that give each block a tile of this many threads along each axis."""
         slots = ceil_div(self._projections[0], views)
-        group = min(_VIEW_GROUP, next_power_of_two(slots // 4)) if self._cuda else 1
+        group = min(_VIEW_GROUP // views, next_power_of_two(slots // 4)) if self._cuda else 1
         bands = ceil_div(self._projections[1], height * rows_per_thread)
         fields = {"tile_height": height, "tile_width": width, "tile_views": views}
         return fields | {"bands": bands, "view_group": group}

@@ -1,5 +1,6 @@
 """The steps of the projector for views in any position, its adjoint and its derivatives."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -36,8 +37,11 @@ _VALID_VIEW = FINITE._replace(
     rule="a view whose source lies off the detector's plane, and whose two steps span that plane, "
     "at lengths within 1e12 of a voxel's"
 )
-TUNE = dict(fk=8, flanes=32, fviews=2, fthreads=512, fblocks=2, side=2, bk=16, blanes=32, bblocks=2,
-            bheight=2, tk=32, fmode=0, ahead=4, tmode=0, bmode=0, bthreads=256, tblocks=2, twidth=8, tskew=12)  # fmt: skip
+#: The most tiles across a strip of the adjoint's blocks.
+_STRIP_WIDTH = 16
+#: For the adjoint of tilted views, a warp reads a few rows at about a dozen columns.
+_TILTED_SKEW = 12
+FV = 2
 
 
 class RayProjector(MarchingProjector):
@@ -105,37 +109,35 @@ class RayProjector(MarchingProjector):
 
     def project(self, source: str, target: str, flag: Flag, accumulate: bool) -> list[Step]:
         """Return the steps that project the array named ``source`` into ``target``."""
-        march = self._before_march(source, target, threads_per_ray=8)
         size, batched = self._batch.size, self._needs_offsets(self._batch.size)
         kernel = ray_march.project_kernel(self._planar, accumulate, batched, self._real)
-        has_own_results = self._batch.projections or size == 1
-        is_large = size * self._rays >= _PLENTY or not self._cuda
-        is_wide = min(self._volume[1:]) >= 2
-        if not (self._copy_pays() and has_own_results and is_large and is_wide):
+        if not self._suits_upright_kernel():
+            march = self._before_march(source, target, threads_per_ray=8)
             return self._march(kernel, march, flag, accumulate)
         # Only the device knows whether a view is tilted. One of the two kernels returns at once.
+        march = self._before_march(source, target, threads_per_ray=1)
         march.fields.update(self._tilt)
         copied = march if self._cuda else self._copy_volume(march)
         steps = self._march(kernel, copied._replace(fields=march.fields), flag, accumulate)
         return [*steps, self._project_upright(copied.fields | {"flag": flag.value}, accumulate)]
 
+    def _suits_upright_kernel(self) -> bool:
+        """Return whether upright views are worth their own projector, and it can take the batch."""
+        size = self._batch.size
+        is_large = size * self._rays >= _PLENTY or not self._cuda
+        has_own_results = self._batch.projections or size == 1
+        return self._copy_pays() and is_large and has_own_results and min(self._volume[1:]) >= 2
+
     def _project_upright(self, fields: dict[str, Any], accumulate: bool) -> Step:
-        per_thread, size = TUNE["fk"], self._batch.size
-        threads, lanes, views = 1, 1, 1
+        (views, rows, _), size = self._projections, self._batch.size
+        per_thread, threads = upright_views.ROWS_PER_THREAD, 1
         if self._cuda:
-            threads, views = TUNE["fthreads"], min(TUNE["fviews"], self._projections[0])
-            lanes = min(
-                next_power_of_two(ceil_div(self._projections[1], per_thread)), TUNE["flanes"]
-            )
+            threads = upright_views.PROJECTOR_THREADS
+        lanes = min(next_power_of_two(ceil_div(rows, per_thread)), 32, threads)
+        # Adjacent views read nearly the same voxels, so a block takes two.
+        views = min(FV, views, threads)
         fields |= self._tiling(lanes, threads // lanes // views, views, per_thread)
-        kernel = upright_views.project_kernel(
-            per_thread,
-            accumulate,
-            size != 1,
-            TUNE["fthreads"],
-            TUNE["fblocks"],
-            TUNE["fmode"],
-        )
+        kernel = upright_views.project_kernel(accumulate, batched=size != 1)
         items, work = self._tiled_items(fields, threads), self._rays * max(self._volume)
         return self._for_each_element(kernel, items, fields, work, size, threads)
 
@@ -200,7 +202,7 @@ class RayProjector(MarchingProjector):
         upright_pitch = round_up(column_rays.STORED_SIZE + rows + 2 * ray_copies.BORDER, 8)
         if self._planar:
             upright_pitch = rows
-        tilted_pitch = columns if self._planar else skewed(columns, TUNE["tskew"])
+        tilted_pitch = columns if self._planar else skewed(columns, _TILTED_SKEW)
         view_size = round_up(max(columns * upright_pitch, rows * tilted_pitch), 8)
         fields: dict[str, Any] = {"source": source, "rows": rows, "columns": columns}
         fields |= {"target": self._table.then(4 * size * views * view_size), "view_size": view_size}
@@ -213,66 +215,45 @@ class RayProjector(MarchingProjector):
             ray_copies.projections_kernel(self._planar), items, fields, size * self._rays
         )
 
+    @property
+    def _has_plenty_of_voxels(self) -> bool:
+        return not self._cuda or self._volumes * self._voxels >= _PLENTY
+
     def _backproject_upright(self, fields: dict[str, Any], accumulate: bool) -> Step:
-        nz = self._volume[0]
-        side, slices = TUNE["side"], TUNE["bk"]
+        nz, threads = self._volume[0], upright_views.ADJOINT_THREADS if self._cuda else 1
+        side, slices = (2, 16) if nz > 8 and self._has_plenty_of_voxels else (1, 4)
         if self._planar:
             side, slices = 1, 1
-        elif nz < slices or (self._cuda and self._volumes * self._voxels < _PLENTY):
-            side, slices = 1, 4
-        lanes = min(next_power_of_two(ceil_div(nz, slices)), self._threads, TUNE["blanes"])
+        lanes, height = min(next_power_of_two(ceil_div(nz, slices)), 32, threads), min(2, threads)
         batched = self._needs_offsets(self._volumes)
-        kernel = upright_views.backproject_kernel(
-            side,
-            slices,
-            self._planar,
-            accumulate,
-            batched,
-            TUNE["bblocks"],
-            TUNE["bmode"],
-            TUNE["bthreads"],
-        )
-        threads = TUNE["bthreads"] if self._cuda else 1
-        width = threads // lanes // min(TUNE["bheight"], threads)
-        return self._for_each_tile(kernel, fields, lanes, width, side, slices, threads)
+        kernel = upright_views.backproject_kernel(side, slices, self._planar, accumulate, batched)
+        block = lanes, height, threads // lanes // height
+        return self._for_each_tile(kernel, fields, block, side, slices)
 
     def _backproject_tilted(self, fields: dict[str, Any], accumulate: bool) -> Step:
-        kernel = tilted_views.backproject_kernel(
-            TUNE["tk"],
-            accumulate,
-            self._needs_offsets(self._volumes),
-            TUNE["tblocks"],
-        )
+        is_tall = self._volume[0] > 2 * tilted_views.GROUP and self._has_plenty_of_voxels
+        slices = tilted_views.GROUP * (4 if is_tall else 1)
+        batched = self._needs_offsets(self._volumes)
+        kernel = tilted_views.backproject_kernel(slices, accumulate, batched)
         return self._for_each_tile(
-            kernel, fields, 1, min(TUNE["twidth"], self._threads), 1, TUNE["tk"]
+            kernel, fields, (1, 32, 8) if self._cuda else (1, 1, 1), 1, slices
         )
 
     def _for_each_tile(
-        self,
-        kernel: Kernel,
-        fields: dict[str, Any],
-        lanes: int,
-        width: int,
-        side: int,
-        slices: int,
-        threads: int = 0,
+        self, kernel: Kernel, fields: dict[str, Any], block: Shape, side: int, slices: int
     ) -> Step:
         """Return the step in which each thread gathers side × side × slices voxels.
 
-        A block has ``lanes`` threads along z, ``width`` along x, and the rest along y.
+        ``block`` is the number of a block's threads along z, y and x.
         """
-        threads = threads or self._threads
-        (nz, ny, nx), height = self._volume, threads // lanes // width
-        tiles = (
-            ceil_div(nz, lanes * slices) * ceil_div(ny, height * side) * ceil_div(nx, width * side)
-        )
-        fields |= {
-            "lanes": lanes,
-            "tile_height": height,
-            "tile_width": width,
-            "slices_per_thread": slices,
-        }
-        work = self._voxels * self._gathered_views
+        (nz, ny, nx), (lanes, height, width) = self._volume, block
+        across = ceil_div(nx, width * side)
+        strip_width = max(ceil_div(across, ceil_div(across, _STRIP_WIDTH) or 1), 1)
+        tiles = ceil_div(nz, lanes * slices) * ceil_div(ny, height * side)
+        tiles *= round_up(across, strip_width)
+        fields |= {"lanes": lanes, "tile_height": height, "tile_width": width}
+        fields |= {"slices_per_thread": slices, "strip_width": strip_width}
+        threads, work = math.prod(block), self._voxels * self._gathered_views
         return self._for_each_element(kernel, tiles * threads, fields, work, self._volumes, threads)
 
     def placement_gradients(
@@ -298,7 +279,9 @@ class RayProjector(MarchingProjector):
         chain_rule = self._placement_fields | outputs
         chain_rule |= {"ray_gradients": per_view, "accumulate": int(accumulate)}
         batched = self._needs_offsets(size)
-        march = geometry_gradients.ray_gradients_kernel(self._planar, batched, self._real)
+        march = geometry_gradients.ray_gradients_kernel(
+            self._planar, batched, self._real, few_rays=fields["parts"] > 1
+        )
         items = max(self._poses, 1) * self._threads
         return [
             *steps,

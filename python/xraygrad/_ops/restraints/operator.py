@@ -16,7 +16,7 @@ from xraygrad._core.sums import one_wave, summing_items
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.restraints.topology import Topology, sections_for
 from xraygrad._util.errors import ContractError
-from xraygrad_kernels.math.integers import ceil_div
+from xraygrad_kernels.math.integers import ceil_div, next_power_of_two
 from xraygrad_kernels.restraints.restraint import Binding, atoms_kernel, rows_kernel
 from xraygrad_kernels.runtime.domains import NON_NEGATIVE, POSITIVE
 from xraygrad_kernels.runtime.reduction import MAX_PARTIALS
@@ -41,7 +41,7 @@ def threads_per_conformer(batch: int, rows: int, device: wp.Device) -> int:
     if not device.is_cuda:
         return max(1, summing_items(batch * rows, device, _ROW_COST) // max(batch, 1))
     if rows <= 32:
-        return 1 << max(rows - 1, 0).bit_length()
+        return next_power_of_two(rows)
     warps = one_wave(device) // (32 * max(batch, 1))
     return 32 * max(1, min(warps, ceil_div(rows, 32)))
 
