@@ -25,7 +25,7 @@ from typing import Any, Protocol, type_check_only
 
 {imports}
 
-from xraygrad import ConeBeam, ConeVectors, Diffraction, ParallelBeam, Topology
+from xraygrad import ConeBeam, ConeVectors, Diffraction, ParallelBeam, Rays, Topology
 
 __all__ = {names}
 
@@ -54,7 +54,7 @@ def annotation_in(library, warp_annotation):
     text = text.replace(inspect.formatannotation(xg.project.__annotations__["return"]), "@")
     words = [word.rpartition(".")[2] if "[" not in word else word for word in text.split(" | ")]
     text = " | ".join(words).replace("collections.abc.", "").replace("@", LIBRARIES[library][2])
-    return Text(text.replace("ScanGeometry", "ParallelBeam | ConeBeam | ConeVectors"))
+    return Text(text.replace("ScanGeometry", "ParallelBeam | ConeBeam | ConeVectors | Rays"))
 
 
 def stub_of(library, name):

@@ -16,14 +16,13 @@ from restraint_oracles import ARITY, parameters
 from xraygrad._core.elementwise import grid as _grid
 from xraygrad._ops.projection.slice_projector import tiling_for
 from xraygrad_kernels.crystal import refinement
-from xraygrad_kernels.ct import calibration, fdk
+from xraygrad_kernels.ct import calibration
 from xraygrad_kernels.diffraction import structure_factors
 from xraygrad_kernels.elementwise.loop import elementwise_kernel
 from xraygrad_kernels.losses import median
 from xraygrad_kernels.projection import (
     geometry_gradients,
     parallel_beam,
-    ray_adjoint,
     ray_march,
     ray_table,
     stacks,
@@ -144,8 +143,6 @@ def test_the_projectors_for_any_rays(planar, ptx):
     for kernel in (
         ray_march.project_kernel(planar, planar),
         geometry_gradients.ray_gradients_kernel(planar),
-        ray_adjoint.upright_kernel(1 if planar else 16, planar, planar),
-        ray_adjoint.rows_innermost_kernel() if planar else ray_adjoint.tilted_kernel(True),
     ):
         assert ".local" not in ptx(kernel), "sums have spilled out of registers"
     ptx(ray_table.table_kernel() if planar else geometry_gradients.parameters_kernel())
@@ -206,7 +203,6 @@ def test_the_remaining_kernels(ptx):
 
 
 def test_the_kernels_of_the_two_applications(ptx, tmp_path):
-    assert ".target sm_90" in ptx(fdk.feldkamp_kernel())
     for module in (calibration, refinement):
         kernels = [value for value in vars(module).values() if isinstance(value, wp.Kernel)]
         (path,) = wp.compile_aot_module(module, arch=90, use_ptx=True, module_dir=tmp_path)

@@ -1,4 +1,6 @@
-"""The kernels for batches, tangents and float64 of any rays compile for sm_90."""
+"""The kernels for cones and for listed rays compile for sm_90."""
+
+import re
 
 import pytest
 import warp as wp
@@ -6,11 +8,16 @@ from test_cuda_compiles import ptx  # noqa: F401
 
 from xraygrad_kernels.projection import (
     geometry_gradients,
-    ray_adjoint,
+    listed_rays,
+    ray_copies,
     ray_gather,
     ray_march,
+    ray_scatter,
     ray_table,
     ray_tangents,
+    tilted_adjoint,
+    upright_adjoint,
+    upright_projection,
 )
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -20,9 +27,8 @@ def test_the_projectors_for_a_batch(ptx):  # noqa: F811
     for kernel in (
         ray_march.project_kernel(False, False, batched=True),
         geometry_gradients.ray_gradients_kernel(False, batched=True),
-        ray_adjoint.rows_innermost_kernel(repeats=True),
-        ray_adjoint.upright_kernel(4, False, False, batched=True),
-        ray_adjoint.tilted_kernel(False, batched=True),
+        ray_copies.volume_kernel(),
+        ray_copies.projections_kernel(False),
     ):
         assert ".local" not in ptx(kernel), "sums have spilled out of registers"
 
@@ -45,3 +51,33 @@ def test_float64(ptx):  # noqa: F811
         ray_gather.gather_kernel(False, True, wp.float64, tangent=False),
     ):
         assert ".local" not in ptx(kernel), "sums have spilled out of registers"
+
+
+@pytest.mark.parametrize(
+    ("make", "totals"),
+    [
+        (lambda: upright_projection.project_kernel(False), 0),
+        (lambda: upright_adjoint.backproject_kernel(2, 16, False, False), 64),
+        (lambda: upright_adjoint.backproject_kernel(1, 1, True, True, batched=True), 1),
+        (lambda: tilted_adjoint.backproject_kernel(32, True, batched=True), 32),
+    ],
+)
+def test_only_the_float64_totals_lie_in_local_memory(make, totals, ptx):  # noqa: F811
+    sizes = re.findall(r"__local_depot\d+\[(\d+)\]", ptx(make()))
+    assert sum(map(int, sizes)) <= 8 * totals
+
+
+@pytest.mark.parametrize("real", [wp.float32, wp.float64])
+def test_listed_rays_add_integers_and_in_float32_do_so_in_shared_memory(real, ptx):  # noqa: F811
+    text = ptx(ray_scatter.scatter_kernel(real, False))
+    assert re.search(r"(atom|red)\S*\.add\.u64", text)
+    assert bool(re.search(r"(atom|red)\.shared\.add\.u32", text)) is (real is wp.float32)
+    for kernel in (
+        ray_scatter.clear_kernel(),
+        ray_scatter.largest_kernel(real, real is wp.float32),
+        ray_scatter.scale_back_kernel(real, True),
+        listed_rays.direction_check_kernel(),
+        listed_rays.project_kernel(False, real),
+        listed_rays.gradients_kernel(True, real),
+    ):
+        assert ".target sm_90" in ptx(kernel)

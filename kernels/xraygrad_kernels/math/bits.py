@@ -99,9 +99,11 @@ def hat(x: float) -> float:
     """max(1 - |x|, 0), the weight of linear interpolation."""
 
 
-@wp.func_native(per_backend("return __saturatef(x);", "return x > 0.f ? x < 1.f ? x : 1.f : 0.f;"))
+@wp.func_native(
+    per_backend("return __saturatef(x);", "x = x > 0.f ? x : 0.f; return x < 1.f ? x : 1.f;")
+)
 def saturated(x: float) -> float:
-    """Clamp x to [0, 1], and take NaN to 0. On CUDA it costs nothing after an addition or an fma."""
+    """Clamp x to [0, 1], and take NaN to 0. On CUDA it is free after an addition or an fma."""
 
 
 @_bitwise.func_native("return wp::int32(U(bits(x)) - U(bits(T(1.5) * pow2(WIDTH))));")

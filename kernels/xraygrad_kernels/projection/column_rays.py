@@ -1,7 +1,12 @@
-"""The rays of one detector column in an upright view, which all lie in one vertical plane."""
+"""The rays of one detector column in an upright view, which ``ray_table`` defines.
+
+They all lie in one vertical plane. They therefore cross each plane of the driving axis on one
+vertical line, and share their horizontal weights.
+"""
 
 import warp as wp
 
+from xraygrad_kernels.math.bits import fma
 from xraygrad_kernels.projection.ray_march import crossing, ordered
 from xraygrad_kernels.projection.ray_table import DIRECTION, MOMENT, axpy, driving_axis, view_row
 from xraygrad_kernels.projection.stacks import load_view, store_view
@@ -40,6 +45,12 @@ def column_rays(table: wp.uint64, view: int, c: float) -> ColumnRays:
     rays.height = wp.vec2(start[1], along[2]) * inverse
     rays.rise = wp.vec2(lift, view_row(table, view, DIRECTION + 2)[2]) * inverse
     return rays
+
+
+@wp.func(inline=True)
+def in_plane(pair: wp.vec2, t: float) -> float:
+    """Return the value of one of a ``ColumnRays``' pairs, t planes from the middle."""
+    return fma(t, pair[1], pair[0])
 
 
 @wp.func

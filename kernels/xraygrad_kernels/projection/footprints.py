@@ -3,11 +3,10 @@
 Backprojection is the exact adjoint of ``ray_march``. Each voxel gathers from the rays that pass
 near it, so there are no atomics. Those rays' pixels are the voxel's *footprint* in a view.
 
-There are two such kernels, in ``upright_views`` and ``tilted_views``. Both are launched, and one
+There are two such kernels, in ``upright_adjoint`` and ``tilted_adjoint``. Both are launched, and one
 returns at once, because only the device knows whether any view is tilted.
 """
 
-import math
 from functools import cache
 from typing import Any
 
@@ -18,11 +17,10 @@ from xraygrad_kernels.math.grid import centred
 from xraygrad_kernels.projection.placement import EXTENT
 from xraygrad_kernels.projection.ray_table import CAMERA, VIEW_ROWS, axpy
 from xraygrad_kernels.projection.stacks import load_view
-from xraygrad_kernels.runtime.build import arguments, per_backend
+from xraygrad_kernels.runtime.build import arguments
 from xraygrad_kernels.runtime.memory import storer
 from xraygrad_kernels.runtime.reduction import block_size
 from xraygrad_kernels.runtime.status import raise_flags
-from xraygrad_kernels.runtime.warp_internals import component_shape
 
 #: The number of views that are summed in float32 before they join a float64 total.
 VIEWS_PER_RUN = wp.constant(32)
@@ -151,27 +149,6 @@ def footprint_range(
         if least_u <= (middle + 1.0) * (w + 1.5 * w_change):
             return wp.vec2i(0, size - 1)
     return wp.vec2i(0, -1)
-
-
-@cache
-def totals_in_memory(Sums: Any) -> tuple[Any, Any]:
-    """Make the type of a thread's float64 totals, and the function that adds a run's sums to them.
-
-    They are seldom needed. An index that the compiler cannot foresee keeps them in local memory,
-    which leaves the registers free.
-    """
-    count = math.prod(component_shape(Sums))
-    Totals = wp.types.vector(count, wp.float64)
-
-    @wp.func_native(f"""
-        int zero = 0;
-        {per_backend('asm volatile("" : "+r"(zero));', "")}
-        #pragma unroll
-        for (int k = 0; k < {count}; ++k) totals.c[zero + k] += ((const float*)&sums)[k];
-    """)
-    def add_run(totals: wp.ref[Totals], sums: Sums) -> None: ...
-
-    return Totals, add_run
 
 
 @cache

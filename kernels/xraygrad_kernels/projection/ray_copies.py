@@ -24,7 +24,7 @@ BORDER = wp.constant(3)
 COLUMNS_PER_THREAD = wp.constant(8)
 _store = storer(wp.float32, wp.float32, False)
 # source: float32, (views, rows, columns). A volume is copied as (batch, nz, ny·nx).
-# target: float32, (views, columns, pitch) if it is transposed, and otherwise (views, rows, pitch).
+# target: float32, (views, columns, upright_pitch), or for tilted views (views, rows, tilted_pitch).
 _Arguments: Any = arguments(
     **dict.fromkeys(("source", "target", "table", "tilted_views"), wp.uint64),
     **dict.fromkeys(("rows", "columns", "upright_pitch", "tilted_pitch"), wp.int32),

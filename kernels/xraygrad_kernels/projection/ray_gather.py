@@ -1,8 +1,8 @@
 """Backprojection that finds each weight by the projector's own arithmetic, in either float type.
 
-It is slower than ``upright_views`` and ``tilted_views``, and serves for float64. It also gives backprojection's JVP in the
-geometry and the pose, for which it gathers the weights' tangents. There it must agree with the
-projector on which samples lie on a kink, and so must round as that does.
+It is slower than ``upright_adjoint`` and ``tilted_adjoint``, and serves for float64. It also gives
+backprojection's JVP in the geometry and the pose, for which it gathers the weights' tangents. There
+it must agree with the projector on which samples lie on a kink, and so must round as that does.
 """
 
 from functools import cache

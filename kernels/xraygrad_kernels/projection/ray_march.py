@@ -42,7 +42,7 @@ _ARRAYS = ("table", "tangents", "tilted_views", "volume", "projections", "partia
 LISTED = ("origins", "directions", "pose")
 # All but the partials have the volume's float type.
 # table: (views, VIEW_ROWS, 4), which ray_table describes. tangents: its tangent, in a JVP.
-# tilted_views: float64, (1,). If it is given, upright views are left to ``upright_views``.
+# tilted_views: float64, (1,). If it is given, upright views are left to another kernel.
 # volume: attenuation per unit length, laid out by the three strides.
 # projections: (views, rows, columns). The line integrals, or their seed in a VJP.
 # partials: float64, (parts, batch, views, rows, columns), or as geometry_gradients describes.
@@ -63,7 +63,7 @@ Marching: Any = arguments(
     parts=wp.int32,  # the number of threads that share a ray, taking its planes in turn
     tile_height=wp.int32,  # the rows in a block's tile of pixels
     tile_width=wp.int32,  # the columns in that tile
-    tile_views=wp.int32,  # the views in that tile, which is 1 except in ``upright_views``
+    tile_views=wp.int32,  # the views in that tile, which is 1 except for upright views
     bands=wp.int32,  # the number of tiles down a view
     view_group=wp.int32,  # the number of neighbouring blocks that take one tile of adjacent views
     sum_bits=wp.int32,  # in ``ray_scatter``, a voxel has at most 2 to this power of terms

@@ -151,7 +151,9 @@ def _plane_adder(real: DType) -> Any:
     Ray, locate = marcher(False, real).Ray, marcher(False, real).locate
 
     @wp.func
-    def add_planes(a: Marching, ray: Ray, axis: int, first: int, stop: int, value: wp.float64):
+    def add_planes(
+        a: Marching, ray: Ray, axis: int, first: int, stop: int, value: wp.float64
+    ) -> None:
         one = wp.float64(1)
         for j in range(first, stop):
             cell, f = locate(ray, real(j) - ray.middle)
@@ -171,7 +173,9 @@ def _box_adder() -> Any:
     add_planes = _plane_adder(wp.float32)
 
     @wp.func(inline=True)
-    def fill_box(box: int, ray: Ray, planes: wp.vec2i, origin: int, stride: wp.vec3i, value: float):
+    def fill_box(
+        box: int, ray: Ray, planes: wp.vec2i, origin: int, stride: wp.vec3i, value: float
+    ) -> None:
         """Add samples to the box, in which the grid's first voxel would have the index origin."""
         for j in range(planes[0], planes[1]):
             cell, f = locate(ray, float(j) - ray.middle)
@@ -184,7 +188,9 @@ def _box_adder() -> Any:
                 _add_to_box(box, place, rounded_integer(fma(across, up, rounder(up))))
 
     @wp.func(inline=True)
-    def empty_box(a: Marching, box: int, thread: int, low: wp.vec3i, size: wp.vec3i, bits: int):
+    def empty_box(
+        a: Marching, box: int, thread: int, low: wp.vec3i, size: wp.vec3i, bits: int
+    ) -> None:
         """Move the box's sums to the voxels from ``low`` on, multiplied by 2 to the power bits."""
         per_z = 1.0 / float(size[2])
         per_x = 1.0 / float(size[0])
@@ -197,7 +203,9 @@ def _box_adder() -> Any:
                 _add_to_voxel(a, at, wp.int64(term) * (wp.int64(1) << wp.int64(bits)))
 
     @wp.func(inline=True)
-    def add_through_box(a: Marching, ray: Ray, own_axis: int, thread: int, value: wp.float64):
+    def add_through_box(
+        a: Marching, ray: Ray, own_axis: int, thread: int, value: wp.float64
+    ) -> None:
         """Add a block's rays, whose values are scaled for the sums. Every thread must call it."""
         box = _shared_box()
         for index in range(thread, _BOX_SIZE, block_size()):
@@ -312,7 +320,7 @@ def scatter_kernel(real: DType, tangent: bool) -> Kernel:
 
 @cache
 def scale_back_kernel(real: DType, accumulate: bool) -> Kernel:
-    """Make the kernel that turns the sums into a volume. A term that is not finite spoils it all."""
+    """Make the kernel that turns the sums into a volume, or into NaN if a term was not finite."""
     store = storer(real, wp.float64, accumulate)
     # sums: int64, (volumes, area, nz). largest: float64, (volumes,). volume: (volumes, nz, area).
     Arguments: Any = arguments(

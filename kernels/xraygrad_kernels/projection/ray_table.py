@@ -108,7 +108,7 @@ def any_tilted(address: wp.uint64) -> bool:
 
 @wp.func
 def _is_upright(a: Placing, v: Vectors, d: wp.vec3d, det: wp.float64) -> bool:
-    """Return whether a view is *upright*, so that the kernels of ``upright_views`` can take it.
+    """Return whether a view is *upright*, so that the faster kernels can take it.
 
     The detector's columns must run along z, and no ray may have z as its driving axis. The source
     must also be well outside the volume, and no voxel may cover more than about the whole detector.

@@ -59,7 +59,7 @@ def block_loader(kind: Any) -> Any:
 
 @cache
 def complex_access(real: DType) -> tuple[Any, Any, Any]:
-    """Make the type of a complex number, and ``load`` and ``store`` for an aligned array of them."""
+    """Make the type of a complex number, and ``load`` and ``store`` for an aligned array."""
     Complex, T = wp.types.vector(2, real), f"wp::{real.__name__}"
     number = f"struct alignas(2 * sizeof({T})) Number {{ {T} re, im; }};"
 

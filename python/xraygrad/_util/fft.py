@@ -58,7 +58,7 @@ class HostFft:
         from scipy import fft
 
         shape, number, real = self._signals
-        memory = (ctypes.c_byte * self._signals.size_in_bytes).from_address(address)
+        memory = memoryview((ctypes.c_byte * self._signals.size_in_bytes).from_address(address))
         values = np.frombuffer(memory, np.complex64 if real is wp.float32 else np.complex128)
         values, axes = values.reshape(number, *shape), range(1, len(shape) + 1)
         transform, norm = (fft.ifftn, "forward") if inverse else (fft.fftn, "backward")
@@ -110,5 +110,5 @@ def _plan(signals: Signals, alias: str) -> HostFft | CudaFft:
 
 
 def plan_fft(signals: Signals, device: wp.Device) -> HostFft | CudaFft:
-    """Return the transform for a layout. It is kept for ever, as a CUDA graph may read its tables."""
+    """Return the transform for a layout. It is kept for ever, as a graph may read its tables."""
     return _plan(signals, device.alias)

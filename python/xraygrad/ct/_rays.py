@@ -76,7 +76,7 @@ class ScanRays(NamedTuple):
         return np.arange(count) + min(max(first, 0), self.rows - count)
 
     def middle_height(self, size: int) -> float:
-        """Return how far the middle of the slices that the rays cross lies above a cone's source."""
+        """Return the height of the middle of those slices, above a cone's source."""
         bottom, slices, _ = self.heights(size)
         return bottom + (slices - 1) / 2 if self.is_cone else 0.0
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol, type_check_only
 from jax import Array
 from jax.typing import ArrayLike
 
-from xraygrad import ConeBeam, ConeVectors, Diffraction, ParallelBeam, Topology
+from xraygrad import ConeBeam, ConeVectors, Diffraction, ParallelBeam, Rays, Topology
 
 __all__ = [
     "angle_nll",
@@ -16,6 +16,7 @@ __all__ = [
     "bond_nll",
     "chiral_nll",
     "dihedral_angles",
+    "fbp",
     "gaussian_nll",
     "gaussian_xray_nll",
     "huber",
@@ -65,7 +66,7 @@ def angle_nll(
 
 def backproject(
     projections: ArrayLike,
-    geometry: ParallelBeam | ConeBeam | ConeVectors,
+    geometry: ParallelBeam | ConeBeam | ConeVectors | Rays,
     *,
     shape: Sequence[int] | None = None,
     pose: ArrayLike | None = None,
@@ -76,6 +77,8 @@ def backproject(
     center_row: ArrayLike | float | Sequence[Any] | None = None,
     source_to_axis: ArrayLike | float | Sequence[Any] | None = None,
     source_to_detector: ArrayLike | float | Sequence[Any] | None = None,
+    origins: ArrayLike | float | Sequence[Any] | None = None,
+    directions: ArrayLike | float | Sequence[Any] | None = None,
 ) -> Array:
     """Spread projections back along their rays: the exact adjoint of :func:`project`."""
 
@@ -130,6 +133,18 @@ def dihedral_angles(
     xyz: ArrayLike, indices: Topology | ArrayLike, *, validate: bool = False
 ) -> Array:
     """Compute the dihedral (torsion) angle of each row of four atoms."""
+
+def fbp(
+    projections: ArrayLike,
+    geometry: ParallelBeam | ConeBeam,
+    *,
+    shape: Sequence[int] | None = None,
+    window: str = "hann",
+    padding: str = "zeros",
+    z_offset: float = 0.0,
+    validate: bool = False,
+) -> Array:
+    """Reconstruct a volume by filtered backprojection, which for a cone is Feldkamp's (FDK)."""
 
 def gaussian_nll(
     input: ArrayLike,
@@ -246,7 +261,7 @@ def poisson_nll(
 
 def project(
     volume: ArrayLike,
-    geometry: ParallelBeam | ConeBeam | ConeVectors,
+    geometry: ParallelBeam | ConeBeam | ConeVectors | Rays,
     *,
     pose: ArrayLike | None = None,
     validate: bool = False,
@@ -256,6 +271,8 @@ def project(
     center_row: ArrayLike | float | Sequence[Any] | None = None,
     source_to_axis: ArrayLike | float | Sequence[Any] | None = None,
     source_to_detector: ArrayLike | float | Sequence[Any] | None = None,
+    origins: ArrayLike | float | Sequence[Any] | None = None,
+    directions: ArrayLike | float | Sequence[Any] | None = None,
 ) -> Array:
     """Integrate a volume along every ray of a geometry (the X-ray transform)."""
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol, type_check_only
 
 from torch import Tensor
 
-from xraygrad import ConeBeam, ConeVectors, Diffraction, ParallelBeam, Topology
+from xraygrad import ConeBeam, ConeVectors, Diffraction, ParallelBeam, Rays, Topology
 from xraygrad.torch._functional import binary_cross_entropy as binary_cross_entropy
 from xraygrad.torch._functional import (
     binary_cross_entropy_with_logits as binary_cross_entropy_with_logits,
@@ -29,6 +29,7 @@ __all__ = [
     "bond_nll",
     "chiral_nll",
     "dihedral_angles",
+    "fbp",
     "gaussian_nll",
     "gaussian_nll_loss",
     "gaussian_xray_nll",
@@ -85,7 +86,7 @@ def angle_nll(
 
 def backproject(
     projections: Tensor,
-    geometry: ParallelBeam | ConeBeam | ConeVectors,
+    geometry: ParallelBeam | ConeBeam | ConeVectors | Rays,
     *,
     shape: Sequence[int] | None = None,
     pose: Tensor | None = None,
@@ -96,6 +97,8 @@ def backproject(
     center_row: Tensor | float | Sequence[Any] | None = None,
     source_to_axis: Tensor | float | Sequence[Any] | None = None,
     source_to_detector: Tensor | float | Sequence[Any] | None = None,
+    origins: Tensor | float | Sequence[Any] | None = None,
+    directions: Tensor | float | Sequence[Any] | None = None,
 ) -> Tensor:
     """Spread projections back along their rays: the exact adjoint of :func:`project`."""
 
@@ -148,6 +151,18 @@ def chiral_nll(
 
 def dihedral_angles(xyz: Tensor, indices: Topology | Tensor, *, validate: bool = False) -> Tensor:
     """Compute the dihedral (torsion) angle of each row of four atoms."""
+
+def fbp(
+    projections: Tensor,
+    geometry: ParallelBeam | ConeBeam,
+    *,
+    shape: Sequence[int] | None = None,
+    window: str = "hann",
+    padding: str = "zeros",
+    z_offset: float = 0.0,
+    validate: bool = False,
+) -> Tensor:
+    """Reconstruct a volume by filtered backprojection, which for a cone is Feldkamp's (FDK)."""
 
 def gaussian_nll(
     input: Tensor,
@@ -252,7 +267,7 @@ def poisson_nll(
 
 def project(
     volume: Tensor,
-    geometry: ParallelBeam | ConeBeam | ConeVectors,
+    geometry: ParallelBeam | ConeBeam | ConeVectors | Rays,
     *,
     pose: Tensor | None = None,
     validate: bool = False,
@@ -262,6 +277,8 @@ def project(
     center_row: Tensor | float | Sequence[Any] | None = None,
     source_to_axis: Tensor | float | Sequence[Any] | None = None,
     source_to_detector: Tensor | float | Sequence[Any] | None = None,
+    origins: Tensor | float | Sequence[Any] | None = None,
+    directions: Tensor | float | Sequence[Any] | None = None,
 ) -> Tensor:
     """Integrate a volume along every ray of a geometry (the X-ray transform)."""
 

@@ -78,7 +78,7 @@ def test_backprojection_is_the_transpose_for_any_sizes(shape, views, columns, sh
 
 
 def test_one_voxel_anywhere_casts_its_tent_without_the_highest_frequencies():
-    """The direct sum has no grid, so this measures the interpolation, which is worst in a corner."""
+    """The direct sum has no grid, so this measures the interpolation, worst in a corner."""
     angles, size = np.array([0.1, 0.8, 2.0, 4.4]), 300
     frequencies = np.linspace(-1, 1, 20001)[:, None]
     for iy, ix in ((150, 150), (0, 0), (299, 40)):
@@ -110,9 +110,9 @@ def test_the_elements_of_a_batch_never_mix(slices):
     assert distance(tall, levels[:, None] * right) < 1e-5
 
 
-def test_the_scratch_does_not_grow_with_the_slices_and_is_within_its_bound(device):
+def test_the_scratch_does_not_grow_with_the_slices_and_is_within_its_bound():
     size, views = 100, 90
-    chunk = fourier_projector.CUDA_CHUNK if device.is_cuda else fourier_projector.CPU_CHUNK
+    chunk = fourier_projector.CHUNK
     geometry = fourier(np.linspace(0, np.pi, views), size)
     volumes = [wp.zeros((slices, size, size)) for slices in (chunk, 3 * chunk + 1)]
     few, many = (xg.plan(xg.project, volume, geometry).scratch_bytes for volume in volumes)

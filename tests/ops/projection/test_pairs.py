@@ -1,4 +1,4 @@
-"""What every linear map of this family promises: an exact transpose, and the same bits each time."""
+"""What every linear map here promises: an exact transpose, and the same bits each time."""
 
 import numpy as np
 import pytest

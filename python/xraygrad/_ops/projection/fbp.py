@@ -107,7 +107,7 @@ class FilteredBackprojection(Operator):
         require_projections(self, geometry, volume, measured)
         if batch * math.prod(volume) > MAX_SIZE:
             raise too_large(volume, measured, batch)
-        if not measured[1] and math.prod(volume):
+        if not measured[1] and all(volume):
             raise ContractError("the geometry has no rows, so there is nothing to reconstruct from")
         self.outputs = {"out": Output(leading + volume, self.dtype)}
 

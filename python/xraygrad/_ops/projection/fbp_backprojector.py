@@ -75,7 +75,7 @@ class InterpolatingBackprojector:
         self._sinograms = sinogram_slices(batch, projections)
 
     def backproject(self, source: Scratch, target: str) -> list[Step]:
-        """Return the steps that backproject ``source``, the last scratch in use, into ``target``."""
+        """Return the steps that backproject ``source``, which ends the scratch in use."""
         if self._by_slice:
             kernel = fdk.slices_kernel(self._tiling, self._diverges)
             origin = self._sinograms | {"unstacked": source}

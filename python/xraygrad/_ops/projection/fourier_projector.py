@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import warp as wp
 
-from xraygrad._core.arguments import MAX_SIZE, Shape
+from xraygrad._core.arguments import Shape
 from xraygrad._core.fft_step import FftStep
 from xraygrad._core.launch import KernelStep
 from xraygrad._core.steps import Scratch, Step
@@ -21,7 +21,9 @@ from xraygrad_kernels.runtime.build import DType, Kernel
 from xraygrad_kernels.runtime.status import Flag
 
 #: The most slices that are transformed at once, which bounds the scratch.
-CUDA_CHUNK, CPU_CHUNK = 64, 16
+CHUNK = 64
+#: Fewer are taken if an array in scratch would have more real numbers than this.
+_MOST_NUMBERS = 2**30
 #: The width of the zeros between an image's shadow and its periodic copy, in pixels or voxels.
 _MARGIN = 8
 
@@ -43,6 +45,51 @@ def _grid_side(side: int) -> int:
 def _deapodisation(side: int, padded: int) -> npt.NDArray[np.float64]:
     """Return the factors along an image's side that undo the blur of interpolating its spectrum."""
     return 1 / fourier_slices.window_spectrum((np.arange(side) - side // 2) / padded)
+
+
+class _Lines:
+    """The sizes of the transforms, and where each view's line runs. Lengths are in pixels."""
+
+    def __init__(self, geometry: ParallelBeam, ny: int, nx: int, columns: int) -> None:
+        center, angles = geometry._values["center"], geometry._values["angles"]
+        _, dy, dx = (side / geometry.pixel_size[1] for side in geometry.voxel_size)
+        radius = math.hypot((ny + 1) * dy, (nx + 1) * dx) / 2 + _MARGIN * max(dy, dx, 1) / 2
+        if not 2**-20 < min(dy, dx) <= max(dy, dx) < 2**20 or radius > 2**24:
+            raise _too_large(geometry)
+        #: The range of the columns on which the image's shadow can fall.
+        self.first = math.ceil(min(max(center - radius, 0), columns))
+        self.stop = math.floor(min(max(center + radius + 1, self.first), columns))
+        if self.stop == self.first:  # The shadow misses the detector, wherever the centre is.
+            center = self.first
+        #: The length of the detector's transform, at which no copy of the shadow reaches those.
+        self.period = fast_length(math.ceil(radius + max(center - self.first, self.stop - center)))
+        self.height, self.width, self.band = _grid_side(ny), _grid_side(nx), _band(ny, nx)
+        #: How far one voxel along each axis moves a shadow, in each view.
+        self._per_x, self._per_y = dx * np.cos(angles), -dy * np.sin(angles)
+        self._tents = np.maximum(np.abs(self._per_x), np.abs(self._per_y))
+        self._lasts = np.floor(self.band * self.period / self._tents)
+        #: The number of the last sample on the longest line.
+        self.last = int(self._lasts.max(initial=0))
+        self.bins = max(4 * len(angles), 64)
+        # The transforms count from the voxel (ny // 2, nx // 2), and from the column ``first``.
+        off_centre = (1 - nx % 2) / 2 * self._per_x + (1 - ny % 2) / 2 * self._per_y
+        self._origins = center - self.first + off_centre
+
+    def tables(self, interpolates: bool, floats: Any) -> dict[str, npt.NDArray[Any]]:
+        """Return the three tables that ``fourier_slices`` describes."""
+        views, period = len(self._tents), self.period
+        along_x, along_y = self._per_x * self.width / period, self._per_y * self.height / period
+        tents = np.ones(views) if interpolates else self._tents
+        responses = np.stack([tents / period, self._origins / period, np.arange(views)], axis=1)
+        directions = np.arctan2(along_y, along_x) / np.pi % 1
+        order = np.argsort(directions, kind="stable")
+        repeated = np.concatenate([directions[order] + turn for turn in (-1, 0, 1)])
+        edges = np.arange(-self.bins, 2 * self.bins + 1) / self.bins
+        return {
+            "steps": np.stack([along_x, along_y, self._lasts], axis=1)[order].astype(floats),
+            "responses": responses[order],
+            "first_lines": (np.searchsorted(repeated, edges) - views).astype(np.int32),
+        }
 
 
 class FourierProjector:
@@ -69,65 +116,41 @@ class FourierProjector:
     ) -> None:
         (slices, ny, nx), (views, _, columns) = volume, projections
         self._device, self._real = device, real
+        lines = _Lines(geometry, ny, nx, columns)
+        height, width, period = lines.height, lines.width, lines.period
+        samples = views * (2 * lines.last + 1)
+        largest = max(views * period, samples, height * width)
+        if largest > _MOST_NUMBERS // 2:
+            raise _too_large(geometry)
         self._pairs = batch * ceil_div(slices, 2)
-        depth = min(2 * next_power_of_two(self._pairs), CUDA_CHUNK if device.is_cuda else CPU_CHUNK)
+        depth = min(2 * next_power_of_two(self._pairs), CHUNK)
+        while depth > 2 and depth * largest > _MOST_NUMBERS:
+            depth //= 2
         per_thread = min(depth, 4) if device.is_cuda else depth
         self._stacking = Stacking(per_thread, depth // per_thread)
-
-        # Lengths are in pixels from here on.
-        center = float(np.asarray(geometry.center))
-        _, dy, dx = (side / geometry.pixel_size[1] for side in geometry.voxel_size)
-        radius = math.hypot((ny + 1) * dy, (nx + 1) * dx) / 2 + _MARGIN * max(dy, dx, 1) / 2
-        if not 2**-20 < min(dy, dx) <= max(dy, dx) < 2**20 or radius > 2**24:
-            raise _too_unequal(geometry)
-        first = math.ceil(min(max(center - radius, 0), columns))
-        stop = math.floor(min(max(center + radius + 1, first), columns))
-        if stop == first:  # The image's shadow misses the detector, wherever the centre is.
-            center = first
-        period = fast_length(math.ceil(radius + max(center - first, stop - center)))
-        height, width = _grid_side(ny), _grid_side(nx)
-
-        angles = np.asarray(geometry.angles)
-        per_x, per_y = dx * np.cos(angles), -dy * np.sin(angles)
-        tents = np.maximum(np.abs(per_x), np.abs(per_y))
-        lasts = np.floor(_band(ny, nx) * period / tents)
-        last = int(lasts.max(initial=0))
-        if max(views * period, views * (2 * last + 1), height * width) * depth > 2 * MAX_SIZE:
-            raise _too_unequal(geometry)
-        # The transforms count from the voxel (ny // 2, nx // 2), and from the column ``first``.
-        origins = center - first + (1 - nx % 2) / 2 * per_x + (1 - ny % 2) / 2 * per_y
-        steps = np.stack([per_x * width / period, per_y * height / period, lasts], axis=1)
-        tents = np.ones(views) if interpolates else tents
-        responses = np.stack([tents / period, origins / period, np.arange(views)], axis=1)
-        directions = np.arctan2(steps[:, 1], steps[:, 0]) / np.pi % 1
-        order = np.argsort(directions, kind="stable")
-        bins = max(4 * views, 64)
-        repeated = np.concatenate([directions[order] + turn for turn in (-1, 0, 1)])
-        first_lines = np.searchsorted(repeated, np.arange(-bins, 2 * bins + 1) / bins) - views
         floats = wp.dtype_to_numpy(real)
+        tables = lines.tables(interpolates, floats)
         #: The host arrays that the steps name.
-        self.constants = {
-            "steps": steps[order].astype(floats),
-            "responses": responses[order],
-            "first_lines": first_lines.astype(np.int32),
+        self.constants = tables | {
             "line_factors": _deapodisation(ny, height).astype(floats),
             "cell_factors": _deapodisation(nx, width).astype(floats),
         }
 
         self._images = Signals((height, width), depth // 2, real)
         self._spectra = Signals((period,), views * depth // 2, real)
-        self._samples = round_up(views * (2 * last + 1), fourier_slices.RUN_OF_CELLS)
+        self._samples = round_up(samples, fourier_slices.RUN_OF_CELLS)
         sample_bytes = self._samples * depth * wp.types.type_size_in_bytes(real)
         #: The scratch for whatever is being transformed, and that for what is gathered from.
         self._periodic = used.then(max(self._images.size_in_bytes, self._spectra.size_in_bytes))
         self._stacked = self._periodic.then(max(self._images.size_in_bytes, sample_bytes))
-        self._fields: dict[str, Any] = {k: k for k in ("steps", "responses", "first_lines")}
+        self._fields: dict[str, Any] = {name: name for name in tables}
         self._fields |= dict.fromkeys(("grid", "spectra"), self._periodic)
         self._fields |= dict.fromkeys(("stacked_grid", "samples"), self._stacked)
         self._fields |= {"height": height, "width": width, "period": period, "views": views}
-        self._fields |= {"last": last, "bins": bins, "band": _band(ny, nx)}
-        area = 1 if interpolates else dy * dx * geometry.pixel_size[1]
-        self._fields |= {"scale": area / period}
+        self._fields |= {"last": lines.last, "bins": lines.bins, "band": lines.band}
+        # In Joseph's model, the shadow of a voxel of 1 adds up to its area over the pitch.
+        shadow = math.prod(geometry.voxel_size[1:]) / geometry.pixel_size[1]
+        self._fields |= {"scale": (1 if interpolates else shadow) / period}
         self._volume: dict[str, Any] = {
             "batch": batch, "slices": slices, "lines": ny, "cells": nx,
             "group_stride": math.prod(volume), "slice_stride": ny * nx, "line_stride": nx,
@@ -140,7 +163,7 @@ class FourierProjector:
             "group_stride": math.prod(projections), "slice_stride": columns,
             "line_stride": slices * columns,
             "line_period": views, "cell_period": period,
-            "cell_origin": first, "first_cell": first, "stop_cell": stop,
+            "cell_origin": lines.first, "first_cell": lines.first, "stop_cell": lines.stop,
         }  # fmt: skip
 
     def project(
@@ -176,7 +199,7 @@ class FourierProjector:
         return self._for_each_chunk(origin, middle, result, accumulate)
 
     def _fft(self, signals: Signals, inverse: bool) -> list[Step]:
-        """Return the transform, if there is anything to transform. No stacked array is live then."""
+        """Return the transform, if there is one to do. It may work in the stacked scratch."""
         if not signals.number:
             return []
         return [FftStep(self._periodic, signals, self._device, self._periodic, inverse)]
@@ -205,7 +228,7 @@ class FourierProjector:
         return steps
 
 
-def _too_unequal(geometry: ParallelBeam) -> ContractError:
+def _too_large(geometry: ParallelBeam) -> ContractError:
     return ContractError(
         f"with pixel_size={geometry.pixel_size[1]} and voxel_size={geometry.voxel_size}, the "
         'Fourier model\'s transforms would be too large: use model="joseph"'

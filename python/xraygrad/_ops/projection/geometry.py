@@ -132,7 +132,7 @@ def _require_few_rays(rays: int) -> None:
 
 
 def _from_middle(count: int) -> Doubles:
-    return np.arange(count) - (count - 1) / 2
+    return np.arange(count, dtype=np.float64) - (count - 1) / 2
 
 
 def _cone_rays(vectors: Doubles, rows: int, columns: int) -> tuple[Doubles, Doubles]:

@@ -173,7 +173,7 @@ class MarchingProjector:
     def _march(self, kernel: Kernel, march: March, flag: Flag, accumulate: bool) -> list[Step]:
         """Return all the steps that run a kernel for each pixel, and add up any partial sums."""
         size, rays, parts = self._batch.size, self._rays, march.fields["parts"]
-        fields = march.fields | {"flag": flag.value}
+        fields: dict[str, Any] = march.fields | {"flag": flag.value}
         results, terms = (size * rays, parts) if self._batch.projections else (rays, size * parts)
         sums = []
         if terms != 1:

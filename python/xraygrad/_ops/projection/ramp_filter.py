@@ -1,5 +1,6 @@
 """The steps that weight and filter each detector row, for filtered backprojection."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from xraygrad_kernels.runtime.build import DType
 from xraygrad_kernels.runtime.status import Flag
 
 #: What multiplies the ramp, as a function of the cycles per pixel.
-WINDOWS = {
+WINDOWS: dict[str, Callable[[Any], Any]] = {
     "hann": lambda frequency: np.cos(np.pi * frequency) ** 2,
     "shepp-logan": np.sinc,
     "ramp": np.ones_like,

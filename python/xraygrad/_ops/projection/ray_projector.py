@@ -24,9 +24,11 @@ from xraygrad_kernels.projection import (
     ray_march,
     ray_table,
     ray_tangents,
-    tilted_views,
-    upright_views,
+    tilted_adjoint,
+    upright_adjoint,
+    upright_projection,
 )
+from xraygrad_kernels.projection.tilted_windows import GROUP
 from xraygrad_kernels.runtime.build import DType, Kernel
 from xraygrad_kernels.runtime.domains import FINITE
 from xraygrad_kernels.runtime.status import Flag
@@ -38,14 +40,13 @@ _VALID_VIEW = FINITE._replace(
     "at lengths within 1e12 of a voxel's"
 )
 #: The most tiles across a strip of the adjoint's blocks.
-_STRIP_WIDTH = 16
+_STRIP_WIDTH = 4
 #: For the adjoint of tilted views, a warp reads a few rows at about a dozen columns.
 _TILTED_SKEW = 12
-FV = 2
 
 
 class RayProjector(MarchingProjector):
-    """The projector for a flat detector, whose rays follow from a table with a row for each view."""
+    """The projector for a flat detector, whose rays follow from a table of the views."""
 
     def __init__(
         self,
@@ -109,7 +110,7 @@ class RayProjector(MarchingProjector):
 
     def project(self, source: str, target: str, flag: Flag, accumulate: bool) -> list[Step]:
         """Return the steps that project the array named ``source`` into ``target``."""
-        size, batched = self._batch.size, self._needs_offsets(self._batch.size)
+        batched = self._needs_offsets(self._batch.size)
         kernel = ray_march.project_kernel(self._planar, accumulate, batched, self._real)
         if not self._suits_upright_kernel():
             march = self._before_march(source, target, threads_per_ray=8)
@@ -130,14 +131,14 @@ class RayProjector(MarchingProjector):
 
     def _project_upright(self, fields: dict[str, Any], accumulate: bool) -> Step:
         (views, rows, _), size = self._projections, self._batch.size
-        per_thread, threads = upright_views.ROWS_PER_THREAD, 1
+        per_thread, threads = upright_projection.ROWS_PER_THREAD, 1
         if self._cuda:
-            threads = upright_views.PROJECTOR_THREADS
+            threads = upright_projection.THREADS
         lanes = min(next_power_of_two(ceil_div(rows, per_thread)), 32, threads)
         # Adjacent views read nearly the same voxels, so a block takes two.
-        views = min(FV, views, threads)
+        views = min(2, views, threads)
         fields |= self._tiling(lanes, threads // lanes // views, views, per_thread)
-        kernel = upright_views.project_kernel(accumulate, batched=size != 1)
+        kernel = upright_projection.project_kernel(accumulate, batched=size != 1)
         items, work = self._tiled_items(fields, threads), self._rays * max(self._volume)
         return self._for_each_element(kernel, items, fields, work, size, threads)
 
@@ -220,21 +221,21 @@ class RayProjector(MarchingProjector):
         return not self._cuda or self._volumes * self._voxels >= _PLENTY
 
     def _backproject_upright(self, fields: dict[str, Any], accumulate: bool) -> Step:
-        nz, threads = self._volume[0], upright_views.ADJOINT_THREADS if self._cuda else 1
+        nz, threads = self._volume[0], upright_adjoint.THREADS if self._cuda else 1
         side, slices = (2, 16) if nz > 8 and self._has_plenty_of_voxels else (1, 4)
         if self._planar:
             side, slices = 1, 1
         lanes, height = min(next_power_of_two(ceil_div(nz, slices)), 32, threads), min(2, threads)
         batched = self._needs_offsets(self._volumes)
-        kernel = upright_views.backproject_kernel(side, slices, self._planar, accumulate, batched)
+        kernel = upright_adjoint.backproject_kernel(side, slices, self._planar, accumulate, batched)
         block = lanes, height, threads // lanes // height
         return self._for_each_tile(kernel, fields, block, side, slices)
 
     def _backproject_tilted(self, fields: dict[str, Any], accumulate: bool) -> Step:
-        is_tall = self._volume[0] > 2 * tilted_views.GROUP and self._has_plenty_of_voxels
-        slices = tilted_views.GROUP * (4 if is_tall else 1)
+        is_tall = self._volume[0] > 2 * GROUP and self._has_plenty_of_voxels
+        slices = GROUP * (4 if is_tall else 1)
         batched = self._needs_offsets(self._volumes)
-        kernel = tilted_views.backproject_kernel(slices, accumulate, batched)
+        kernel = tilted_adjoint.backproject_kernel(slices, accumulate, batched)
         return self._for_each_tile(
             kernel, fields, (1, 32, 8) if self._cuda else (1, 1, 1), 1, slices
         )
@@ -248,7 +249,7 @@ class RayProjector(MarchingProjector):
         """
         (nz, ny, nx), (lanes, height, width) = self._volume, block
         across = ceil_div(nx, width * side)
-        strip_width = max(ceil_div(across, ceil_div(across, _STRIP_WIDTH) or 1), 1)
+        strip_width = min(next_power_of_two(across), _STRIP_WIDTH)
         tiles = ceil_div(nz, lanes * slices) * ceil_div(ny, height * side)
         tiles *= round_up(across, strip_width)
         fields |= {"lanes": lanes, "tile_height": height, "tile_width": width}

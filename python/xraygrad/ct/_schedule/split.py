@@ -38,10 +38,11 @@ class MemoryNeeds(NamedTuple):
         """Estimate them for a scan that has this shape before binning."""
         views, _, columns = shape
         voxels, readings = settings.size**2, views * (columns // factor)
-        filtered = views * 6 * settings.size
         per_voxel = 90 if settings.method == "fit" else 8  # mostly the optimiser's history
-        device = per_voxel * voxels + 20 * readings + filtered
-        return cls(device, 8 * voxels + max(16 * factor**2, 20) * readings + filtered)
+        # The filtered sinogram spans the grid's diagonal, and is held twice while it is spread.
+        filtering = 4 * voxels + 4 * readings + 12 * views * settings.size
+        device = max(per_voxel * voxels + 20 * readings, filtering)
+        return cls(device, 8 * voxels + max(16 * factor**2, 20) * readings)
 
     def require(
         self, height: int, device: wp.Device, what: str, remedy: str, held: int, processes: int = 1

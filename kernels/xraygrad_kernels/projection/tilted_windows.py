@@ -1,16 +1,10 @@
-"""The adjoint of Joseph's projector for any views. A thread takes voxels above each other.
+"""The fast way in which ``tilted_adjoint`` gathers, for voxels whose rays share a driving axis.
 
-Let a ray have the direction d, and the moment m about a voxel's centre. With both ordered (see
-``ray_march``), it misses the centre by m₁/d₀ and m₂/d₀ within the voxel's plane. Its weight is
-therefore max(|d₀| − |m₁|, 0)·max(|d₀| − |m₂|, 0) / d₀². The division has been done once for each
-ray, by ``ray_copies``, and d₀, m₁ and m₂ are affine in the pixel's column and row.
-
-Most voxels are taken in pairs, one above the other. A pair reads a *window* of pixels that is known
+The voxels are taken in pairs, one above the other. A pair reads a *window* of pixels that is known
 to hold both footprints. The weight of any other pixel in it comes out as 0, so none needs a test.
 A window is read in *blocks* of a few sizes, for each of which the arithmetic is written out.
 """
 
-from functools import cache
 from typing import Any
 
 import warp as wp
@@ -18,37 +12,23 @@ import warp as wp
 from xraygrad_kernels.math.bits import fma, quotient, rounded_integer, rounder, saturated
 from xraygrad_kernels.math.grid import centred
 from xraygrad_kernels.projection.footprints import (
-    EXCLUDED,
-    VIEWS_PER_RUN,
     Gathering,
-    camera,
-    element_selector,
-    excluded_axes,
-    first_voxel,
-    footprint_range,
-    voxel_centre,
-    voxel_storer,
 )
 from xraygrad_kernels.projection.ray_copies import load_tap
 from xraygrad_kernels.projection.ray_march import ordered
 from xraygrad_kernels.projection.ray_table import (
     DIRECTION,
     MOMENT,
-    SOURCE,
-    any_tilted,
-    at_pixel,
     axpy,
     direction_scale,
-    driving_axis,
     view_row,
 )
-from xraygrad_kernels.runtime.build import Kernel, kernel, per_backend
-from xraygrad_kernels.runtime.status import halted
+from xraygrad_kernels.runtime.build import per_backend
 
 #: The number of voxels whose arithmetic is written out in one straight run of code.
 GROUP = wp.constant(8)
 #: The most columns or rows in a window. A larger footprint is summed in float64.
-_MAX_WINDOW = wp.constant(12)
+MAX_WINDOW = wp.constant(12)
 
 
 @wp.struct
@@ -56,7 +36,9 @@ class Window:
     """The columns, or the rows, that hold the footprints of each pair of a thread's voxels."""
 
     count: int  # their number, or 0 if they lie off the detector
-    first: wp.vec2  # the first pair's first, as a fraction of ``last``, and its change per slice
+    # Where the first pair's window starts, and the change in that per slice. They are in pixels
+    # until ``on_detector`` makes them fractions of ``last``.
+    first: wp.vec2
     last: float  # the greatest first column or row that keeps the window on the detector
 
 
@@ -71,7 +53,7 @@ def _shifted_ceiling(fraction: float, last: float) -> float:
 
 
 @wp.func
-def _window(
+def find_window(
     u: float, grad_u: wp.vec3, w: float, grad_w: wp.vec3, axis: int, size: int, span: float
 ) -> Window:
     """Return the window of the voxels from one that projects to u / w up to ``span`` above it."""
@@ -93,14 +75,14 @@ def _window(
     window = Window()
     if wp.min(bottom, top) - reach < middle and wp.max(bottom, top) + reach > -middle:
         window.count = int(
-            wp.clamp(wp.ceil(2.0 * reach + wp.abs(step)), 2.0, float(_MAX_WINDOW + 1))
+            wp.clamp(wp.ceil(2.0 * reach + wp.abs(step)), 2.0, float(MAX_WINDOW + 1))
         )
     window.first = wp.vec2(bottom + wp.min(step, 0.0) + middle - reach, step)
     return window
 
 
 @wp.func
-def _on_detector(given: Window, count: int, size: int) -> Window:
+def on_detector(given: Window, count: int, size: int) -> Window:
     """Widen a window to ``count``, and scale its start so that clamping to [0, 1] keeps it in."""
     window = Window()
     window.count = count
@@ -110,7 +92,7 @@ def _on_detector(given: Window, count: int, size: int) -> Window:
 
 
 @wp.func
-def _tent(speed: float, miss: float) -> float:
+def tent(speed: float, miss: float) -> float:
     """Return one of the two factors of a ray's weight, given its d₀ and its m₁ or m₂."""
     return saturated(wp.abs(speed) - wp.abs(miss))
 
@@ -124,47 +106,14 @@ def _recentred(a: Gathering, terms: wp.mat33) -> wp.mat33:
 
 
 @wp.func
-def _round_up(count: int, side: int) -> int:
-    """Round a count of at most ``_MAX_WINDOW`` + 1 up to a multiple of 2, 3 or 4."""
+def whole_blocks(count: int, side: int) -> int:
+    """Round a count of at most ``MAX_WINDOW`` + 1 up to a multiple of 2, 3 or 4."""
     return wp.where(side == 3, (count + 2) // 3 * 3, (count + side - 1) & -side)
 
 
 @wp.func
-def _view_address(a: Gathering, view: int) -> wp.uint64:
+def view_address(a: Gathering, view: int) -> wp.uint64:
     return a.scaled + wp.uint64(view) * a.view_step
-
-
-@wp.func
-def _from_footprint(a: Gathering, view: int, q: wp.vec3) -> float:
-    """Return a view's contribution to the voxel at q, wherever the source is.
-
-    Each ray has its own driving axis here, as in the projector.
-    """
-    u, grad_u = camera(a.table, view, 0, q)
-    v, grad_v = camera(a.table, view, 1, q)
-    w, grad_w = camera(a.table, view, 2, q)
-    to_voxel = q - view_row(a.table, view, SOURCE)
-    excluded = excluded_axes(to_voxel, 2.0)
-    columns = footprint_range(u, grad_u, w, grad_w, excluded, a.columns, 0.0)
-    rows = footprint_range(v, grad_v, w, grad_w, excluded, a.rows, 0.0)
-    scale = direction_scale(a.table, view)
-    total = wp.float64(w - w)  # 0, or NaN for a degenerate view
-    for row in range(rows[0], rows[1] + 1):
-        pixels = _view_address(a, view) + wp.uint64(row) * wp.uint64(4 * a.pitch)
-        part = float(0.0)
-        for column in range(columns[0], columns[1] + 1):
-            c = centred(column, a.columns)
-            d = at_pixel(a.table, view, DIRECTION, c, centred(row, a.rows))
-            n = at_pixel(a.table, view, MOMENT, c, centred(row, a.rows))
-            axis = driving_axis(d)
-            speed = ordered(d, axis)[0] * scale
-            moment = ordered(wp.cross(d, q) + n, axis) * scale
-            ahead = wp.sign(speed) * ordered(to_voxel, axis)[0] + 0.5  # of the source
-            weight = _tent(speed, moment[1]) * _tent(speed, moment[2]) * saturated(ahead)
-            value = load_tap(pixels, wp.uint32(column), 0)
-            part = fma(weight, value, part)
-        total += wp.float64(part)
-    return float(total)
 
 
 @wp.struct
@@ -179,7 +128,7 @@ class Group:
     terms: wp.mat33  # (d₀, m₁, m₂) of that pixel, and their change per column and per row
 
 
-_Sums = wp.types.vector(GROUP, wp.float32)
+GroupSums = wp.types.vector(GROUP, wp.float32)
 
 
 @wp.func
@@ -207,9 +156,9 @@ def _raised_terms(terms: wp.mat33, slices: float) -> wp.mat33:
 @wp.func
 def _add_pixel(before: wp.vec2, ray: wp.vec3, pixel: float) -> wp.vec2:
     """Add a pixel to a pair of voxels, given its ray's (d₀, m₁, m₂) for the lower one."""
-    value = _tent(ray[0], ray[1]) * pixel
-    lower = fma(_tent(ray[0], ray[2]), value, before[0])
-    return wp.vec2(lower, fma(_tent(ray[0], ray[2] + ray[0]), value, before[1]))
+    value = tent(ray[0], ray[1]) * pixel
+    lower = fma(tent(ray[0], ray[2]), value, before[0])
+    return wp.vec2(lower, fma(tent(ray[0], ray[2] + ray[0]), value, before[1]))
 
 
 def _block_adder(width: int, height: int) -> Any:
@@ -231,8 +180,8 @@ def _block_adder(width: int, height: int) -> Any:
         return sums
 
     @wp.func
-    def add_block(before: _Sums, group: Group) -> _Sums:
-        after = _Sums()
+    def add_block(before: GroupSums, group: Group) -> GroupSums:
+        after = GroupSums()
         for k in range(0, GROUP, 2):
             pair = add_to_pair(wp.vec2(before[k], before[k + 1]), group, k)
             after[k] = pair[0]
@@ -257,23 +206,23 @@ def _add_to_steep_voxel(before: float, group: Group, per_slice: wp.mat33, k: int
         ray = wp.vec3(first)
         for across in range(2):
             value = load_tap(group.pixels, wp.uint32(index + down * group.pitch), across)
-            total = fma(_tent(ray[0], ray[1]) * _tent(ray[0], ray[2]), value, total)
+            total = fma(tent(ray[0], ray[1]) * tent(ray[0], ray[2]), value, total)
             ray += own[1]
         first += own[2]
     return total
 
 
 @wp.func
-def _add_steep_2x2(before: _Sums, group: Group, per_slice: wp.mat33) -> _Sums:
+def _add_steep_2x2(before: GroupSums, group: Group, per_slice: wp.mat33) -> GroupSums:
     """Add 2 × 2 pixels to each voxel if z drives, when the terms change by this much a slice."""
-    after = _Sums()
+    after = GroupSums()
     for k in range(GROUP):
         after[k] = _add_to_steep_voxel(before[k], group, per_slice, k)
     return after
 
 
 @wp.func
-def _block_size(columns: int, rows: int, axis: int) -> wp.vec2i:
+def block_shape(columns: int, rows: int, axis: int) -> wp.vec2i:
     """Return the width and the height of the blocks that cover a window with the least waste."""
     width = wp.where(axis < 2 and columns % 3 == 0, 3, 2)
     height = wp.where(rows == 4 or rows > 6, 4, 3)
@@ -281,7 +230,7 @@ def _block_size(columns: int, rows: int, axis: int) -> wp.vec2i:
 
 
 @wp.func
-def _first_group(
+def first_group(
     a: Gathering, view: int, q: wp.vec3, axis: int, columns: Window, rows: Window
 ) -> Group:
     """Describe the group whose first voxel is at q. Its rays are scaled so that |d₀| ≤ 1."""
@@ -294,7 +243,7 @@ def _first_group(
         vertical = wp.where(axis == 0, -m[1], m[1])
         misses = wp.where(axis == 2, wp.vec2(m[1], m[2]), wp.vec2(m[2], vertical))
         terms[k] = wp.vec3(ordered(d, axis)[0], misses[0], misses[1]) * scale
-    return Group(_view_address(a, view), a.pitch, columns, rows, wp.vec2(), _recentred(a, terms))
+    return Group(view_address(a, view), a.pitch, columns, rows, wp.vec2(), _recentred(a, terms))
 
 
 @wp.func
@@ -315,8 +264,8 @@ def _raised(window: Window, slices: float) -> Window:
 
 @wp.func
 def _add_block(
-    a: Gathering, sums: _Sums, view: int, given: Group, block: wp.vec2i, slices: float
-) -> _Sums:
+    a: Gathering, sums: GroupSums, view: int, given: Group, block: wp.vec2i, slices: float
+) -> GroupSums:
     """Add a block of this size to a group, whose terms are those of a voxel this far below it."""
     group = given
     if block[1] == 2:
@@ -334,14 +283,14 @@ def _add_block(
 
 
 @wp.func
-def _add_windows(
-    a: Gathering, before: _Sums, view: int, first: Group, block: wp.vec2i, slices: float
-) -> _Sums:
+def add_windows(
+    a: Gathering, before: GroupSums, view: int, first: Group, block: wp.vec2i, slices: float
+) -> GroupSums:
     """Add the windows of the group that lies this many slices above the first, block by block."""
     group = first
     group.columns = _raised(first.columns, slices)
     group.rows = _raised(first.rows, slices)
-    sums = _Sums(before)
+    sums = GroupSums(before)
     down = int(0)
     across = int(0)
     while down < first.rows.count:
@@ -353,109 +302,3 @@ def _add_windows(
             across = 0
             down += block[1]
     return sums
-
-
-@cache
-def _run_sums(slices: int) -> tuple[Any, Any, Any]:
-    """Make the type of a thread's float32 sums, and the functions that get and set a group's.
-
-    On CUDA they would crowd the registers, so they lie in shared memory and the type goes unused.
-    """
-    Run = wp.types.vector(slices, wp.float32)
-
-    @wp.func_native(
-        per_backend(
-            f"__shared__ float sums[{slices}][256]; float* own = &sums[first][threadIdx.x];"
-            "constexpr int stride = 256;",
-            "float* own = run.c + first; constexpr int stride = 1;",
-        )
-        + f"""
-        #pragma unroll
-        for (int k = 0; k < {GROUP}; ++k)
-            if (writes) own[k * stride] = values.c[k]; else values.c[k] = own[k * stride];
-        return values;
-        """
-    )
-    def access(run: wp.ref[Run], first: int, values: _Sums, writes: bool) -> _Sums: ...
-
-    @wp.func
-    def get_group(run: wp.ref[Run], first: int) -> _Sums:
-        return access(run, first, _Sums(), False)
-
-    @wp.func
-    def set_group(run: wp.ref[Run], first: int, values: _Sums) -> None:
-        access(run, first, values, True)
-
-    return Run, get_group, set_group
-
-
-@cache
-def backproject_kernel(slices: int, accumulate: bool, batched: bool = False) -> Kernel:
-    """Make the backprojector, in which a thread takes this many slices, a multiple of ``GROUP``."""
-    store_voxel, select = voxel_storer(accumulate), element_selector(batched)
-    Run, get_group, set_group = _run_sums(slices)
-    Total, span = wp.types.vector(slices, wp.float64), float(slices - 1)
-
-    @wp.func
-    def add_view(a: Gathering, sums: wp.ref[Run], view: int, q: wp.vec3, remaining: int) -> None:
-        """Add one view's contribution to the thread's voxels, the first of which is at q."""
-        u, grad_u = camera(a.table, view, 0, q)
-        v, grad_v = camera(a.table, view, 1, q)
-        w, grad_w = camera(a.table, view, 2, q)
-        to_voxel = q - view_row(a.table, view, SOURCE)
-        axis = driving_axis(to_voxel)
-        excluded = excluded_axes(to_voxel, 2.0)
-        at_top = excluded_axes(to_voxel + wp.vec3(0.0, 0.0, span), 2.0)
-        has_one_axis = wp.dot(wp.min(excluded, at_top), wp.vec3(1.0)) > 1.5 * EXCLUDED
-        has_one_axis = has_one_axis and (axis < 2 or wp.abs(to_voxel[2]) > span)
-        is_clear = wp.min(w, fma(span, grad_w[2], w)) > wp.dot(wp.abs(grad_w), wp.vec3(2.0))
-        if has_one_axis and is_clear:
-            columns = _window(u, grad_u, w, grad_w, axis, a.columns, span)
-            rows = _window(v, grad_v, w, grad_w, axis, a.rows, span)
-            if columns.count == 0 or rows.count == 0:
-                return
-            block = _block_size(columns.count, rows.count, axis)
-            width = _round_up(columns.count, block[0])
-            height = _round_up(rows.count, block[1])
-            if width <= wp.min(a.columns, _MAX_WINDOW) and height <= wp.min(a.rows, _MAX_WINDOW):
-                columns = _on_detector(columns, width, a.columns)
-                rows = _on_detector(rows, height, a.rows)
-                first = _first_group(a, view, q, axis, columns, rows)
-                for bottom in range(0, a.slices_per_thread, GROUP):
-                    part = _add_windows(
-                        a, get_group(sums, bottom), view, first, block, float(bottom)
-                    )
-                    set_group(sums, bottom, part)
-                return
-        for bottom in range(0, a.slices_per_thread, GROUP):
-            part = get_group(sums, bottom)
-            for own in range(wp.min(GROUP, remaining - bottom)):
-                value = _from_footprint(a, view, q + wp.vec3(0.0, 0.0, float(bottom + own)))
-                for k in range(GROUP):
-                    part[k] = part[k] + wp.where(k == own, value, 0.0)
-            set_group(sums, bottom, part)
-
-    @kernel("backproject_tilted", Gathering, launch_bounds=(256, 2))
-    def backproject_tilted(batch: Gathering) -> None:
-        a, item = select(batch, batch.first + wp.tid())
-        if halted(a.status) or not any_tilted(a.tilted_views):
-            return
-        at = first_voxel(a, item, 1, slices)
-        if at[0] >= a.nx or at[1] >= a.ny:
-            return
-        q = voxel_centre(a, at)
-        total = Total()
-        sums = Run()
-        for run in range(0, a.views, VIEWS_PER_RUN):
-            for bottom in range(0, a.slices_per_thread, GROUP):
-                set_group(sums, bottom, _Sums())
-            for view in range(run, wp.min(run + VIEWS_PER_RUN, a.views)):
-                add_view(a, sums, view, q, a.nz - at[2])
-            for bottom in range(0, a.slices_per_thread, GROUP):
-                part = get_group(sums, bottom)
-                for k in range(GROUP):
-                    total[bottom + k] = total[bottom + k] + wp.float64(part[k])
-        for k in range(a.slices_per_thread):
-            store_voxel(a, at + wp.vec3i(0, 0, k), total[k])
-
-    return backproject_tilted

@@ -1,10 +1,10 @@
-"""Joseph's projector and its adjoint for upright views, which ``ray_table`` defines.
+"""The adjoint of Joseph's projector for upright views, which ``column_rays`` describes.
 
-All the rays of a detector column lie in one vertical plane. They therefore cross each plane of the
-driving axis on one vertical line, and share their horizontal weights. Both kernels read a copy
-whose vertical axis is innermost, and a thread works on many rows or slices at once.
+It reads a copy of the projections in which each detector column is a contiguous *line*. A thread
+takes a *patch* of voxels that is tall, so that it finds a column's horizontal weights only once.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -20,11 +20,12 @@ from xraygrad_kernels.math.bits import (
     saturated,
 )
 from xraygrad_kernels.math.grid import centred
-from xraygrad_kernels.projection import footprints, ray_march
+from xraygrad_kernels.projection import footprints
 from xraygrad_kernels.projection.column_rays import (
     STORED_SIZE,
     ColumnRays,
     column_rays,
+    in_plane,
     load_column_rays,
 )
 from xraygrad_kernels.projection.footprints import (
@@ -37,113 +38,39 @@ from xraygrad_kernels.projection.footprints import (
     footprint_range,
 )
 from xraygrad_kernels.projection.ray_copies import BORDER, load_tap
-from xraygrad_kernels.projection.ray_march import Marching, block_tile, ordered
+from xraygrad_kernels.projection.ray_march import ordered
 from xraygrad_kernels.projection.ray_table import (
-    DIRECTION,
     SOURCE,
     any_tilted,
-    at_pixel,
-    sample_spacing,
     view_row,
 )
 from xraygrad_kernels.runtime.build import Kernel, kernel, per_backend
-from xraygrad_kernels.runtime.memory import storer
-from xraygrad_kernels.runtime.reduction import block_size
-from xraygrad_kernels.runtime.status import halted, raise_flags
+from xraygrad_kernels.runtime.status import halted
+from xraygrad_kernels.runtime.warp_internals import component_shape
 
-#: The threads in a block of each kernel. Few threads with many registers each did best on an H100.
-PROJECTOR_THREADS, ADJOINT_THREADS = 512, 128
-#: The number of a column's rays that one thread of the projector follows.
-ROWS_PER_THREAD = wp.constant(16)
-#: The number of planes that are summed in float32 before they join a float64 total.
-_PLANES_PER_RUN = wp.constant(32)
-
-
-@wp.func(inline=True)
-def _in_plane(pair: wp.vec2, t: float) -> float:
-    """Return the value of one of a ``ColumnRays``' pairs, t planes from the middle."""
-    return fma(t, pair[1], pair[0])
+#: The threads in a block. Three small blocks leave enough registers for a patch and its loads.
+THREADS = 128
 
 
 @cache
-def project_kernel(accumulate: bool, batched: bool = False) -> Kernel:
-    """Make the projector, in which a thread takes rays of one column, ``tile_height`` rows apart.
+def _totals_in_memory(Sums: Any) -> tuple[Any, Any]:
+    """Make the type of a thread's float64 totals, and the function that adds a run's sums to them.
 
-    It reads the volume from ``ray_copies.volume_kernel``.
+    They are seldom needed. An index that the compiler cannot foresee keeps them in local memory,
+    which leaves the registers free.
     """
-    select, store = ray_march.element_selector(batched), storer(wp.float32, wp.float64, accumulate)
-    Stack, Total = (wp.types.vector(ROWS_PER_THREAD, real) for real in (wp.float32, wp.float64))
+    count = math.prod(component_shape(Sums))
+    Totals = wp.types.vector(count, wp.float64)
 
-    @wp.func(inline=True)
-    def add_plane(a: Marching, before: Stack, rays: ColumnRays, j: int, r: float) -> Stack:
-        """Add plane j's samples to the thread's rays. The first is r rows from the middle."""
-        size = ordered(wp.vec3i(a.nx, a.ny, 0), rays.axis)
-        stride = ordered(wp.vec3i(a.x_stride, a.y_stride, 0), rays.axis)
-        t = centred(j, size[0])
-        position = _in_plane(rays.aside, t) - centred(0, size[1])
-        left = wp.clamp(wp.floor(position), 0.0, float(size[1] - 2))
-        weights = wp.vec2(hat(position - left), hat(position - (left + 1.0)))
-        # Both lines of voxels start with the zero below the first slice.
-        near = a.volume + wp.uint64(4) * wp.uint64(j * stride[0] + int(left) * stride[1])
-        near -= wp.uint64(4)
-        far = near + wp.uint64(4 * stride[1])
-        rise = _in_plane(rays.rise, t)
-        # Heights are counted from the slice nz // 2, which keeps their rounding small.
-        lowest = fma(r, rise, _in_plane(rays.height, t) - centred(a.nz // 2, a.nz))
-        step = rise * float(a.tile_height)
-        after = Stack()
-        for k in range(ROWS_PER_THREAD):
-            z = fma(float(k), step, lowest)
-            whole = floored(z)
-            # Anything below or above the grid becomes the two zeros above it.
-            cell = wp.min(wp.uint32(rounded_integer(whole) + a.nz // 2 + 1), wp.uint32(a.nz + 1))
-            lower = fma(weights[0], load_tap(near, cell, 0), weights[1] * load_tap(far, cell, 0))
-            upper = fma(weights[0], load_tap(near, cell, 1), weights[1] * load_tap(far, cell, 1))
-            after[k] = fma(z - (whole - rounder(whole)), upper - lower, before[k] + lower)
-        return after
+    @wp.func_native(f"""
+        int zero = 0;
+        {per_backend('asm volatile("" : "+r"(zero));', "")}
+        #pragma unroll
+        for (int k = 0; k < {count}; ++k) totals.c[zero + k] += ((const float*)&sums)[k];
+    """)
+    def add_run(totals: wp.ref[Totals], sums: Sums) -> None: ...
 
-    @wp.func
-    def planes_crossed(a: Marching, rays: ColumnRays) -> wp.vec2i:
-        """Return the range of the planes in which a column's rays may touch a voxel."""
-        size = ordered(wp.vec3i(a.nx, a.ny, 0), rays.axis)
-        edge = 1.5 - centred(0, size[1])
-        one = (-edge - rays.aside[0]) / rays.aside[1] - centred(0, size[0])
-        other = (edge - rays.aside[0]) / rays.aside[1] - centred(0, size[0])
-        first = wp.clamp(wp.ceil(wp.min(one, other)), 0.0, float(size[0]))
-        stop = wp.clamp(wp.floor(wp.max(one, other)) + 1.0, 0.0, float(size[0]))
-        return wp.vec2i(int(first), int(stop))
-
-    @kernel("project_upright", Marching, launch_bounds=(PROJECTOR_THREADS, 1))
-    def project_upright(batch: Marching) -> None:
-        a, item = select(batch, batch.first + wp.tid())
-        if halted(a.status) or any_tilted(a.tilted_views):
-            return
-        views, band, tile_column = block_tile(a, item // block_size())
-        line = item % block_size() // a.tile_height
-        view = views * a.tile_views + line // a.tile_width
-        column = tile_column * a.tile_width + line % a.tile_width
-        first_row = band * a.tile_height * ROWS_PER_THREAD + item % a.tile_height
-        if view >= a.views or column >= a.columns or first_row >= a.rows:
-            return
-        c = centred(column, a.columns)
-        rays = column_rays(a.table, view, c)
-        planes = planes_crossed(a, rays)
-        total = Total()
-        for run in range(planes[0], planes[1], _PLANES_PER_RUN):
-            part = Stack()
-            for j in range(run, wp.min(run + _PLANES_PER_RUN, planes[1])):
-                part = add_plane(a, part, rays, j, centred(first_row, a.rows))
-            total += Total(part)
-        sides = wp.vec3(wp.vec3d(a.dx, a.dy, a.dz))
-        for k in range(ROWS_PER_THREAD):
-            row = first_row + k * a.tile_height
-            if row < a.rows:
-                d = at_pixel(a.table, view, DIRECTION, c, centred(row, a.rows))
-                integral = total[k] * (wp.float64(sample_spacing(d, sides)) * a.unit)
-                at = wp.int64((view * a.rows + row) * a.columns + column)
-                raise_flags(a.status, wp.where(store(a.projections, at, integral), 0, a.flag))
-
-    return project_upright
+    return Totals, add_run
 
 
 @wp.struct
@@ -233,15 +160,15 @@ def _plane_adder(side: int, slices: int, planar: bool) -> Any:
         a: Gathering, before: Plane, line: wp.uint64, rays: ColumnRays, corner: wp.vec3
     ) -> Plane:
         """Add Σ weight·pixel to each voxel. ``corner`` is the first one's ordered position."""
-        offset = _in_plane(rays.aside, corner[0]) - corner[1]
+        offset = in_plane(rays.aside, corner[0]) - corner[1]
         if wp.abs(offset - wp.static((side - 1) / 2)) >= wp.static((side + 1) / 2):
             return before
         if wp.static(planar):
             return add_one(before, Crossing(line, 0, 0.0, 0.0, 0.0, 0.0), offset)
         else:
-            rise = _in_plane(rays.rise, corner[0])
+            rise = in_plane(rays.rise, corner[0])
             per_slice = quotient(1.0, rise)
-            first = fma(corner[2] - _in_plane(rays.height, corner[0]), per_slice, a.middle_row)
+            first = fma(corner[2] - in_plane(rays.height, corner[0]), per_slice, a.middle_row)
             pixels = line + wp.uint64(4 * STORED_SIZE)
             step = per_slice * float(a.lanes)
             c = Crossing(pixels, a.rows + BORDER, first, step, wp.abs(rise), wp.abs(per_slice))
@@ -301,14 +228,14 @@ def backproject_kernel(
 ) -> Kernel:
     """Make the adjoint, in which a thread takes a patch of side × side × slices voxels.
 
-    The side is 1 or 2. Two neighbours in a plane share what is gathered from a column that passes between them.
-    ``planar`` is for a fan beam, which has one slice and one detector row.
+    The side is 1 or 2. Two neighbours in a plane share what is gathered from a column that passes
+    between them. ``planar`` is for a fan beam, which has one slice and one detector row.
     """
     store_voxel, select = footprints.voxel_storer(accumulate), footprints.element_selector(batched)
     add_to_plane = _plane_adder(side, slices, planar)
     #: A row holds one plane of the driving axis, so the patch is transposed when that changes.
     Patch = wp.types.matrix((side, side * slices), wp.float32)
-    Total, add_run = footprints.totals_in_memory(Patch)
+    Total, add_run = _totals_in_memory(Patch)
 
     # The empty asm keeps this behind a branch. The compiler would select at every column instead.
     @wp.func_native(f"""
@@ -352,7 +279,7 @@ def backproject_kernel(
             transpose(sums)
         return sums
 
-    @kernel("backproject_upright", Gathering, launch_bounds=(ADJOINT_THREADS, 3))
+    @kernel("backproject_upright", Gathering, launch_bounds=(THREADS, 3))
     def backproject_upright(batch: Gathering) -> None:
         a, item = select(batch, batch.first + wp.tid())
         if halted(a.status) or any_tilted(a.tilted_views):
