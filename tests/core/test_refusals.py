@@ -70,11 +70,12 @@ def with_cones(name):
         yield op, given
         for tilt in (0, 0.3) if "geometry" in given else ():
             angles, distances = GEOMETRY.angles, {"source_to_axis": 30, "source_to_detector": 40}
-            posed = {
-                "geometry": xg.ConeBeam(angles, 2, 7, **distances),
-                "pose": put([tilt, 0, 0] * 2),
-            }
-            yield op, given | posed | ({"out_grad_pose": wp.ones(6)} if "seed" in given else {})
+            cone = given | {"geometry": xg.ConeBeam(angles, 2, 7, **distances)}
+            if name == "fbp":  # It takes no pose, but its grid can be raised.
+                yield op, cone | {"z_offset": tilt}
+                continue
+            gradient = {"out_grad_pose": wp.ones(6)} if "seed" in given else {}
+            yield op, cone | {"pose": put([tilt, 0, 0] * 2)} | gradient
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATORS if name != "sigma_floor"])

@@ -67,6 +67,7 @@ def arguments(name):
     values, fitted = case(name)
     parameters = inspect.signature(getattr(xg, name)).parameters
     values |= {k: p.default for k, p in parameters.items() if type(p.default) is float}
+    values.pop("z_offset", None)  # It is for a cone, and test_fbp.py has its extremes.
     if "weight" in parameters:
         values["weight"] = np.full(np.shape(next(iter(values.values()))), 1.5)
     if "reduction" in parameters and name != "total_variation":
@@ -162,7 +163,7 @@ def test_a_finite_extreme_is_refused_for_a_known_cause_or_right(name):
         for k, got in enumerate(results):
             spread = np.max([np.abs(other[k] - right[k]) for other in shaken], axis=0)
             slack = 8 * spread + 1e-4 * np.abs(right[k]) + 2e-38
-            if name == "structure_factors":  # terms that cancel keep their own errors
+            if name in ("structure_factors", "fbp"):  # terms that cancel keep their own errors
                 slack += 32 * U * np.abs(right[k]).max()
             close = np.isfinite(got) & (np.abs(got - right[k]) <= slack)
             bad = ~close & (got != right[k].astype("f4"))

@@ -3,8 +3,8 @@
 Backprojection is the exact adjoint of ``ray_march``. Each voxel gathers from the rays that pass
 near it, so there are no atomics. Those rays' pixels are the voxel's *footprint* in a view.
 
-There are two such kernels, in ``upright_adjoint`` and ``tilted_adjoint``. Both are launched, and one
-returns at once, because only the device knows whether any view is tilted.
+There are two such kernels, in ``upright_adjoint`` and ``tilted_adjoint``. Both are launched, and
+one returns at once, because only the device knows whether any view is tilted.
 """
 
 from functools import cache

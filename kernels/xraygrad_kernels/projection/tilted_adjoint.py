@@ -5,8 +5,8 @@ Let a ray have the direction d, and the moment m about a voxel's centre. With bo
 therefore max(|d₀| − |m₁|, 0)·max(|d₀| − |m₂|, 0) / d₀². The division has been done once for each
 ray, by ``ray_copies``, and d₀, m₁ and m₂ are affine in the pixel's column and row.
 
-Most voxels go the fast way of ``tilted_windows``. The rest are near the source, or where the driving
-axis changes.
+Most voxels go the fast way of ``tilted_windows``. The rest are near the source, or where the
+driving axis changes.
 """
 
 from functools import cache

@@ -270,7 +270,7 @@ def _add_block(
     group = given
     if block[1] == 2:
         per_slice = _steep_changes(a, view)
-        group.terms = given.terms + per_slice * slices
+        group.terms = given.terms + slices * per_slice  # type: ignore[assignment]
         return _add_steep_2x2(sums, group, per_slice)
     group.terms = _raised_terms(given.terms, slices)
     if block == wp.vec2i(2, 3):

@@ -130,9 +130,8 @@ class Operator(ABC):
     #: With several outputs, the named tuple in which they are returned.
     result_type: ClassVar[Any] = None
     error: ClassVar[type[ContractError]] = ContractError
-    error_bound: ClassVar[str] = (
-        "32·u·(|f| + Σ|xᵢ·∂f/∂xᵢ|) per element, plus the rounding to the stored type"
-    )
+    #: The bound that a plan states. A call whose method depends on its arguments may set its own.
+    error_bound: str = "32·u·(|f| + Σ|xᵢ·∂f/∂xᵢ|) per element, plus the rounding to the stored type"
 
     #: The arrays that the forward steps write. The VJP reads a seed like each of them.
     outputs: dict[str, Output]

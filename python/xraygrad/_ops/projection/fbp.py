@@ -16,7 +16,7 @@ from xraygrad._core.steps import HEADER, Step
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.projection.fbp_backprojector import InterpolatingBackprojector, pixels_at_axis
 from xraygrad._ops.projection.fbp_weights import ray_weights
-from xraygrad._ops.projection.fourier_projector import FourierProjector
+from xraygrad._ops.projection.fourier_projector import FFT_ERROR_BOUND, FourierProjector
 from xraygrad._ops.projection.geometry import ConeBeam, ParallelBeam
 from xraygrad._ops.projection.geometry_values import Doubles
 from xraygrad._ops.projection.ramp_filter import WINDOWS, RampFilter
@@ -56,6 +56,23 @@ def _require_circular(geometry: object) -> ParallelBeam | ConeBeam:
     return geometry
 
 
+def _require_resolved(geometry: ParallelBeam | ConeBeam, slices: int, z_offset: float) -> None:
+    """Refuse sizes and heights at which float32 could not tell one pixel from the next."""
+    (row_pitch, pitch, _), (dz, dy, dx) = pixels_at_axis(geometry), geometry.voxel_size
+    for side, pixel in ((dz, row_pitch), (dy, pitch), (dx, pitch)):
+        if not side / MAX_AXIS <= pixel <= side * MAX_AXIS:
+            raise ContractError(
+                f"a voxel's side is {side} and a pixel's at the axis is {pixel}, so one is over "
+                "2^20 times the other: give every length in the same unit"
+            )
+    top = abs(geometry._values.get("center_row", 0)) + (abs(z_offset) + slices * dz / 2) / row_pitch
+    if top > MAX_AXIS:
+        raise ContractError(
+            f"the grid's slices reach row {top:.4g}, which is beyond 2^20: "
+            "check center_row and z_offset"
+        )
+
+
 def _shadow_columns(geometry: ParallelBeam | ConeBeam, volume: Shape) -> range:
     """Return the columns on which the grid's shadow can fall, on the detector or beyond it."""
     (_, ny, nx), (_, dy, dx) = volume, geometry.voxel_size
@@ -90,9 +107,7 @@ class FilteredBackprojection(Operator):
         "padding": Choice(("zeros", "edge")),
     }
     linear_in = "projections"
-    error_bound = (
-        "that of an FFT: a few u times the largest terms of a row, not of each voxel's own"
-    )
+    error_bound = FFT_ERROR_BOUND
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
         geometry = _require_circular(arguments.get("geometry"))
@@ -111,6 +126,7 @@ class FilteredBackprojection(Operator):
             raise ContractError("the geometry has no rows, so there is nothing to reconstruct from")
         self.outputs = {"out": Output(leading + volume, self.dtype)}
 
+        _require_resolved(geometry, volume[0], z_offset)
         wanted = _shadow_columns(geometry, volume)
         filtered = (*measured[:2], len(wanted))
         size = batch * math.prod(filtered) * wp.types.type_size_in_bytes(self.dtype)

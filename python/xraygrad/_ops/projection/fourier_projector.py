@@ -20,6 +20,7 @@ from xraygrad_kernels.projection.stacks import Stacking
 from xraygrad_kernels.runtime.build import DType, Kernel
 from xraygrad_kernels.runtime.status import Flag
 
+FFT_ERROR_BOUND = "that of an FFT, which is relative to the largest values that it transforms"
 #: The most slices that are transformed at once, which bounds the scratch.
 CHUNK = 64
 #: Fewer are taken if an array in scratch would have more real numbers than this.

@@ -32,7 +32,7 @@ from xraygrad._core.steps import HEADER, Step
 from xraygrad._core.validation import DomainCheck
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.projection.fan_projector import FanProjector
-from xraygrad._ops.projection.fourier_projector import FourierProjector
+from xraygrad._ops.projection.fourier_projector import FFT_ERROR_BOUND, FourierProjector
 from xraygrad._ops.projection.geometry import ParallelBeam, Rays, ScanGeometry
 from xraygrad._ops.projection.geometry_values import DOMAINS
 from xraygrad._ops.projection.listed_projector import ListedRayProjector
@@ -132,7 +132,9 @@ class _XrayTransform(Operator):
         self.projector: _Projector = self.rays
         if _is_fourier(geometry):
             self.projector = FourierProjector(*setting[:3], self.device, size, self.dtype, HEADER)
-            self.constants = self.projector.constants
+            self.constants, self.error_bound = self.projector.constants, FFT_ERROR_BOUND
+        elif isinstance(geometry, Rays):
+            self.error_bound += "; a backprojection's terms are rounded relative to the largest"
         elif by_slice:
             self.projector = SliceProjector(*setting, self.device, size)
         elif single and FanProjector.serves(*setting, size):
