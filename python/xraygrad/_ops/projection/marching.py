@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import warp as wp
 
-from xraygrad._core.arguments import ArrayType, Shape
+from xraygrad._core.arguments import MAX_SIZE, ArrayType, Shape
 from xraygrad._core.launch import KernelStep
 from xraygrad._core.steps import HEADER, Scratch, Step
 from xraygrad._core.sums import sum_partials_step
@@ -75,6 +75,8 @@ class MarchingProjector:
         #: The bytes from one element of the batch to the next.
         self._volume_step = real_bytes * self._voxels if batch.volume else 0
         self._projections_step = real_bytes * self._rays if batch.projections else 0
+        #: The length of a line in a copy of the volume that has z innermost.
+        self._copy_pitch = skewed(nz + 2 * ray_copies.BORDER, _TILE_HEIGHT)
         self._extent: dict[str, Any] = {"nx": nx, "ny": ny, "nz": nz}
         self._extent |= {"views": views, "rows": rows, "columns": columns}
         dz, dy, dx = sides = geometry.voxel_size
@@ -107,14 +109,15 @@ class MarchingProjector:
 
         A detector's rows then read adjacent voxels from every side.
         """
-        is_tall = min(self._volume[0], self._projections[1]) >= 8
+        nz, ny, nx = self._volume
+        is_tall = min(nz, self._projections[1]) >= 8 and ny * nx * self._copy_pitch <= MAX_SIZE
         samples = self._batch.size * self._rays * max(self._volume)
         return self._real is wp.float32 and is_tall and samples >= 4 * self._volumes * self._voxels
 
     def _copy_volume(self, march: March) -> March:
         """Add the step that makes that copy, and point the fields at it."""
         nz, ny, nx = self._volume
-        pitch = skewed(nz + 2 * ray_copies.BORDER, _TILE_HEIGHT)
+        pitch = self._copy_pitch
         size = ny * nx * pitch
         copy = march.used.then(4 * self._volumes * size)
         fields = {"source": march.fields["volume"], "target": copy, "view_size": size}
