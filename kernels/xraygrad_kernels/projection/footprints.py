@@ -49,7 +49,7 @@ Gathering: Any = arguments(
     flag=wp.int32,
     # The compiler would work these out again in the innermost loops.
     **dict.fromkeys(("middle_x", "middle_y", "middle_z"), wp.float32),  # indices of the grid
-    middle_row=wp.float32,  # the detector's middle, counted from the border of an upright copy
+    middle_row=wp.float32,  # the detector's middle, counted from the row rows // 2
 )
 
 

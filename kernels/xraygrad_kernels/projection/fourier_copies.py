@@ -61,11 +61,12 @@ def pad_kernel(real: DType) -> Kernel:
     @kernel("pad_slices", _Arguments)
     def pad_slices(a: _Arguments) -> None:
         item = a.first + wp.tid()
-        if item >= a.items or halted(a.status):
+        if item >= a.items:
             return
         row = item // a.threads
         line = (row % a.line_period + a.line_origin) % a.line_period
         offset, count = _line_offset(a, row // a.line_period, line)
+        count = wp.where(halted(a.status), 0, count)
         for across in range(item % a.threads, a.cell_period, a.threads):
             cell = across + a.cell_origin
             cell -= wp.where(cell >= a.first_cell + a.cell_period, a.cell_period, 0)

@@ -191,7 +191,7 @@ def interpolate_kernel(stacking: Stacking, real: DType) -> Kernel:
     @kernel("interpolate_lines", _Arguments, launch_bounds=256)
     def interpolate_lines(a: _Arguments) -> None:
         item = a.first + wp.tid()
-        if item >= a.items or halted(a.status):
+        if item >= a.items:
             return
         line = item // lanes // a.period
         frequency = item // lanes % a.period
@@ -200,7 +200,8 @@ def interpolate_kernel(stacking: Stacking, real: DType) -> Kernel:
         grid = origin(a.stacked_grid, wp.int64(0), wp.int64(0), item % lanes)
         last = int(step[2])
         total = Stack()
-        for k in range((frequency + last) % a.period - last, last + 1, a.period):
+        stop = wp.where(halted(a.status), -last, last + 1)
+        for k in range((frequency + last) % a.period - last, stop, a.period):
             across, columns = neighbours(real(k) * step[0], a.width)
             down, rows = neighbours(real(k) * step[1], a.height)
             sample = Stack()
@@ -297,7 +298,7 @@ def spread_kernel(stacking: Stacking, real: DType) -> Kernel:
     @kernel("spread_lines", _Arguments, launch_bounds=256)
     def spread_lines(a: _Arguments) -> None:
         item = a.first + wp.tid()
-        if item >= a.items or halted(a.status):
+        if item >= a.items:
             return
         # The rows go 0, −2, 2, −4, …, so the middle, through which every line passes, starts first.
         row = item // lanes // (a.width // 2)
@@ -305,7 +306,7 @@ def spread_kernel(stacking: Stacking, real: DType) -> Kernel:
         x = item // lanes % (a.width // 2) * 2 - a.width // 2
         samples = origin(a.samples, wp.int64(0), wp.int64(0), item % lanes)
         total = Total()
-        copy = int(0)
+        copy = int(wp.where(halted(a.status), 9, 0))
         while copy < 9:  # The grid is periodic, and the lines may run on into its next copies.
             at = wp.vec2i(x + (copy % 3 - 1) * a.width, y + (copy // 3 - 1) * a.height)
             middle = wp.vec2(at) + wp.vec2(0.5)

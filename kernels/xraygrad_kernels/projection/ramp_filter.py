@@ -55,11 +55,11 @@ def fill_kernel(real: DType) -> Kernel:
     @kernel("fill_rows", _Copying)
     def fill_rows(a: _Copying) -> None:
         item = a.first + wp.tid()
-        if item >= a.items or halted(a.status):
+        if item >= a.items:
             return
         column = item % a.length - a.start
         values = Pair()
-        if column >= 0 and column < a.columns:
+        if column >= 0 and column < a.columns and not halted(a.status):
             for part in range(2):
                 index, factor = locate(a, item // a.length, part, column)
                 if index >= wp.int64(0):

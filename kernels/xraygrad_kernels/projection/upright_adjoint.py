@@ -79,7 +79,8 @@ class Crossing:
 
     pixels: wp.uint64  # the address of the column's border
     end: int  # the index of the zeros above the column, which stand for any row off the detector
-    first: float  # the index that is level with the first slice
+    origin: int  # the index of a row near the middle; counting from it keeps the rounding small
+    first: float  # the row that is level with the first slice
     step: float  # the change in that from one of the thread's slices to the next
     rise: float  # the spacing of the rows, in slices
     reach: float  # 1 over that: how many rows lie within a slice on either side
@@ -91,7 +92,7 @@ def _two_rows(c: Crossing, k: int) -> float:
     place = fma(float(k), c.step, c.first)
     whole = floored(place)
     fraction = place - (whole - rounder(whole))
-    row = wp.min(wp.uint32(rounded_integer(whole)), wp.uint32(c.end))
+    row = wp.min(wp.uint32(rounded_integer(whole) + c.origin), wp.uint32(c.end))
     below = saturated(fma(fraction, -c.rise, 1.0)) * load_tap(c.pixels, row, 0)
     return fma(saturated(fma(fraction, c.rise, 1.0 - c.rise)), load_tap(c.pixels, row, 1), below)
 
@@ -102,7 +103,7 @@ def _three_rows(c: Crossing, k: int) -> float:
     place = fma(float(k), c.step, c.first - 1.0)
     whole = place + rounder(place)
     offset = place - (whole - rounder(whole))
-    row = wp.min(wp.uint32(rounded_integer(whole)), wp.uint32(c.end))
+    row = wp.min(wp.uint32(rounded_integer(whole) + c.origin), wp.uint32(c.end))
     total = saturated(fma(offset, -c.rise, 1.0 - c.rise)) * load_tap(c.pixels, row, 0)
     total = fma(fma(wp.abs(offset), -c.rise, 1.0), load_tap(c.pixels, row, 1), total)
     return fma(saturated(fma(offset, c.rise, 1.0 - c.rise)), load_tap(c.pixels, row, 2), total)
@@ -114,7 +115,7 @@ def _many_rows(c: Crossing, k: int) -> float:
     place = fma(float(k), c.step, c.first + 1.0 - c.reach)
     whole = floored(place)
     offset = fma(whole - rounder(whole) - place + 1.0, c.rise, -1.0)
-    row = rounded_integer(whole)
+    row = rounded_integer(whole) + c.origin
     total = float(0.0)
     skip = float(0.0)
     while skip < 2.0 * c.reach:
@@ -164,14 +165,17 @@ def _plane_adder(side: int, slices: int, planar: bool) -> Any:
         if wp.abs(offset - wp.static((side - 1) / 2)) >= wp.static((side + 1) / 2):
             return before
         if wp.static(planar):
-            return add_one(before, Crossing(line, 0, 0.0, 0.0, 0.0, 0.0), offset)
+            return add_one(before, Crossing(line, 0, 0, 0.0, 0.0, 0.0, 0.0), offset)
         else:
             rise = in_plane(rays.rise, corner[0])
             per_slice = quotient(1.0, rise)
+            per_slice = fma(fma(-rise, per_slice, 1.0), per_slice, per_slice)  # Newton's last bit
             first = fma(corner[2] - in_plane(rays.height, corner[0]), per_slice, a.middle_row)
             pixels = line + wp.uint64(4 * STORED_SIZE)
             step = per_slice * float(a.lanes)
-            c = Crossing(pixels, a.rows + BORDER, first, step, wp.abs(rise), wp.abs(per_slice))
+            end = BORDER + a.rows
+            origin = BORDER + a.rows // 2
+            c = Crossing(pixels, end, origin, first, step, wp.abs(rise), wp.abs(per_slice))
             if c.rise >= 1.0:
                 return add_two(before, c, offset)
             if c.reach <= 1.5:
@@ -205,9 +209,10 @@ def _part_of_line(a: Gathering, view: int, bottom: wp.vec3, slices: int) -> wp.v
     v, grad_v = camera(a.table, view, 1, bottom)
     w, _grad_w = camera(a.table, view, 2, bottom)
     ends = wp.vec2(v, fma(float(slices), grad_v[2], v)) * quotient(1.0, w)
-    margin = 0.15 * wp.max(wp.abs(ends)) + float(STORED_SIZE + BORDER)
-    first = wp.clamp(wp.min(ends) + a.middle_row - margin, 0.0, float(a.pitch))
-    stop = wp.clamp(wp.max(ends) + a.middle_row + margin + float(STORED_SIZE), 0.0, float(a.pitch))
+    middle = float(STORED_SIZE + BORDER + a.rows // 2)
+    margin = 0.15 * wp.max(wp.abs(ends)) + float(2 * STORED_SIZE)
+    first = wp.clamp(middle + wp.min(ends) - margin, 0.0, float(a.pitch))
+    stop = wp.clamp(middle + wp.max(ends) + margin, 0.0, float(a.pitch))
     return wp.vec2i(int(first) // 4 * 4, int(stop) // 4 * 4)
 
 

@@ -13,7 +13,8 @@ from xraygrad._util.fft import Signals, plan_fft
 class FftStep:
     """A step that transforms complex signals in scratch, in place and with no division.
 
-    Its work area follows the scratch that is already ``used``.
+    Its work area follows the scratch that is already ``used``. It runs even if validation has
+    halted the call, so the kernel before it must then write zeros.
     """
 
     def __init__(

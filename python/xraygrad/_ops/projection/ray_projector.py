@@ -177,7 +177,7 @@ class RayProjector(MarchingProjector):
             kernel = ray_gather.gather_kernel(self._planar, accumulate, self._real, tangent=False)
             return [self._fill_table(), self._gather(kernel, source, target, flag=flag.value)]
         scale = self._scale_projections(source)
-        view_step = 4 * scale.fields["view_size"]
+        view_step, rows = 4 * scale.fields["view_size"], self._projections[1]
         fields = self._extent | self._tilt | {"views": self._gathered_views, "flag": flag.value}
         fields |= {"table": self._table, "table_step": self._table_step, "unit": self._unit}
         fields |= {"scaled": scale.fields["target"], "view_step": view_step}
@@ -186,7 +186,7 @@ class RayProjector(MarchingProjector):
         fields |= {
             f"middle_{axis}": (n - 1) / 2 for axis, n in zip("zyx", self._volume, strict=True)
         }
-        fields |= {"middle_row": ray_copies.BORDER + (self._projections[1] - 1) / 2}
+        fields |= {"middle_row": (rows - 1) / 2 - rows // 2}
         # Only the device knows whether a view is tilted. One of the two kernels returns at once.
         return [
             self._fill_table(merged=not self._batch.volume),
