@@ -84,12 +84,29 @@ def test_a_gpu_with_rays_to_spare_takes_each_whole(monkeypatch):
     pitch=st.tuples(st.sampled_from([0.4, 1.2, 1.5, 3.0]), SIZES),
     shift=st.floats(-4, 4),
 )
-@example((290, 5, 4), 270, 7, (1.5, 1.0), 0.5)
 def test_the_kernels_for_a_large_upright_scan(shape, rows, columns, pitch, shift):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
         patch.setattr("xraygrad._ops.projection.ray_projector._PLENTY", 0)
         check_circle(shape, rows, columns, 400.0, pitch, shift=shift)
+
+
+def test_an_upright_scan_that_is_tall_enough_for_a_whole_warp(monkeypatch):
+    """The data are waves along z. On white noise this long, float32's positions reach the bound."""
+    monkeypatch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
+    monkeypatch.setattr("xraygrad._ops.projection.ray_projector._PLENTY", 0)
+    rng = np.random.default_rng(0)
+    geometry = cone([0.3, 1.9, 4.0], 270, 7, 400.0, 600.0, center_row=119.6, pixel_size=(1.5, 1.0))
+    x = np.sin(0.2 * np.arange(290)[:, None, None] + rng.uniform(0, 7, (5, 4)))
+    y = np.sin(0.2 * np.arange(270)[:, None] + rng.uniform(0, 7, (3, 1, 7)))
+    volume = torch.tensor(x * np.hanning(290)[:, None, None], requires_grad=True)
+    seed = torch.tensor(y * np.hanning(270)[:, None])
+    Ax = oracle.project(volume, geometry.to_vectors(), 270, 7, (1, 1, 1))
+    (Aty,) = torch.autograd.grad(Ax, volume, seed)
+    forward = xg.project(put(volume.detach().numpy()), geometry)
+    back = xg.backproject(put(seed.numpy()), geometry, shape=x.shape)
+    for got, right in ((forward, Ax.detach().numpy()), (back, Aty.numpy())):
+        np.testing.assert_allclose(got.numpy(), right, atol=2e-5 * np.abs(right).max())
 
 
 @given(

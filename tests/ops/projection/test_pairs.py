@@ -64,7 +64,6 @@ def test_the_adjoint_identity_holds_with_the_same_bits_in_20_runs(name, monkeypa
         seen.add(tuple(bits(*results)))
     assert len(seen) == 1
     x, y, Ax, Aty = (array.numpy().astype("f8") for array in (x, y, *results))
-    print(f"{name}: {abs(np.vdot(Ax, y) / np.vdot(x, Aty) - 1):.1e}")
     assert np.vdot(Ax, y) == pytest.approx(np.vdot(x, Aty), rel=1e-5)
 
 
