@@ -175,7 +175,7 @@ class Bridge:
         """Return a recipe that says what a call writes. It is remembered, and is never run."""
         kinds: list[Any] = []
         for name, value in call.items():
-            # A number may be symbolic, so it is known by what it is not.
+            # A compiler's symbolic number is no numbers.Real, so rule out the other types.
             is_number = name in self.forward.numbers and not isinstance(value, tuple | str)
             kinds.append((name, type, Number) if is_number else (name, type(value), value))
         return _outline(self, tuple(kinds))

@@ -3,8 +3,9 @@
 import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypeAlias
 
+import numpy as np
 import warp as wp
 
 from xraygrad._util.errors import ContractError
@@ -51,6 +52,11 @@ def listing(names: Collection[object]) -> str:
     """Join names as in 'a', 'a or b' and 'a, b or c'."""
     *rest, last = map(str, names)
     return f"{', '.join(rest)} or {last}" if rest else last
+
+
+def indices_of(element: SupportsIndex, shape: Shape) -> str:
+    """Return the indices of a flattened array's element as text, such as ``1, 0, 2``."""
+    return ", ".join(map(str, np.unravel_index(int(element), shape)))
 
 
 def require_array(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import warp as wp
 
-from xraygrad._core.arguments import ArrayType, Shape, scalars_of
+from xraygrad._core.arguments import ArrayType, Shape, indices_of, scalars_of
 from xraygrad._core.launch import Launches, compiling
 from xraygrad._core.steps import Step
 from xraygrad._core.workspace import Workspace, raise_for
@@ -25,10 +25,6 @@ class DomainCheck(NamedTuple):
     steps: Callable[[int], list[Step]]
     #: The axes by which an offender is named, if the operands are not arrays and have several.
     shape: Shape = ()
-
-
-def _indices(element: int, shape: Shape) -> str:
-    return ", ".join(str(k) for k in np.unravel_index(element, shape))
 
 
 def _element_as_text(address: int, dtype: type, index: int, device: wp.Device) -> str:
@@ -82,8 +78,8 @@ class Validator:
         (size, _, _, shape), (name, role, _, domain, *_) = self._checked[which]
         rule = domain and domain.rule
         if name not in self._types:  # It is a phrase, such as "view {} of the geometry".
-            return f"{name.format(_indices(element, shape or (size,)))} must be {rule}"
+            return f"{name.format(indices_of(element, shape or (size,)))} must be {rule}"
         array = scalars_of(self._types[name])
         index = element // (size // array.size) if role is Role.LEADING else element % array.size
         value = _element_as_text(int(values[name]), array.dtype, index, self._device)
-        return f"{name}[{_indices(index, array.shape)}]={value} must be {rule}"
+        return f"{name}[{indices_of(index, array.shape)}]={value} must be {rule}"

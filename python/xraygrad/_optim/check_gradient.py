@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import warp as wp
 
-from xraygrad._core.arguments import Array, scalars_of
+from xraygrad._core.arguments import Array, indices_of, scalars_of
 from xraygrad._core.workspace import Workspace
 from xraygrad._optim.objective import EPSILON, Losses, Objective, evaluating
 from xraygrad._optim.unknowns import flat_scalars, require_unknowns
@@ -49,7 +49,7 @@ def _directions(
     for index in dict.fromkeys([np.abs(g).argmax(), np.abs(g).argmin(), rng.integers(x.size)]):
         element = np.zeros(x.size)
         element[index] = max(size[index], typical)
-        yield f"in {name}[{', '.join(map(str, np.unravel_index(index, shape)))}]", element
+        yield f"in {name}[{indices_of(index, shape)}]", element
     if x.size > 1:
         # Steps in proportion to each element stay inside a domain that ends at 0.
         uniform = np.full(x.size, typical)

@@ -12,6 +12,7 @@ from xraygrad._core.arguments import (
     REALS,
     Array,
     find_overlap,
+    indices_of,
     require_array,
     require_number,
     scalars_of,
@@ -94,7 +95,7 @@ def _scale(name: str, given: object, x: Array) -> float | Array:
     values = scale.numpy()
     if not (valid := (values > 0) & (values < math.inf)).all():
         first = np.argmin(valid)
-        index = ", ".join(map(str, np.unravel_index(first, scalars_of(x).shape)))
+        index = indices_of(first, scalars_of(x).shape)
         raise ContractError(
             f"{name}[{index}]={values[first]} must be {POSITIVE.rule}: to hold an unknown fixed, "
             "give it equal bounds"

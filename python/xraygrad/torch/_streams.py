@@ -23,7 +23,8 @@ class Stream:
         self._device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
         self._warp = None if index < 0 else wp.Stream(wp.get_cuda_device(index), cuda_stream=handle)
         #: It is held while the workspace is in use. The stream then keeps that work in order.
-        self._lock = ForkSafeLock() if index < 0 else threading.RLock()  # No child can use CUDA.
+        #: A forked process cannot use CUDA, so only the CPU's lock has to survive a fork.
+        self._lock = ForkSafeLock() if index < 0 else threading.RLock()
 
     @functools.cached_property
     def _workspace(self) -> Workspace:

@@ -22,6 +22,12 @@ def cone(angles=(0.3, 1.9), rows=3, columns=4, radius=30.0, distance=50.0, **opt
     )
 
 
+def treat_every_scan_as_large(patch):
+    """Make a GPU take the kernels that it otherwise keeps for millions of rays or voxels."""
+    patch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
+    patch.setattr("xraygrad._ops.projection.ray_projector._PLENTY", 0)
+
+
 def check_against_the_oracle(geometry, vectors, shape, pose=None):
     rng, parallel = np.random.default_rng(0), isinstance(geometry, xg.ParallelBeam)
     rows = shape[0] if parallel else geometry.rows
@@ -86,15 +92,13 @@ def test_a_gpu_with_rays_to_spare_takes_each_whole(monkeypatch):
 )
 def test_the_kernels_for_a_large_upright_scan(shape, rows, columns, pitch, shift):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
-        patch.setattr("xraygrad._ops.projection.ray_projector._PLENTY", 0)
+        treat_every_scan_as_large(patch)
         check_circle(shape, rows, columns, 400.0, pitch, shift=shift)
 
 
 def test_an_upright_scan_that_is_tall_enough_for_a_whole_warp(monkeypatch):
     """The data are waves along z. On white noise this long, float32's positions reach the bound."""
-    monkeypatch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
-    monkeypatch.setattr("xraygrad._ops.projection.ray_projector._PLENTY", 0)
+    treat_every_scan_as_large(monkeypatch)
     rng = np.random.default_rng(0)
     geometry = cone([0.3, 1.9, 4.0], 270, 7, 400.0, 600.0, center_row=119.6, pixel_size=(1.5, 1.0))
     x = np.sin(0.2 * np.arange(290)[:, None, None] + rng.uniform(0, 7, (5, 4)))
@@ -121,14 +125,12 @@ def test_tilted_views_with_footprints_of_any_size(shape, tilt, pitch, radius, se
     geometry = cone(rng.uniform(0, 7, 4), 24, 17, radius, 1.5 * radius, pixel_size=pitch)
     pose = [*tilt * rng.normal(size=3), *rng.normal(size=3)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
-        patch.setattr("xraygrad._ops.projection.ray_projector._PLENTY", 0)
+        treat_every_scan_as_large(patch)
         check_against_the_oracle(geometry, geometry.to_vectors(), shape, pose)
 
 
 def test_a_large_batch_may_mix_upright_and_tilted_poses(monkeypatch):
-    monkeypatch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
-    monkeypatch.setattr("xraygrad._ops.projection.ray_projector._PLENTY", 0)
+    treat_every_scan_as_large(monkeypatch)
     rng, geometry = np.random.default_rng(0), cone(np.arange(9.0), 20, 12, pixel_size=1.5)
     poses = np.array([[0, 0, 0.3, 1, 0, 2], [0.2, 0, 0, 0, 1, 0], [0, 0, 0, 0, 0, 0]])[:, None]
     x, y = rng.normal(size=(3, 18, 9, 8)), rng.normal(size=(3, 9, 20, 12))

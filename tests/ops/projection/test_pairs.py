@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import warp as wp
-from test_cone_beam import cone
+from test_cone_beam import cone, treat_every_scan_as_large
 
 import xraygrad as xg
 from arrays import bits, put
@@ -35,8 +35,7 @@ PAIRS = {
 
 @pytest.fixture(autouse=True)
 def kernels_for_large_scans(monkeypatch):
-    monkeypatch.setattr("xraygrad._ops.projection.marching._FEW_RAYS", 0)
-    monkeypatch.setattr("xraygrad._ops.projection.ray_projector._PLENTY", 0)
+    treat_every_scan_as_large(monkeypatch)
 
 
 def plans(name, workspace):

@@ -125,7 +125,7 @@ def test_on_a_kink_the_tangents_are_still_the_transpose_of_the_gradients():
 
 @pytest.mark.parametrize("op", ["project", "backproject"])
 @pytest.mark.parametrize("batched", [("data",), ("pose",), ("data", "pose")])
-def test_a_batch_and_its_gradients_are_a_loops(op, batched, device):
+def test_a_batch_and_its_gradients_equal_those_of_a_loop(op, batched, device):
     rng, shape, where = np.random.default_rng(0), (4, 5, 6), wp.device_to_torch(device)
     origins, directions = scattered(rng)
     rays, options = xg.Rays(origins, directions), {} if op == "project" else {"shape": shape}

@@ -16,12 +16,12 @@ from xraygrad._core.steps import HEADER, Step
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.projection.fbp_backprojector import InterpolatingBackprojector, pixels_at_axis
 from xraygrad._ops.projection.fbp_weights import ray_weights
-from xraygrad._ops.projection.fourier_projector import FFT_ERROR_BOUND, FourierProjector
+from xraygrad._ops.projection.fourier_projector import FFT_ERROR_BOUND, FourierProjector, is_fourier
 from xraygrad._ops.projection.geometry import ConeBeam, ParallelBeam
 from xraygrad._ops.projection.geometry_values import Doubles
 from xraygrad._ops.projection.ramp_filter import WINDOWS, RampFilter
 from xraygrad._ops.projection.shapes import (
-    MAX_AXIS,
+    MAX_AXIS_LENGTH,
     PROJECTIONS,
     projections_shape,
     require_projections,
@@ -43,7 +43,8 @@ def _require_circular(geometry: object) -> ParallelBeam | ConeBeam:
             f"fbp needs a ParallelBeam or a ConeBeam, not a {type(geometry).__name__}: "
             "for other scans, fit the volume through project"
         )
-    for name in geometry._arrays:
+    if geometry._arrays:
+        name = next(iter(geometry._arrays))
         raise ContractError(
             f"{name} is a Warp array, but fbp weights the rays on the host and has no derivative "
             "in the geometry: make the geometry from host numbers"
@@ -60,13 +61,13 @@ def _require_resolved(geometry: ParallelBeam | ConeBeam, slices: int, z_offset: 
     """Refuse sizes and heights at which float32 could not tell one pixel from the next."""
     (row_pitch, pitch, _), (dz, dy, dx) = pixels_at_axis(geometry), geometry.voxel_size
     for side, pixel in ((dz, row_pitch), (dy, pitch), (dx, pitch)):
-        if not side / MAX_AXIS <= pixel <= side * MAX_AXIS:
+        if not side / MAX_AXIS_LENGTH <= pixel <= side * MAX_AXIS_LENGTH:
             raise ContractError(
                 f"a voxel's side is {side} and a pixel's at the axis is {pixel}, so one is over "
                 "2^20 times the other: give every length in the same unit"
             )
     top = abs(geometry._values.get("center_row", 0)) + (abs(z_offset) + slices * dz / 2) / row_pitch
-    if top > MAX_AXIS:
+    if top > MAX_AXIS_LENGTH:
         raise ContractError(
             f"the grid's slices reach row {top:.4g}, which is beyond 2^20: "
             "check center_row and z_offset"
@@ -80,7 +81,7 @@ def _shadow_columns(geometry: ParallelBeam | ConeBeam, volume: Shape) -> range:
     radius = math.hypot(ny * dy, nx * dx) / 2 / pitch
     reach = radius / math.sqrt(1 - min(radius * convergence, 1 - NEAREST) ** 2) + 1
     center = geometry._values["center"]
-    if not abs(center) + reach <= MAX_AXIS:
+    if not abs(center) + reach <= MAX_AXIS_LENGTH:
         raise ContractError(
             f"the grid's shadow runs from column {center - reach:.4g} to {center + reach:.4g}, "
             "which is beyond 2^20: check center, pixel_size and voxel_size"
@@ -138,7 +139,7 @@ class FilteredBackprojection(Operator):
         )
         widened = geometry._with_values({"center": geometry._values["center"] - wanted.start})
         self._backprojector: FourierProjector | InterpolatingBackprojector
-        if isinstance(widened, ParallelBeam) and widened.model == "fourier":
+        if is_fourier(widened):
             self._backprojector = FourierProjector(
                 widened, volume, filtered, used=self._filtered, interpolates=True, **setting
             )

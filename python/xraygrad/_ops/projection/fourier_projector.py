@@ -1,7 +1,7 @@
 """The steps of the parallel-beam projector that works by the Fourier slice theorem."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import numpy.typing as npt
@@ -11,7 +11,7 @@ from xraygrad._core.arguments import Shape
 from xraygrad._core.fft_step import FftStep
 from xraygrad._core.launch import KernelStep
 from xraygrad._core.steps import Scratch, Step
-from xraygrad._ops.projection.geometry import ParallelBeam
+from xraygrad._ops.projection.geometry import ParallelBeam, ScanGeometry
 from xraygrad._util.errors import ContractError
 from xraygrad._util.fft import Signals, fast_length
 from xraygrad_kernels.math.integers import ceil_div, next_power_of_two, round_up
@@ -27,6 +27,11 @@ CHUNK = 64
 _MOST_NUMBERS = 2**30
 #: The width of the zeros between an image's shadow and its periodic copy, in pixels or voxels.
 _MARGIN = 8
+
+
+def is_fourier(geometry: ScanGeometry) -> TypeGuard[ParallelBeam]:
+    """Return whether a geometry asks for the Fourier model."""
+    return isinstance(geometry, ParallelBeam) and geometry.model == "fourier"
 
 
 def _band(ny: int, nx: int) -> float:

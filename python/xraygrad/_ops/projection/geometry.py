@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import warp as wp
 
-from xraygrad._core.arguments import MAX_SIZE, Array, require_choice, require_count
+from xraygrad._core.arguments import MAX_SIZE, Array, indices_of, require_choice, require_count
 from xraygrad._core.registry import Registered
 from xraygrad._ops.projection.geometry_values import (
     HAS_LENGTH,
@@ -207,7 +207,8 @@ class ParallelBeam(_CircularScan):
         self._set_circle(angles, center, pixel_size)
         require_choice("model", model, ("joseph", "fourier"))
         self._model = model
-        for name in self._arrays if model == "fourier" else ():
+        if model == "fourier" and self._arrays:
+            name = next(iter(self._arrays))
             raise ContractError(
                 f"{name} is a Warp array, but the Fourier model lays out its work on the host: "
                 'give host numbers, or use model="joseph"'
@@ -404,8 +405,10 @@ class Rays(ScanGeometry):
         _require_few_rays(views * rows * columns)
         self._set_sizes(rows, columns, voxel_size)
         if isinstance(self.directions, np.ndarray):
-            for ray in np.argwhere(~self.directions.any(axis=-1))[:1]:
-                raise ContractError(f"directions[{', '.join(map(str, ray))}] must be {HAS_LENGTH}")
+            without_direction = np.flatnonzero(~self.directions.any(axis=-1))
+            if without_direction.size:
+                where = indices_of(without_direction[0], (views, rows, columns))
+                raise ContractError(f"directions[{where}] must be {HAS_LENGTH}")
 
     @property
     def origins(self) -> npt.NDArray[np.floating] | Array:

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import warp as wp
 
-from xraygrad._core.arguments import REALS, Array, require_array, require_number
+from xraygrad._core.arguments import REALS, Array, indices_of, require_array, require_number
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.runtime.domains import FINITE, POSITIVE, Domain
 
@@ -53,14 +53,15 @@ def per_view(
     if isinstance(given, wp.array):
         values: Any = require_array(name, given, REALS)
     else:
-        is_single = keeps_float32 and getattr(given, "dtype", None) == np.float32
+        is_float32 = keeps_float32 and getattr(given, "dtype", None) == np.float32
         try:
-            values = np.array(given, dtype=np.float32 if is_single else np.float64, order="C")
+            values = np.array(given, dtype=np.float32 if is_float32 else np.float64, order="C")
         except (TypeError, ValueError, OverflowError):
             raise ContractError(f"{name} must be a sequence of numbers, with {form}") from None
         if values.ndim and not np.isfinite(values).all():
-            bad = tuple(np.argwhere(~np.isfinite(values))[0])
-            raise ContractError(f"{name}[{', '.join(map(str, bad))}]={values[bad]} must be finite")
+            first = np.flatnonzero(~np.isfinite(values))[0]
+            where = indices_of(first, values.shape)
+            raise ContractError(f"{name}[{where}]={values.flat[first]} must be finite")
         values.flags.writeable = False
     lengths = zip(values.shape[1:], each, strict=False)
     if values.ndim != 1 + len(each) or any(want not in (None, have) for have, want in lengths):

@@ -32,7 +32,7 @@ from xraygrad._core.steps import HEADER, Step
 from xraygrad._core.validation import DomainCheck
 from xraygrad._core.workspace import Workspace
 from xraygrad._ops.projection.fan_projector import FanProjector
-from xraygrad._ops.projection.fourier_projector import FFT_ERROR_BOUND, FourierProjector
+from xraygrad._ops.projection.fourier_projector import FFT_ERROR_BOUND, FourierProjector, is_fourier
 from xraygrad._ops.projection.geometry import ParallelBeam, Rays, ScanGeometry
 from xraygrad._ops.projection.geometry_values import DOMAINS
 from xraygrad._ops.projection.listed_projector import ListedRayProjector
@@ -70,10 +70,6 @@ _GEOMETRY_VALUES = tuple(name for name in _PLACEMENT if name != "pose")
 _Projector: TypeAlias = (
     RayProjector | ListedRayProjector | SliceProjector | FanProjector | FourierProjector
 )
-
-
-def _is_fourier(geometry: ScanGeometry) -> bool:
-    return isinstance(geometry, ParallelBeam) and geometry.model == "fourier"
 
 
 class _XrayTransform(Operator):
@@ -130,8 +126,16 @@ class _XrayTransform(Operator):
         #: It handles any rays, and gives every derivative in their placement.
         self.rays = marching(*setting, self.device, Batch(size, **has_axis), self.dtype)
         self.projector: _Projector = self.rays
-        if _is_fourier(geometry):
-            self.projector = FourierProjector(*setting[:3], self.device, size, self.dtype, HEADER)
+        if is_fourier(geometry):
+            self.projector = FourierProjector(
+                geometry,
+                self.volume_shape,
+                self.projections_shape,
+                self.device,
+                size,
+                self.dtype,
+                HEADER,
+            )
             self.constants, self.error_bound = self.projector.constants, FFT_ERROR_BOUND
         elif isinstance(geometry, Rays):
             self.error_bound += "; a backprojection's terms are rounded relative to the largest"
@@ -150,8 +154,8 @@ class _XrayTransform(Operator):
                     f"{name} was given, but a {type(geometry).__name__} has no such value: "
                     f"it takes {listing(geometry._values)}"
                 )
-        for name in (*given, "pose") if _is_fourier(geometry) else ():
-            if name in arguments:
+        for name in (*given, "pose"):
+            if name in arguments and is_fourier(geometry):
                 raise ContractError(
                     f"{name} was given, but the Fourier model takes its rays from the geometry's "
                     'host numbers alone: use model="joseph"'

@@ -33,7 +33,7 @@ from xraygrad_kernels.runtime.build import DType, Kernel
 from xraygrad_kernels.runtime.domains import FINITE
 from xraygrad_kernels.runtime.status import Flag
 
-#: A GPU is filled by this many rays or voxels, even if each thread takes several.
+#: This many rays or voxels keep a GPU busy, even if each thread takes several.
 _PLENTY = 2**22
 _VALID_VIEW = FINITE._replace(
     rule="a view whose source lies off the detector's plane, and whose two steps span that plane, "
@@ -136,8 +136,8 @@ class RayProjector(MarchingProjector):
             threads = upright_projection.THREADS
         lanes = min(next_power_of_two(ceil_div(rows, per_thread)), 32, threads)
         # Adjacent views read nearly the same voxels, so a block takes two.
-        views = min(2, views, threads)
-        fields |= self._tiling(lanes, threads // lanes // views, views, per_thread)
+        tile_views = min(2, views, threads)
+        fields |= self._tiling(lanes, threads // lanes // tile_views, tile_views, per_thread)
         kernel = upright_projection.project_kernel(accumulate, batched=size != 1)
         items, work = self._tiled_items(fields, threads), self._rays * max(self._volume)
         return self._for_each_element(kernel, items, fields, work, size, threads)

@@ -12,7 +12,7 @@ from xraygrad_kernels.projection.geometry_gradients import GRADIENTS_PER_VIEW
 from xraygrad_kernels.projection.stacks import bordered
 
 #: Positions along an axis are float32, which resolves 1/16 of a voxel at this length.
-MAX_AXIS = 2**20
+MAX_AXIS_LENGTH = 2**20
 VOLUME = Input("(slices, ny, nx)", differentiable=True, batched=True)
 PROJECTIONS = Input("(views, rows, columns)", differentiable=True, batched=True)
 
@@ -26,7 +26,7 @@ def projections_shape(geometry: ScanGeometry, volume: Shape, batch: int, by_slic
     sizes = math.prod(projections), GRADIENTS_PER_VIEW * views
     largest = max(math.prod(volume), *planes, max(batch, 1) * max(sizes))
     axes = (ny, nx, columns) if by_slice else (*volume, rows, columns)
-    if largest > MAX_SIZE or max(axes) > MAX_AXIS:
+    if largest > MAX_SIZE or max(axes) > MAX_AXIS_LENGTH:
         raise too_large(volume, projections, batch)
     return projections
 

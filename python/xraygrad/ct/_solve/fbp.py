@@ -24,5 +24,5 @@ def filtered_backprojection(
         z_offset=rays.middle_height(size),
         workspace=workspace,
     )
-    workspace.free_scratch()  # The filter's is larger than any that the fit needs.
+    workspace.free_scratch()  # The filter takes more scratch than the fit will.
     return volume
