@@ -83,6 +83,7 @@ from xraygrad._ops.transmission.workspace import TransmissionSpec as Transmissio
 from xraygrad._ops.transmission.workspace import TransmissionWorkspace as TransmissionWorkspace
 from xraygrad._ops.transmission.workspace import prepare_transmission as prepare_transmission
 from xraygrad._optim.check_gradient import check_gradient as check_gradient
+from xraygrad._optim.fit_volume import fit_volume as fit_volume
 from xraygrad._optim.minimize import MinimizeResult as MinimizeResult
 from xraygrad._optim.minimize import minimize as minimize
 from xraygrad._util.errors import ContractError as ContractError

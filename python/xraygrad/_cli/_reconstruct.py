@@ -33,7 +33,13 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     add("--center", type=float, metavar="X", help="the rotation centre's column (default: find it)")
     add("--size", type=int, metavar="N", help="voxels a side (default: the detector's width)")
     add("--slices", type=_slices, metavar="A:B", help="detector rows A to B-1 (default: all)")
-    add("--iterations", type=int, metavar="N", default=100, help="at most (default: %(default)s)")
+    add(
+        "--iterations",
+        type=int,
+        metavar="N",
+        default=100,
+        help="the most passes over the views (default: %(default)s)",
+    )
     add(
         "--tv",
         type=float,
@@ -121,6 +127,8 @@ def _reconstruct(scan: Any, options: argparse.Namespace) -> Any:
         print(f"Spectrum: {', '.join(energies)} times the volume's attenuation")
     if report["losses"]:
         print(f"Stopped after {report['iterations']} iterations: {report['message']}")
+    slabs = f"the largest of {len(report['slabs'])} slabs" if report["slabs"][1:] else "one slab"
+    print(f"Memory: about {report['memory'] / 2**30:.2g} GiB on {report['device']}, for {slabs}")
     print(f"Residual: {report['relative_residual']:.2%} of the measured line integrals")
     return report
 

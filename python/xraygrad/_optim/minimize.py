@@ -18,13 +18,13 @@ WOLFE_DECREASE, WOLFE_CURVATURE = 1e-4, 0.9
 
 @dataclasses.dataclass(frozen=True)
 class MinimizeResult:
-    """How :func:`minimize` went. See :doc:`/optimiser`."""
+    """How :func:`minimize` or :func:`fit_volume` went. See :doc:`/optimiser`."""
 
     #: The loss at the start and after each iteration.
     losses: list[float]
-    #: The number of steps accepted.
+    #: The number of steps that ``minimize`` accepted, or of passes that ``fit_volume`` made.
     iterations: int
-    #: Whether it stopped at a minimum, as closely as rounding lets it tell.
+    #: Whether it stopped at a minimum: within rounding, or within ``fit_volume``'s tolerance.
     converged: bool
     #: Why it stopped.
     message: str

@@ -132,24 +132,35 @@ class Objective:
 
 
 @contextlib.contextmanager
-def evaluating(
-    caller: str, function: Callable[[], Losses], x: Mapping[str, Array], workspace: Workspace | None
-) -> Iterator[Objective]:
-    """Take this thread's turn with Warp's tape and stream, and yield the objective to evaluate."""
-    if not callable(function):
-        raise ContractError(
-            f"objective must be a function of no arguments, not {type(function).__name__}"
-        )
+def taking_turn(
+    caller: str, x: Mapping[str, Array], workspace: Workspace | None
+) -> Iterator[Workspace]:
+    """Take this thread's turn with Warp's tape and stream, and yield the workspace to use."""
     workspace = workspace or default_workspace(next(iter(x.values())).device)
     if not isinstance(workspace, Workspace):
         raise ContractError(f"workspace must be a Workspace, not {type(workspace).__name__}")
     if active_tape(workspace.device) is not None:
-        raise ContractError(f"{caller} records tapes of its own: call it outside `with wp.Tape()`")
+        raise ContractError(
+            f"{caller} records tapes or gradients of its own: call it outside `with wp.Tape()`"
+        )
     for name, array in x.items():
         if array.device != workspace.device:
             raise ContractError(f"{name} is on device {array.device}, not on {workspace.device}")
     with _turn, allocating(caller), wp.ScopedStream(workspace.stream, sync_exit=True):
-        objective = Objective(function, x, workspace)
+        yield workspace
+
+
+@contextlib.contextmanager
+def evaluating(
+    caller: str, function: Callable[[], Losses], x: Mapping[str, Array], workspace: Workspace | None
+) -> Iterator[Objective]:
+    """Take this thread's turn, and yield the objective to evaluate."""
+    if not callable(function):
+        raise ContractError(
+            f"objective must be a function of no arguments, not {type(function).__name__}"
+        )
+    with taking_turn(caller, x, workspace) as chosen:
+        objective = Objective(function, x, chosen)
         try:
             yield objective
         finally:

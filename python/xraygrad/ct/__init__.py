@@ -6,8 +6,8 @@ from xraygrad.ct._io.scan_file import ScanFile
 from xraygrad.ct._phantom import simulate_scan
 from xraygrad.ct._preprocess.center import find_center
 from xraygrad.ct._reconstruct import Reconstruction, reconstruct
+from xraygrad.ct._reconstruct_to import reconstruct_to
 from xraygrad.ct._scan import Cone, Scan, ScanError
-from xraygrad.ct._schedule.run import reconstruct_to
 
 __all__ = [
     "Cone",

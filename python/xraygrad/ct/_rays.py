@@ -11,6 +11,8 @@ from xraygrad.ct._preprocess.binning import binned_shape, to_binned
 from xraygrad.ct._scan import Floats, Indices, Scan
 
 _SAMPLE_ROWS = 16
+#: From this size of slice and this many views, the Fourier model is the faster by far.
+_FOURIER_SIZE, _FOURIER_VIEWS = 320, 160
 
 
 class ScanRays(NamedTuple):
@@ -80,16 +82,38 @@ class ScanRays(NamedTuple):
         bottom, slices, _ = self.heights(size)
         return bottom + (slices - 1) / 2 if self.is_cone else 0.0
 
-    def pose(self, size: int) -> list[float] | None:
-        """Return the pose that lifts those slices to their height, or None if they are centred."""
-        return [0, 0, 0, 0, 0, middle] if (middle := self.middle_height(size)) else None
+    def band(self, first: int, end: int) -> "ScanRays":
+        """Return the rays of some of the rows."""
+        return self._replace(rows=end - first, center_row=self.is_cone * (self.center_row - first))
 
-    def geometry(self, **fitted: Any) -> xg.ParallelBeam | xg.ConeBeam:
-        """Make the projector's geometry. Warp arrays may replace ``angles`` or ``center``."""
+    def rows_that_see(self, start: int, stop: int, size: int) -> tuple[int, int]:
+        """Return the first and the end of the rows whose rays cross some slices, in any view."""
+        # A corner of the grid is magnified most when it is nearest the source.
+        reach = min(size / math.sqrt(2) / self.distance, 0.99)
+        shadows = [
+            self.center_row + (edge - self.center_row) / (1 + side * reach)
+            for edge in (start, stop - 1)
+            for side in (-1, 1)
+        ]
+        return max(math.floor(min(shadows)), 0), min(math.ceil(max(shadows)) + 1, self.rows)
+
+    def geometry(self, size: int, **fitted: Any) -> xg.ParallelBeam | xg.ConeBeam:
+        """Make the geometry for slices of this size. Warp arrays may replace angles or center."""
         placing: dict[str, Any] = {"angles": self.angles, "center": self.center} | fitted
         if not self.is_cone:
-            return xg.ParallelBeam(columns=self.columns, **placing)
+            is_large = size >= _FOURIER_SIZE and len(self.angles) >= _FOURIER_VIEWS
+            model = "fourier" if is_large and not fitted else "joseph"
+            return xg.ParallelBeam(columns=self.columns, model=model, **placing)
         return xg.ConeBeam(
             rows=self.rows, columns=self.columns, center_row=self.center_row,
             source_to_axis=self.distance, source_to_detector=self.distance, **placing,
         )  # fmt: skip
+
+    def centred_geometry(self, size: int) -> xg.ParallelBeam | xg.ConeBeam | xg.ConeVectors:
+        """Make the geometry whose origin is the middle of the slices that the rays cross."""
+        geometry = self.geometry(size)
+        if not (isinstance(geometry, xg.ConeBeam) and (height := self.middle_height(size))):
+            return geometry
+        vectors = geometry.to_vectors()
+        vectors[:, [2, 5]] -= height  # the z of the source, and of the detector
+        return xg.ConeVectors(vectors, self.rows, self.columns)

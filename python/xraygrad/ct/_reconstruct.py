@@ -1,20 +1,24 @@
 """Reconstructing a scan that is in memory."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import warp as wp
 
 import xraygrad as xg
-from xraygrad.ct._io.report import make_report
-from xraygrad.ct._rays import ScanRays
-from xraygrad.ct._scan import Floats, Scan, at_the_axis
-from xraygrad.ct._schedule.split import MemoryNeeds, require_whole_cone
+from xraygrad.ct._memory import require_host_memory
+from xraygrad.ct._scan import Floats, Scan
+from xraygrad.ct._schedule.driver import run
+from xraygrad.ct._schedule.job import Job, SlabPlan
+from xraygrad.ct._schedule.split import SlabBounds
+from xraygrad.ct._schedule.workers import this_thread
 from xraygrad.ct._settings import ITERATIONS, check_settings
-from xraygrad.ct._solve.fit import Callback
-from xraygrad.ct._solve.slab import exclusive_device, reconstruct_slab
-from xraygrad.ct._solve.survey import survey
+from xraygrad.ct._solve.objective import Callback
+from xraygrad.ct._solve.slab import Slab
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +45,30 @@ class Reconstruction:
     _files: frozenset[Path] = dataclasses.field(default=frozenset(), init=False, repr=False)
 
 
+class _InMemory:
+    """Keeps a run's slabs in arrays."""
+
+    def __init__(self) -> None:
+        self.plan: SlabPlan | None = None
+        self.finished: dict[int, dict[str, Any]] = {}
+
+    def prepare(self, job: Job, slabs: list[SlabBounds]) -> Job:
+        shapes = job.shape, job.scan.shape, job.scan.shape[1:]
+        what = "a volume of {} × {} × {} voxels, with its residual,".format(*job.shape)
+        needed = 4 * sum(map(math.prod, shapes))
+        require_host_memory(what, needed, "take fewer slices, or use reconstruct_to")
+        self.volume, self.residual, self.gain = (np.empty(shape, np.float32) for shape in shapes)
+        return job
+
+    def begin(self, plan: SlabPlan) -> None:
+        self.plan = plan
+
+    def finish(self, index: int, slab: Slab) -> None:
+        assert self.plan is not None
+        rows = slice(self.plan.slabs[index].start, self.plan.slabs[index].stop)
+        self.volume[rows], self.gain[rows], self.residual[:, rows], self.finished[index] = slab
+
+
 def reconstruct(
     scan: Scan,
     *,
@@ -57,7 +85,8 @@ def reconstruct(
     """Reconstruct a scan in memory, by Poisson likelihood with total-variation regularisation.
 
     The fit starts from filtered backprojection (FDK for a cone beam), and keeps the volume
-    non-negative. It works on all rows at once; :func:`reconstruct_to` takes scans of any size.
+    non-negative. It works on all rows at once if the device has room, and otherwise in slabs.
+    :func:`reconstruct_to` takes scans that are larger than memory.
     See :doc:`/reconstruction` for the method.
 
     Args:
@@ -66,7 +95,8 @@ def reconstruct(
         center: The centre of rotation as a detector column, with pixel centres at integers. By
             default it is found as by :func:`find_center`.
         size: Voxels along each side of a slice; the detector's width by default.
-        iterations: The most iterations of the optimiser.
+        iterations: The most passes over the views. The fit ends sooner once the volume has
+            stopped changing.
         tv: The weight of total variation, as a multiple of the one chosen from the noise; 0 for
             no regularisation.
         method: ``"fit"``, or ``"fbp"`` to stop at the filtered backprojection.
@@ -74,7 +104,8 @@ def reconstruct(
             beam drift and ring artefacts.
         fit: What to calibrate first, on one slice: any of ``"center"``, ``"angles"`` and
             ``"hardening"``. A ``center`` that is given is then only the starting value.
-        callback: Called as ``callback(iteration, loss)``. It may raise ``StopIteration``.
+        callback: Called as ``callback(iteration, loss)`` for each pass of each slab. It may raise
+            ``StopIteration`` to end that slab's fit.
 
     Returns:
         A :class:`Reconstruction`, whose volume is float32 (rows, size, size), in attenuation per
@@ -85,18 +116,12 @@ def reconstruct(
     """
     _, rows, columns = scan.shape
     settings = check_settings(columns, 1, center, size, iterations, tv, method, instrument, fit)
-    device = xg.Workspace(device).device
-    rays, needs = ScanRays.of(scan), MemoryNeeds.of(scan.shape, 1, settings)
-    if rays.is_cone:
-        require_whole_cone(rays, needs, settings.size, device)
-    else:
-        what = f"fitting {rows} × {settings.size} × {settings.size} voxels at once"
-        needs.require(rows, device, what, "take fewer slices, or use reconstruct_to", held=1)
-    with exclusive_device():
-        found = survey(scan._rows(rays.sample_rows()), settings, device)
-    slab = reconstruct_slab(scan, slice(None), found, settings, device, callback)
-    report = make_report(found, settings, [slab.summary], scan, rows, 1, str(device))
-    voxel, center = at_the_axis(scan.pixel_size, scan.cone), found.center
-    result = Reconstruction(slab.volume, center, slab.residual, slab.fit, report, slab.gain, voxel)
+    job, store = Job(scan, range(rows), 1, settings, slab=None, to_file=False), _InMemory()
+    report = run(job, store, this_thread(device), callback=callback)
+    outcome = xg.MinimizeResult(*(report[f.name] for f in dataclasses.fields(xg.MinimizeResult)))
+    voxel, center = job.scale.pixel_size, report["center"]
+    result = Reconstruction(
+        store.volume, center, store.residual, outcome, report, store.gain, voxel
+    )
     object.__setattr__(result, "_files", scan._files)
     return result

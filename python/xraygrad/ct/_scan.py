@@ -5,7 +5,7 @@ import dataclasses
 import numbers
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -78,7 +78,7 @@ def check_angles(angles: npt.ArrayLike, views: int) -> Floats:
     return radians
 
 
-def _mean_frame(name: str, frames: npt.ArrayLike, shape: tuple[int, ...]) -> Floats:
+def mean_frame(name: str, frames: npt.ArrayLike, shape: tuple[int, ...]) -> Floats:
     """Average the finite values of one frame or a stack."""
     stack = _numbers(name, frames)
     if stack.ndim not in (2, 3) or stack.shape[-2:] != shape or stack.size == 0:
@@ -90,12 +90,36 @@ def _mean_frame(name: str, frames: npt.ArrayLike, shape: tuple[int, ...]) -> Flo
     return mean.astype(np.float32)
 
 
-def _stuck(counts: Floats) -> Bools:
-    """Find pixels that read the same in every view, while most of their neighbours vary."""
-    constant: Bools = (counts == counts[0]).all(axis=0)
+def assess_pixels(
+    views: int, flat: Floats, dark: Floats, non_finite: Indices, negative: Indices, varying: Indices
+) -> tuple[Bools, Indices]:
+    """Find the dead pixels, and the number of flaws of each kind in each row.
+
+    The last three arguments count each pixel's readings that are not finite, that are negative,
+    and that differ from its first.
+    """
+    constant = varying == 0
     windows = sliding_window_view(np.pad(constant, ((0, 0), (7, 7)), "reflect"), 15, axis=1)
-    alone: Bools = windows.sum(axis=-1) <= 4
-    return constant & alone & (len(counts) >= 16)
+    # A stuck pixel reads the same in every view, while most of its neighbours vary.
+    stuck = constant & (windows.sum(axis=-1) <= 4) & (views >= 16)
+    dead = ~(flat > dark) | (non_finite == views) | stuck
+    flaws = np.stack([dead, non_finite * ~dead, negative * ~dead, np.zeros_like(dead)])
+    return dead, flaws.sum(axis=-1, dtype=np.int64)
+
+
+def least_transmission(measured: Floats) -> float:
+    """Return what a reading at or below the dark level counts as: half the least one above it."""
+    return float(np.min(measured, where=measured > 0, initial=1.0)) / 2
+
+
+class StoredRows(NamedTuple):
+    """Some rows of a scan's views, in the type in which they are stored, and their mean fields."""
+
+    counts: npt.NDArray[Any]
+    flat: Floats
+    dark: Floats
+    #: What ``assess_pixels`` returns, if it is known.
+    assessment: tuple[Bools, Indices] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,19 +228,18 @@ class Scan:
             raise ScanError(f"counts has shape {self.counts.shape}, not (views, rows, columns)")
         views, frame = len(self.counts), self.counts.shape[1:]
         self.angles = check_angles(angles, views)
-        self.flat = _mean_frame("flat", flat, frame)
-        self.dark = _mean_frame("dark", np.zeros(frame) if dark is None else dark, frame)
+        self.flat = mean_frame("flat", flat, frame)
+        self.dark = mean_frame("dark", np.zeros(frame) if dark is None else dark, frame)
 
         finite = np.isfinite(self.counts)
-        self.dead: Bools = ~(self.flat > self.dark) | ~finite.any(axis=0) | _stuck(self.counts)
+        negative = finite & (self.counts < 0)
+        tallies = (
+            found.sum(axis=0) for found in (~finite, negative, self.counts != self.counts[0])
+        )
+        #: The flaws are the number of each kind in each row.
+        self.dead, self._flaws = assess_pixels(views, self.flat, self.dark, *tallies)
         self.mask: Bools = finite & ~self.dead
-        negative = self.mask & (self.counts < 0)
-        self.counts[negative] = 0
-        #: The number of flaws of each kind in each row.
-        self._flaws = np.zeros((len(FLAWS), frame[0]), np.int64)
-        self._flaws[0] = self.dead.sum(axis=1)
-        for kind, found in ((1, ~finite & ~self.dead), (2, negative)):
-            self._flaws[kind] = found.sum(axis=(0, 2)) if found.any() else 0
+        self.counts[negative & self.mask] = 0
         self.notes = [*notes, *flaw_notes(self._flaws.sum(axis=1).tolist())]
         self.pixel_size = pixel_size
 
@@ -241,11 +264,12 @@ class Scan:
         vars(scan).update(attributes)
         return scan
 
-    def _rows(self, rows: Indices) -> Self:
-        """Return a copy of some rows, with their masks."""
-        stacks = {name: getattr(self, name).take(rows, 1) for name in ("counts", "mask", "_flaws")}
-        frames = {name: getattr(self, name)[rows] for name in ("flat", "dark", "dead")}
-        return self._replace(**stacks, **frames, cone=self.cone and self.cone._from_row(rows[0]))
+    def _stored(self, rows: Indices) -> StoredRows:
+        """Return a copy of some rows, with NaN for each masked reading."""
+        counts = self.counts.take(rows, axis=1)
+        counts[~self.mask.take(rows, axis=1)] = np.nan
+        assessment = self.dead[rows], self._flaws[:, rows]
+        return StoredRows(counts, self.flat[rows], self.dark[rows], assessment)
 
     def transmission(self) -> Floats:
         """Correct the counts for the flat and dark fields: (counts − dark) / (flat − dark).
@@ -265,5 +289,4 @@ class Scan:
             Dimensionless line integrals, float32 (views, rows, columns), and NaN where masked.
         """
         fraction = self.transmission()
-        least = np.min(fraction, where=fraction > 0, initial=1.0)
-        return -np.log(np.maximum(fraction, least / 2))
+        return -np.log(np.maximum(fraction, least_transmission(fraction)))

@@ -4,16 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from xraygrad._util import files
+from xraygrad.ct._io import picture
 from xraygrad.ct._io.volume_file import HDF5, TIFF, Scale, VolumeFile, is_our_volume
 from xraygrad.ct._reconstruct import Reconstruction
 from xraygrad.ct._scan import Floats, ScanError
 
 #: The version of the JSON report's layout.
 _FORMAT = 1
-_INCHES = (15, 4.3)
 
 
 def output_paths(path: files.PathLike, inputs: Iterable[Path] = ()) -> list[Path]:
@@ -29,44 +27,15 @@ def output_paths(path: files.PathLike, inputs: Iterable[Path] = ()) -> list[Path
 def is_ours(path: Path) -> bool:
     """Return whether a volume, picture or report is an earlier result."""
     if path.suffix == ".png":
-        return files.is_picture(path, _INCHES)
+        return any(files.is_picture(path, inches) for inches in picture.INCHES)
     return files.is_report(path) if path.suffix == ".json" else is_our_volume(path)
 
 
-def _draw(path: Path, image: Floats, residual: Floats, report: dict[str, Any]) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=_INCHES, layout="constrained")
-    left, middle, right = figure.subplots(1, 3)
-    slices, losses = report["shape"][0], report["losses"]
-
-    shown = left.imshow(image, cmap="gray", vmin=0, vmax=max(np.quantile(image, 0.999), 1e-30))
-    figure.colorbar(shown, ax=left, label=report["unit"].replace("1/mm", "attenuation per mm"))
-    left.set(title=f"Slice {slices // 2} of {slices}", xlabel="column", ylabel="row")
-
-    residual = np.nan_to_num(residual)
-    limit = np.quantile(np.abs(residual), 0.995) or 1
-    edges = (-0.5, residual.shape[1] * report.get("bin", 1) - 0.5, len(residual) - 0.5, -0.5)
-    shown = middle.imshow(residual, "RdBu_r", vmin=-limit, vmax=limit, aspect="auto", extent=edges)
-    figure.colorbar(shown, ax=middle, label="measured − fitted line integral")
-    title = f"Residual, axis at {report['center']:.2f}"
-    middle.set(title=title, xlabel="detector column", ylabel="view")
-
-    if losses:
-        right.plot(losses)
-        right.set(title="Loss", xlabel="iteration", yscale="log" if min(losses) > 0 else "linear")
-    else:
-        right.plot(image[len(image) // 2], linewidth=0.8)
-        right.set(title=f"Row {len(image) // 2} of the slice", xlabel="column")
-    right.grid(alpha=0.3)
-    figure.savefig(path, dpi=100, bbox_inches="tight")  # a square slice pushes its label out
-
-
 def write_companions(
-    drafts: list[Path], volume: VolumeFile, residual: Floats, report: dict[str, Any]
+    drafts: list[Path], sections: picture.Sections, residual: Floats, report: dict[str, Any]
 ) -> None:
-    """Draw the middle slice with its residual sinogram, and write the report."""
-    _draw(drafts[0], volume.read(volume.shape[0] // 2), residual, report)
+    """Draw the picture, with the middle slice's residual sinogram, and write the report."""
+    picture.draw(drafts[0], sections, residual, report)
     files.write_report(drafts[1], _FORMAT, report)
 
 
@@ -99,8 +68,9 @@ def save(result: Reconstruction, path: files.PathLike) -> list[Path]:
     paths, scale = output_paths(path, result._files), Scale(1, result.pixel_size)
     known = {"center": result.center, "shape": [*result.volume.shape], "losses": result.fit.losses}
     with files.writing(paths, is_ours) as (stack, *companions):
-        volume = VolumeFile.create(stack, result.volume.shape, scale)
-        volume.write(0, scale.apply(result.volume))
+        slices, sections = scale.apply(result.volume), picture.Sections(result.volume.shape)
+        VolumeFile.create(stack, slices.shape, scale).write(0, slices)
+        sections.add(0, slices)
         residual = result.residual[:, len(result.volume) // 2]
-        write_companions(companions, volume, residual, known | result.report | scale.labels)
+        write_companions(companions, sections, residual, known | result.report | scale.labels)
     return paths

@@ -11,7 +11,16 @@ from xraygrad._util.files import PathLike
 from xraygrad.ct._io.formats.frames import Frames, Uniform, damaged
 from xraygrad.ct._memory import require_host_memory
 from xraygrad.ct._preprocess.binning import binned
-from xraygrad.ct._scan import Cone, Floats, Indices, Scan, ScanError, choose_rows
+from xraygrad.ct._scan import (
+    Cone,
+    Floats,
+    Indices,
+    Scan,
+    ScanError,
+    StoredRows,
+    choose_rows,
+    mean_frame,
+)
 
 #: No line integral that a detector can measure comes near this.
 _MAX_LINE_INTEGRAL = 30
@@ -77,19 +86,25 @@ class ScanFile:
             frames = sum(stack.shape[0] for stack in self._frames)
             needed = 16 * frames * (rows.stop - rows.start) * self.shape[2]
             require_host_memory("reading it", needed, "take fewer slices (--slices A:B)")
-        scan = self._rows(np.arange(rows.start, rows.stop))
+        counts, flat, dark, _ = self._stored(np.arange(rows.start, rows.stop))
+        cone = self.cone and self.cone._from_row(rows.start)
         with blaming(self.path):
-            scan._require_beam()
-        return binned(scan, bin)
+            scan = Scan(
+                counts, self.angles, flat, dark, notes=self.notes, pixel_size=self.pixel_size,
+                cone=cone,
+            )  # fmt: skip
+        return binned(scan._replace(_files=self._files), bin)
 
-    def _rows(self, rows: Indices) -> Scan:
+    def _stored(self, rows: Indices) -> StoredRows:
         with blaming(self.path):
             counts, *fields = (stack.read(rows) for stack in self._frames)
+            frame = counts.shape[1:]
             if not fields:
-                counts = _to_transmission(counts)
-                fields = [np.ones(counts.shape[1:]), np.zeros(counts.shape[1:])]
-            scan = Scan._unchecked(counts, self.angles, *fields, self.notes, self.pixel_size)
-        return scan._replace(cone=self.cone and self.cone._from_row(rows[0]), _files=self._files)
+                counts, fields = _to_transmission(counts), [np.ones(frame), np.zeros(frame)]
+            flat, dark = fields
+            return StoredRows(
+                counts, mean_frame("flat", flat, frame), mean_frame("dark", dark, frame)
+            )
 
     def _sample_frames(self) -> Iterator[Floats]:
         """Yield the first, middle and last frame of each stack."""

@@ -145,9 +145,3 @@ class VolumeFile(NamedTuple):
         """Read one slice."""
         values = np.fromfile(self.path, _FLOAT, math.prod(self.shape[1:]), offset=self._at(index))
         return values.reshape(self.shape[1:])
-
-    def checksum(self, start: int, stop: int) -> int:
-        total = 0
-        for index in range(start, stop):
-            total = zlib.crc32(self.read(index).data, total)
-        return total

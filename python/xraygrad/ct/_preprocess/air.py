@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from xraygrad.ct._scan import Floats, Scan
+from xraygrad.ct._preprocess.device_scan import DeviceScan
+from xraygrad.ct._scan import Floats
 
 
 def _is_air(edge: Floats, sinogram: Floats) -> bool:
@@ -22,7 +23,7 @@ def _is_air(edge: Floats, sinogram: Floats) -> bool:
     )
 
 
-def air_transmission(scan: Scan, sinogram: Floats) -> Floats | None:
+def air_transmission(scan: DeviceScan, sinogram: Floats) -> Floats | None:
     """Return the transmission of air in each view, or None if neither edge always shows air."""
     columns = np.arange(sinogram.shape[1])
     margin = max(4, len(columns) // 16)
@@ -31,12 +32,7 @@ def air_transmission(scan: Scan, sinogram: Floats) -> Floats | None:
     sides = (columns[:margin], columns[: -margin - 1 : -1])
     if not (clear := [side for side in sides if _is_air(sinogram[:, side], sinogram)]):
         return None
-    air = np.concatenate(clear)
-    good = scan.mask[..., air]
-    counted, expected = (
-        np.where(good, values - scan.dark[:, air], 0).sum(axis=(1, 2), dtype=np.float64)
-        for values in (scan.counts[..., air], scan.flat[:, air])
-    )
+    counted, expected = scan.signal(np.concatenate(clear))
     usable = (counted > 0) & (expected > 0)
     if not usable.any():
         return None

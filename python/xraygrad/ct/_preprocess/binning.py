@@ -5,16 +5,19 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad.ct._scan import Bools, Floats, Scan, ScanError, require_whole
+from xraygrad.ct._scan import Bools, Floats, Indices, Scan, ScanError, require_whole
 from xraygrad_kernels.math.integers import ceil_div
+
+
+def require_binning(factor: int, columns: int) -> None:
+    require_whole(bin=factor)
+    if factor > columns:
+        raise ScanError(f"bin={factor} is more than the detector's {columns} columns")
 
 
 def binned_shape(shape: tuple[int, ...], factor: int) -> tuple[int, int, int]:
     """Return the binned shape. Spare columns are dropped; spare rows make a thinner last row."""
-    require_whole(bin=factor)
     views, rows, columns = shape
-    if factor > columns:
-        raise ScanError(f"bin={factor} is more than the detector's {columns} columns")
     return views, ceil_div(rows, factor), columns // factor
 
 
@@ -36,23 +39,34 @@ def _sums(values: npt.NDArray[Any], factor: int) -> Floats:
     return total
 
 
+def _means(values: Floats, good: Bools, live: Floats, factor: int) -> Floats:
+    return _sums(np.where(good, values, 0), factor) / np.maximum(live, 1)
+
+
+def binned_frames(flat: Floats, dark: Floats, dead: Bools, factor: int) -> tuple[Floats, ...]:
+    """Return the mean flat and dark fields of each square's live pixels, and their number."""
+    live = _sums(~dead, factor)
+    return _means(flat, ~dead, live, factor), _means(dark, ~dead, live, factor), live
+
+
+def binned_flaws(flaws: Indices, factor: int) -> Indices:
+    """Add up the numbers of flaws in the rows that are binned together."""
+    return np.add.reduceat(flaws, np.arange(0, flaws.shape[1], factor), axis=1)
+
+
 def binned(scan: Scan, factor: int) -> Scan:
     """Average each square's live pixels. One masked reading masks its square in that view."""
-    _, rows, _ = binned_shape(scan.shape, factor)
+    require_binning(factor, scan.shape[2])
     if factor == 1:
         return scan
-    live = _sums(~scan.dead, factor)
-
-    def mean(values: Floats, good: Bools) -> Floats:
-        return _sums(np.where(good, values, 0), factor) / np.maximum(live, 1)
-
+    flat, dark, live = binned_frames(scan.flat, scan.dark, scan.dead, factor)
     return scan._replace(
-        counts=mean(scan.counts, scan.mask),
-        flat=mean(scan.flat, ~scan.dead),
-        dark=mean(scan.dark, ~scan.dead),
+        counts=_means(scan.counts, scan.mask, live, factor),
+        flat=flat,
+        dark=dark,
         dead=live == 0,
         mask=(_sums(scan.mask, factor) == live) & (live > 0),
         pixel_size=scan.pixel_size and scan.pixel_size * factor,
         cone=scan.cone and scan.cone._from_row((factor - 1) / 2, factor),
-        _flaws=np.add.reduceat(scan._flaws, np.arange(rows) * factor, axis=1),
+        _flaws=binned_flaws(scan._flaws, factor),
     )

@@ -2,9 +2,14 @@
 
 import numpy as np
 
-from xraygrad.ct._preprocess.sinograms import mean_sinogram
+import xraygrad as xg
+from xraygrad.ct._preprocess.device_scan import DeviceScan, exclusive_device, mean_along
 from xraygrad.ct._rays import ScanRays
-from xraygrad.ct._scan import Floats, Scan, ScanError
+from xraygrad.ct._scan import Floats, Scan, ScanError, least_transmission
+from xraygrad_kernels.math.integers import ceil_div
+
+#: So many readings go to the device at a time.
+_READINGS_AT_ONCE = 2**26
 
 
 def _by_centroid(sinogram: Floats, angles: Floats) -> float | None:
@@ -103,10 +108,17 @@ def find_center(scan: Scan) -> float:
     Raises:
         ScanError: Neither method applies to the scan.
     """
-    scan = scan._rows(ScanRays.of(scan).sample_rows()) if scan.cone else scan
-    seen = scan.mask.any(axis=(1, 2))
-    rays = ScanRays.of(scan)._replace(angles=scan.angles[seen])
-    return center_of(mean_sinogram(scan)[seen], rays)
+    rays, device = ScanRays.of(scan), xg.default_workspace().device
+    rows = rays.sample_rows() if scan.cone else np.arange(rays.rows)
+    views = np.flatnonzero(scan.mask.any(axis=(1, 2)))
+    blocks = min(ceil_div(len(views) * len(rows) * rays.columns, _READINGS_AT_ONCE), len(rows))
+    sinogram = np.zeros((len(views), rays.columns))
+    for block in np.array_split(rows, blocks):
+        with exclusive_device():
+            part = DeviceScan(scan._stored(block), views, 1, device)
+            least = least_transmission(part.sample(scan.angles[views]).transmission())
+            sinogram += len(block) * mean_along(1, part.line_integrals(np.ones(len(views)), least))
+    return center_of(sinogram / len(rows), rays._replace(angles=scan.angles[views]))
 
 
 def _rebinned(sinogram: Floats, rays: ScanRays) -> tuple[Floats, Floats]:

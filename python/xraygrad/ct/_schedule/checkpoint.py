@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,28 +15,27 @@ from typing import Any
 import numpy as np
 
 from xraygrad._util import files
-from xraygrad.ct._io.volume_file import Scale, VolumeFile
+from xraygrad.ct._io.picture import Sections
+from xraygrad.ct._io.volume_file import VolumeFile
 from xraygrad.ct._scan import Floats, ScanError
+from xraygrad.ct._schedule.job import Job, SlabPlan
 from xraygrad.ct._schedule.split import SlabBounds
+from xraygrad.ct._solve.slab import Slab
 from xraygrad.ct._solve.survey import Survey
 
-#: The version of the folder's layout.
-_FORMAT = 1
+#: The version of the folder's layout. Format 1 has the same files, but its cones are in one slab,
+#: and its slabs come from another solver and another filtered backprojection.
+_FORMAT = 2
+_MIXED_METHODS = (
+    "an earlier xraygrad began this run: its finished slabs are kept, and the rest come from the "
+    "present solver, with the same centre, exposures and corrections"
+)
 #: The names of the files that a run may leave in the folder.
 _OURS = re.compile(
     r"lock|(plan|slab-\d+)\.(json|new)|volume\.(tiff?|h5|hdf5|png|json)|residual\.npy"
     rf"|frames-\d\.raw|{re.escape(files.DRAFTS)}\w+",
     re.IGNORECASE,
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class SlabPlan:
-    """The decisions that are made before the first slab, and that a resumed run must reuse."""
-
-    slabs: list[SlabBounds]
-    survey: Survey
-    device: str
 
 
 def _store(path: Path, contents: dict[str, Any]) -> None:
@@ -50,15 +51,23 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 class Checkpoint:
-    """A run's folder. It resumes only if ``request``, which determines the result, is unchanged."""
+    """A run's folder. It resumes only if the job's request is unchanged."""
 
-    def __init__(self, output: Path, request: dict[str, Any]) -> None:
+    def __init__(self, output: Path, job: Job) -> None:
         self.folder = output.with_name(f"{output.name}.partial")
-        self._draft, self._request = self.folder / f"volume{output.suffix}", request
+        self._draft, self._request = self.folder / f"volume{output.suffix}", job.request()
+        self._scale, self._shape = job.scale, job.shape
+        #: What the report should say about the resumed run.
+        self.notes: list[str] = []
         self.plan: SlabPlan | None = None
         self.volume: VolumeFile | None = None
         #: The summary of each finished slab, by its number.
         self.finished: dict[int, dict[str, Any]] = {}
+
+    @functools.cached_property
+    def sections(self) -> Sections:
+        """The finished slabs' part of the picture. It takes memory only once they are accepted."""
+        return Sections(self._shape)
 
     @contextlib.contextmanager
     def locked(self, inputs: Iterable[Path]) -> Iterator[None]:
@@ -111,10 +120,10 @@ class Checkpoint:
         stored, records = _load(self.folder / "plan.json"), self._records()
         if not stored:
             return
-        if stored.get("format") != _FORMAT:
+        if stored.get("format") not in (1, _FORMAT):
             raise ScanError(
-                f"{self.folder} is in format {stored.get('format')}, and this xraygrad reads "
-                f"{_FORMAT}: upgrade it, or delete the folder to start anew"
+                f"{self.folder} is in format {stored.get('format')}, and this xraygrad reads up "
+                f"to {_FORMAT}: upgrade it, or delete the folder to start anew"
             )
         changed = [k for k, value in self._request.items() if stored["request"].get(k) != value]
         if changed and records:
@@ -130,16 +139,28 @@ class Checkpoint:
             self.volume = VolumeFile(self._draft, tuple(stored["shape"]), stored["offset"])
             for index, bounds in enumerate(slabs):
                 record = _load(self._record(index))
-                if record and record["crc32"] == self.volume.checksum(bounds.start, bounds.stop):
+                if record and record["crc32"] == self._read_back(bounds):
                     self.finished[index] = record
+        if stored["format"] == 1 and self.finished:
+            self.notes.append(_MIXED_METHODS)
+
+    def _read_back(self, bounds: SlabBounds) -> int:
+        """Add a stored slab to the picture's sections, and return its checksum."""
+        assert self.volume is not None
+        checksum = 0
+        for index in range(bounds.start, bounds.stop):
+            image = self.volume.read(index)
+            self.sections.add(index, image[None])
+            checksum = zlib.crc32(image.data, checksum)
+        return checksum
 
     def _record(self, index: int) -> Path:
         return self.folder / f"slab-{index:05}.json"
 
-    def allocate(self, shape: tuple[int, ...], scale: Scale) -> VolumeFile:
-        """Return the unfinished volume's file, creating it unless the run is being resumed."""
-        self.volume = self.volume or VolumeFile.create(self._draft, shape, scale)
-        return self.volume
+    def prepare(self, job: Job, slabs: list[SlabBounds]) -> Job:
+        """Create the volume's file unless the run is being resumed, and decode the frames."""
+        self.volume = self.volume or VolumeFile.create(self._draft, job.shape, job.scale)
+        return job.decoded(slabs, self.folder) if len(self.finished) < len(slabs) else job
 
     def begin(self, plan: SlabPlan) -> None:
         assert self.volume is not None
@@ -148,16 +169,16 @@ class Checkpoint:
         fields = {"format": _FORMAT, "request": self._request, **dataclasses.asdict(plan), **draft}
         _store(self.folder / "plan.json", fields)
 
-    def finish(
-        self, index: int, slices: Floats, residual: Floats | None, summary: dict[str, Any]
-    ) -> None:
+    def finish(self, index: int, slab: Slab) -> None:
         """Store a slab. Its record is written last, and marks it as finished."""
         assert self.volume is not None
         assert self.plan is not None
-        record = summary | {"crc32": self.volume.write(self.plan.slabs[index].start, slices)}
-        if residual is not None:
+        start, slices = self.plan.slabs[index].start, self._scale.apply(slab.volume)
+        record = slab.summary | {"crc32": self.volume.write(start, slices)}
+        self.sections.add(start, slices)
+        if slab.residual.size:
             with files.writing([self.folder / "residual.npy"], is_ours=Path.is_file) as (draft,):
-                np.save(draft, residual)
+                np.save(draft, slab.residual[:, 0])
         _store(self._record(index), record)
         self.finished[index] = record
 

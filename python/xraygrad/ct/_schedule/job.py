@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import warp as wp
@@ -12,27 +12,25 @@ import warp as wp
 from xraygrad.ct._io.formats.frames import Frames, Raw, Stretch
 from xraygrad.ct._io.scan_file import ScanFile
 from xraygrad.ct._io.volume_file import Scale, require_space
-from xraygrad.ct._preprocess.binning import binned
+from xraygrad.ct._preprocess.device_scan import exclusive_device
 from xraygrad.ct._rays import ScanRays
-from xraygrad.ct._scan import Floats, Indices, Scan, at_the_axis
-from xraygrad.ct._schedule import split
-from xraygrad.ct._schedule.checkpoint import SlabPlan
-from xraygrad.ct._schedule.split import IN_FLIGHT, MemoryNeeds, SlabBounds
+from xraygrad.ct._scan import Indices, Scan, StoredRows, at_the_axis
+from xraygrad.ct._schedule.split import MemoryNeeds, SlabBounds, into_slabs
 from xraygrad.ct._settings import Settings
-from xraygrad.ct._solve.fit import Callback
-from xraygrad.ct._solve.slab import exclusive_device, reconstruct_slab
+from xraygrad.ct._solve.objective import Callback
+from xraygrad.ct._solve.slab import Slab, reconstruct_slab
 from xraygrad.ct._solve.survey import Survey, survey
 
 _BYTES_AT_ONCE = 2**27
 
 
-class Finished(NamedTuple):
-    """The part of a reconstructed slab that is stored."""
+@dataclasses.dataclass(frozen=True)
+class SlabPlan:
+    """The decisions that are made before the first slab, and that a resumed run must reuse."""
 
-    slices: Floats
-    #: The residual sinogram of the volume's middle slice, if this slab holds it.
-    residual: Floats | None
-    summary: dict[str, Any]
+    slabs: list[SlabBounds]
+    survey: Survey
+    device: str
 
 
 def _decoded(stack: Frames, rows: range, path: Path) -> Frames:
@@ -60,6 +58,8 @@ class Job:
     settings: Settings
     #: The number of slices that a slab keeps, if the caller has chosen it.
     slab: int | None
+    #: Whether the result goes to a file, which keeps only the middle slice's residual.
+    to_file: bool
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -93,26 +93,22 @@ class Job:
             **dataclasses.asdict(self.settings),
         }
 
-    def _read(self, slices: Indices) -> Scan:
+    @property
+    def needs(self) -> MemoryNeeds:
+        scan = self.scan
+        stored = scan.counts if isinstance(scan, Scan) else scan._frames[0]
+        return MemoryNeeds(self._rays, self.settings, stored.dtype.itemsize * self.factor**2)
+
+    def _read(self, slices: Indices) -> StoredRows:
         rows = (self.rows.start + slices[:, None] * self.factor + np.arange(self.factor)).ravel()
-        return binned(self.scan._rows(rows[rows < self.rows.stop]), self.factor)
+        return self.scan._stored(rows[rows < self.rows.stop])
 
     def slabs(
         self, device: wp.Device, sharing: int, stored: list[SlabBounds] | None
     ) -> tuple[list[SlabBounds], str]:
         """Return the slabs and the device's name, if ``sharing`` processes can each hold one."""
-        needs = MemoryNeeds.of(self.scan.shape, self.factor, self.settings)
-        if self.scan.cone:
-            split.require_whole_cone(self._rays, needs, self.settings.size, device, self.slab)
-            return [SlabBounds(0, 0, self.shape[0], self.shape[0])], str(device)
-        slabs = stored or split.into_slabs(self.shape[0], self.slab, needs, self.settings, device)
-        height = max(bounds.end - bounds.first for bounds in slabs)
-        sharing = min(sharing, len(slabs))
-        what = "a slab of {} × {} × {} voxels".format(height, *self.shape[1:])
-        if sharing > 1:
-            what += f" in each of {sharing} workers"
-        remedy = "take fewer slices (--slab), or smaller ones (--bin, --size)"
-        needs.require(height, device, what, remedy, min(len(slabs), IN_FLIGHT), sharing)
+        slabs = stored or into_slabs(self.needs, self.slab, device, self.to_file)
+        self.needs.require(slabs, device, sharing)
         return slabs, str(device)
 
     def decoded(self, slabs: list[SlabBounds], folder: Path) -> "Job":
@@ -127,16 +123,21 @@ class Job:
         return dataclasses.replace(self, scan=dataclasses.replace(self.scan, _frames=stacks))
 
     def survey(self, device: wp.Device) -> Survey:
-        sample = self._read(self._rays.sample_rows())
+        stored = self._read(self._rays.sample_rows())
         with exclusive_device():
-            return survey(sample, self.settings, device)
+            return survey(stored, self._rays, self.settings, self.factor, device)
 
     def reconstruct(
         self, device: wp.Device, plan: SlabPlan, index: int, callback: Callback
-    ) -> Finished:
+    ) -> Slab:
         first, start, stop, end = plan.slabs[index]
-        kept, middle = slice(start - first, stop - first), self.shape[0] // 2
-        scan = self._read(np.arange(first, end))
-        slab = reconstruct_slab(scan, kept, plan.survey, self.settings, device, callback)
-        residual = slab.residual[:, middle - start].copy() if start <= middle < stop else None
-        return Finished(self.scale.apply(slab.volume), residual, slab.summary)
+        kept = residual_rows = slice(start - first, stop - first)
+        if self.to_file:
+            middle = self.shape[0] // 2
+            residual_rows = slice(max(middle, start) - first, min(middle + 1, stop) - first)
+        stored, rays = self._read(np.arange(first, end)), self._rays.band(first, end)
+        with exclusive_device():
+            return reconstruct_slab(
+                stored, rays, kept, residual_rows, plan.survey, self.settings, self.factor, device,
+                callback,
+            )  # fmt: skip

@@ -1,5 +1,8 @@
-"""Estimating the memory that slices need, and splitting a volume into slabs that fit."""
+"""Estimating the memory that slabs need, and splitting a volume into slabs that fit."""
 
+import bisect
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import warp as wp
@@ -12,14 +15,17 @@ from xraygrad_kernels.math.integers import ceil_div
 
 #: Slices fitted and dropped on each side of a slab, so that the prior sees across its ends.
 HALO = 4
-#: The most slices in a slab. Larger slabs are no faster, and an interruption loses more.
-_MAX_HEIGHT = {"cpu": 64, "cuda": 128}
-#: Slabs in one process at once: while one has the device, the other is read or written.
-IN_FLIGHT = 2
+#: The most slices in a parallel beam's slab on its way to a file. Taller slabs are no faster, they
+#: overlap less with reading and writing, and an interruption loses more.
+_MAX_HEIGHT = {("cuda", "fit"): 128, ("cuda", "fbp"): 32, ("cpu", "fit"): 64, ("cpu", "fbp"): 32}
+#: Slabs in one process at once: one is read, one has the device, and one is written.
+IN_FLIGHT = 3
+#: The operators count an array's elements in 32 bits, and pad their copies a little.
+_MAX_ELEMENTS = 2 * 10**9
 
 
 class SlabBounds(NamedTuple):
-    """A slab fits slices ``first`` to ``end``, and keeps ``start`` to ``stop``."""
+    """A slab fits binned rows ``first`` to ``end``, and keeps slices ``start`` to ``stop``."""
 
     first: int
     start: int
@@ -28,67 +34,100 @@ class SlabBounds(NamedTuple):
 
 
 class MemoryNeeds(NamedTuple):
-    """The bytes that each slice of a slab needs, on the device and on the host."""
+    """What decides the bytes that a job's slabs need."""
 
-    device: int
-    host: int
+    rays: ScanRays
+    settings: Settings
+    #: The bytes in which the scan stores what becomes one binned reading.
+    stored_bytes: int
 
-    @classmethod
-    def of(cls, shape: tuple[int, ...], factor: int, settings: Settings) -> "MemoryNeeds":
-        """Estimate them for a scan that has this shape before binning."""
-        views, _, columns = shape
-        voxels, readings = settings.size**2, views * (columns // factor)
-        per_voxel = 90 if settings.method == "fit" else 8  # mostly the optimiser's history
-        # The filtered sinogram spans the grid's diagonal, and is held twice while it is spread.
-        filtering = 4 * voxels + 4 * readings + 12 * views * settings.size
-        device = max(per_voxel * voxels + 20 * readings, filtering)
-        return cls(device, 8 * voxels + max(16 * factor**2, 20) * readings)
+    def bounds(self, start: int, stop: int) -> SlabBounds:
+        """Return the slab that keeps these slices: it takes every row whose rays cross them."""
+        halo = HALO if self.settings.couples_slices else 0
+        first, end = self.rays.rows_that_see(start - halo, stop + halo, self.settings.size)
+        return SlabBounds(first, start, stop, end)
 
-    def require(
-        self, height: int, device: wp.Device, what: str, remedy: str, held: int, processes: int = 1
-    ) -> None:
-        """Refuse slabs that do not fit, when each process holds ``held`` and solves one."""
-        on_device, on_host = height * self.device, height * held * self.host
+    def shape(self, slab: SlabBounds) -> tuple[int, int, int]:
+        """Return the shape of the volume that a slab fits."""
+        size = self.settings.size
+        return self.rays.band(slab.first, slab.end).heights(size)[1], size, size
+
+    def _readings(self, slab: SlabBounds, columns: int | None = None) -> int:
+        return len(self.rays.angles) * (slab.end - slab.first) * (columns or self.rays.columns)
+
+    def _filtered(self, slab: SlabBounds) -> int:
+        """Return the size of the filtered projections, which span the grid's diagonal."""
+        return self._readings(slab, math.ceil(1.5 * self.settings.size))
+
+    def on_device(self, slab: SlabBounds) -> int:
+        voxels, readings = math.prod(self.shape(slab)), self._readings(slab)
+        loading = (self.stored_bytes + 4) * readings
+        filtering = 12 * (voxels + readings) + 8 * self._filtered(slab)
+        fitting = 28 * voxels + 12 * readings if self.settings.method == "fit" else 0
+        return max(loading, filtering, fitting)
+
+    def on_host(self, slab: SlabBounds) -> int:
+        kept = (slab.stop - slab.start) * self.settings.size**2
+        return 2 * self.stored_bytes * self._readings(slab) + 4 * kept
+
+    def _elements(self, slab: SlabBounds) -> int:
+        return max(math.prod(self.shape(slab)), self._readings(slab), self._filtered(slab))
+
+    def fits(self, slab: SlabBounds, device: wp.Device, device_bytes: float) -> bool:
+        """Return whether a slab suits this much of a GPU's memory, and the host's."""
+        on_device, on_host = self.on_device(slab), IN_FLIGHT * self.on_host(slab)
+        if self._elements(slab) > _MAX_ELEMENTS:
+            return False
         if device.is_cuda:
-            sharing = ceil_div(processes, wp.get_cuda_device_count())
-            require_memory(what, sharing * on_device, device.free_memory, str(device), remedy)
+            return on_device <= device_bytes and on_host <= host_memory() / 2
+        return on_device + on_host <= host_memory() / 2
+
+    def require(self, slabs: list[SlabBounds], device: wp.Device, processes: int) -> None:
+        """Refuse slabs that do not fit, when this many processes share the machine."""
+        slab, processes = max(slabs, key=self.on_device), min(processes, len(slabs))
+        what = "a slab of {} × {} × {} voxels".format(*self.shape(slab))
+        if self.rays.is_cone:
+            what += f" (the rays through {slab.stop - slab.start} of those slices cross the rest)"
+        if processes > 1:
+            what += f" in each of {processes} workers"
+        remedy = "take fewer slices (--slab), or smaller ones (--bin, --size)"
+        if slab.stop - slab.start == 1:
+            remedy = "no slab can take fewer slices, so take smaller ones (--bin, --size)"
+        on_host = min(len(slabs), IN_FLIGHT) * max(map(self.on_host, slabs))
+        if device.is_cuda:
+            on_device = ceil_div(processes, wp.get_cuda_device_count()) * self.on_device(slab)
+            require_memory(what, on_device, device.free_memory, str(device), remedy)
         else:
-            on_host += on_device
+            on_host += self.on_device(slab)
         require_host_memory(what, processes * on_host, remedy)
+        if max(map(self._elements, slabs)) > _MAX_ELEMENTS:
+            raise ScanError(f"{what}, or its views, is near or over 2^31 - 1 elements: {remedy}")
 
 
-def require_whole_cone(
-    rays: ScanRays, needs: MemoryNeeds, size: int, device: wp.Device, slab: int | None = None
-) -> None:
-    """Refuse a cone-beam volume that does not fit whole. Its rays cross the slices."""
-    if slab is not None and slab < rays.rows:
-        raise ScanError("a cone's rays cross the slices, so it cannot be split: leave out --slab")
-    slices = rays.heights(size)[1]
-    what = f"a cone-beam volume of {slices} × {size} × {size} voxels, which is fitted whole,"
-    remedy = "take larger voxels (--bin), fewer of them (--size), or a band of rows (--slices)"
-    needs.require(slices, device, what, remedy, held=1)
-    if max(slices * size**2, len(rays.angles) * rays.rows * rays.columns) >= 2**31:
-        raise ScanError(f"{what} or its views, has over 2^31 - 1 elements: {remedy}")
-
-
-def _max_height(needs: MemoryNeeds, device: wp.Device) -> int:
-    """Size a slab from the memory installed, not that free, so that every run decides alike."""
-    if device.is_cuda:
-        on_host = host_memory() / 2 / IN_FLIGHT / needs.host
-        return int(min(0.8 * device.total_memory / needs.device, on_host, _MAX_HEIGHT["cuda"]))
-    fits = 0.4 * host_memory() / (needs.device + IN_FLIGHT * needs.host)
-    return min(int(fits), _MAX_HEIGHT["cpu"])
+def _tallest_slabs(needs: MemoryNeeds, fits: Callable[[SlabBounds], bool]) -> list[SlabBounds]:
+    """Make each slab in turn as tall as will fit. It keeps one slice even if that does not."""
+    slabs, start, slices = [], 0, needs.rays.rows
+    while start < slices:
+        stops = range(start + 1, slices + 1)
+        fitting = bisect.bisect(stops, False, key=lambda stop: not fits(needs.bounds(start, stop)))
+        slabs.append(needs.bounds(start, start := start + max(fitting, 1)))
+    return slabs
 
 
 def into_slabs(
-    slices: int, kept: int | None, needs: MemoryNeeds, settings: Settings, device: wp.Device
+    needs: MemoryNeeds, kept: int | None, device: wp.Device, to_file: bool
 ) -> list[SlabBounds]:
     """Split the slices into slabs that keep ``kept`` each, or else as many as suit the device."""
-    halo = HALO if settings.couples_slices else 0
-    if kept is None:
-        height = _max_height(needs, device)
-        # The projector works on stacks of 32 or 16 slices, so the height is a multiple of those.
-        whole = height - height % (32 if height >= 32 else 16 if height >= 16 else 1)
-        kept = slices if slices <= height else max(whole - 2 * halo, 1)
-    spans = ((start, min(start + kept, slices)) for start in range(0, slices, kept))
-    return [SlabBounds(max(a - halo, 0), a, b, min(b + halo, slices)) for a, b in spans]
+    slices = needs.rays.rows
+    if kept is not None:
+        return [needs.bounds(start, min(start + kept, slices)) for start in range(0, slices, kept)]
+    tallest = slices
+    if (
+        to_file and not needs.rays.is_cone
+    ):  # A cone's slabs overlap widely, so the fewer the better.
+        tallest = _MAX_HEIGHT["cuda" if device.is_cuda else "cpu", needs.settings.method]
+    # The memory installed decides, so that every run splits alike, unless others hold much of it.
+    usable = min(0.8 * device.total_memory, 0.95 * device.free_memory) if device.is_cuda else 0
+    return _tallest_slabs(
+        needs, lambda slab: slab.end - slab.first <= tallest and needs.fits(slab, device, usable)
+    )

@@ -1,4 +1,4 @@
-"""Running a job's tasks on two threads of this process, or on a Dask cluster."""
+"""Running a job's tasks on the caller's thread, on a few threads, or on a Dask cluster."""
 
 import contextlib
 import functools
@@ -25,9 +25,9 @@ class Workers(NamedTuple):
     executor: Executor
     #: This process's device; or for Dask, the name that each worker resolves for itself.
     device: wp.Device | str | None
-    #: Returns the number of processes that there are now.
-    processes: Callable[[], int]
-    #: The number of them that share this machine.
+    #: Returns the number of tasks that can run at once now.
+    threads: Callable[[], int]
+    #: The number of processes that share this machine.
     local: int = 1
 
     @property
@@ -39,6 +39,20 @@ class Workers(NamedTuple):
             return self.executor.submit(function, self.device, *arguments)
         # The partial hides the arguments from Dask, which would take their tuples and lists apart.
         return self.executor.submit(functools.partial(_on_worker, self.device, function, arguments))
+
+
+class _InThisThread(Executor):
+    def submit(
+        self, function: Callable[..., T], /, *arguments: Any, **keywords: Any
+    ) -> "Future[T]":
+        future: Future[T] = Future()
+        future.set_result(function(*arguments, **keywords))
+        return future
+
+
+def this_thread(device: wp.DeviceLike) -> Workers:
+    """Return workers that run each task as it is submitted."""
+    return Workers(_InThisThread(), xg.Workspace(device).device, lambda: 1)
 
 
 def _on_worker(name: Any, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
@@ -81,7 +95,9 @@ def _dask(device: str | None, workers: int | None, scheduler: str | None) -> Ite
         executor = client.get_executor(pure=False)
         stack.callback(executor.shutdown, wait=False)
         try:
-            yield Workers(executor, device, lambda: len(client.nthreads()), workers or 1)
+            yield Workers(
+                executor, device, lambda: IN_FLIGHT * len(client.nthreads()), workers or 1
+            )
         except distributed.KilledWorker:
             raise ScanError(
                 "one slab ended every worker that tried it, perhaps for lack of memory"
@@ -101,4 +117,4 @@ def start_workers(
             yield started
     else:
         with ThreadPoolExecutor(IN_FLIGHT, thread_name_prefix="xraygrad-slab") as threads:
-            yield Workers(threads, xg.Workspace(device).device, lambda: 1)
+            yield Workers(threads, xg.Workspace(device).device, lambda: IN_FLIGHT)

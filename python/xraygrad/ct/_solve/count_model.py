@@ -1,18 +1,15 @@
-"""The forward model: a chain of operators from a volume to the likelihood of its counts."""
+"""A chain of operators from a volume to the likelihood of its counts, for a tape to record."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 import warp as wp
 
 import xraygrad as xg
-from xraygrad.ct._rays import ScanRays
-from xraygrad.ct._scan import Floats
+from xraygrad.ct._preprocess.device_scan import Array
 from xraygrad_kernels.ct.calibration import from_units
-
-Array: TypeAlias = "wp.array[Any, Any]"
 
 
 class CountModel:
@@ -51,31 +48,3 @@ class CountModel:
         for step in self._steps:
             step()
         return self._losses
-
-
-class Spectrum(NamedTuple):
-    """A beam of a few energies, each with its attenuation relative to the volume's."""
-
-    weights: list[float]
-    mu: list[float]
-
-    def depth(self, paths: Floats) -> Floats:
-        from scipy.special import logsumexp
-
-        return -logsumexp(-paths[..., None] * self.mu, b=self.weights, axis=-1)
-
-    def paths(self, depth: Floats) -> Floats:
-        """Correct line integrals for beam hardening. This is the inverse of ``depth``."""
-        table = np.sinh(np.linspace(-3, 7, 4001))
-        return np.interp(depth, self.depth(table), table).astype(np.float32)
-
-
-def optical_depths(
-    model: CountModel, volume: Array, rays: ScanRays, spectrum: Spectrum | None
-) -> Array:
-    """Predict the line integrals from a volume, with the calibration held fixed."""
-    pose = rays.pose(volume.shape[-1])
-    paths = model.apply(xg.project, volume, rays.geometry(), pose=pose and model.array(pose))
-    if spectrum is None:
-        return paths
-    return model.apply(xg.transmit_spectral, paths, *map(model.array, spectrum), logged=True)

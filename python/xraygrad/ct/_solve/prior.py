@@ -25,9 +25,8 @@ class Prior(NamedTuple):
 def _dispersion(scan: Scan) -> float:
     """Estimate variance over mean from second differences between views, where objects cancel."""
     order = np.argsort(scan.angles, kind="stable")
-    rows = slice(None, None, scan.counts.shape[1] // 16 + 1)
     # The square root gives every level of count the same noise: ½·√dispersion.
-    root = np.sqrt(np.where(scan.mask[:, rows], scan.counts[:, rows], np.nan))[order]
+    root = np.sqrt(np.where(scan.mask, scan.counts, np.nan))[order]
     differences = np.abs(np.diff(root, n=2, axis=0))
     differences = differences[np.isfinite(differences) & (root[1:-1] > 0)]
     if not differences.size:
@@ -37,13 +36,16 @@ def _dispersion(scan: Scan) -> float:
     return float(4 * typical**2 * (np.pi / 2) / 6)
 
 
-def choose_prior(scan: Scan) -> Prior:
-    """Weight total variation so that its gradient at a voxel matches that of the noise."""
+def choose_prior(scan: Scan, columns: int) -> Prior:
+    """Weight total variation so that its gradient at a voxel matches that of the noise.
+
+    The scan may hold just some pixels of a detector that has this many columns.
+    """
     depth = scan.line_integrals()[scan.mask]
     typical_depth = max(float(np.sqrt(np.mean(depth**2, dtype=np.float64))), 1e-6)
     level = max(float(np.mean(scan.counts[scan.mask], dtype=np.float64)), 1e-30)
     dispersion = max(_dispersion(scan), level * (_MODEL_ERROR * typical_depth) ** 2)
     # Noise in a ray's gradient has variance level / dispersion, and each view adds one ray.
     pull = np.sqrt(len(scan.angles) * level / dispersion)
-    attenuation = typical_depth / scan.counts.shape[-1]
+    attenuation = typical_depth / columns
     return Prior(dispersion, float(pull), _SMOOTHING * attenuation)

@@ -8,13 +8,21 @@ import warp as wp
 
 from xraygrad.ct._preprocess.air import air_transmission
 from xraygrad.ct._preprocess.center import center_of
-from xraygrad.ct._preprocess.sinograms import mean_sinogram, over_views
+from xraygrad.ct._preprocess.device_scan import DeviceScan, mean_along
 from xraygrad.ct._rays import ScanRays
-from xraygrad.ct._scan import Bools, Floats, Scan, ScanError
+from xraygrad.ct._scan import (
+    Bools,
+    Floats,
+    Indices,
+    Scan,
+    ScanError,
+    StoredRows,
+    least_transmission,
+)
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._solve.calibration import calibrate, fit_flicker
-from xraygrad.ct._solve.count_model import Spectrum
 from xraygrad.ct._solve.prior import Prior, choose_prior
+from xraygrad.ct._solve.spectrum import Spectrum
 
 #: The fewest views and columns from which the instrument is calibrated.
 _MIN_SIZE = 8
@@ -35,21 +43,19 @@ class Survey:
     #: The spread of the pixels' gains about the flat field's.
     gain_error: float
     prior: Prior
-    #: Transmissions below this are raised to it before the logarithm is taken.
+    #: The transmission that a reading at or below the dark level counts as.
     least: float
     notes: list[str]
     #: Each view's angle in radians, if the angles were fitted.
     angles: list[float] | None = None
     spectrum: Spectrum | None = None
 
-    def rays(self, scan: Scan) -> ScanRays:
-        angles = scan.angles if self.angles is None else np.array(self.angles)
-        return ScanRays.of(scan)._replace(angles=angles, center=self.center)
-
-    @property
-    def exposures(self) -> Floats:
-        """The exposures as an array."""
-        return np.array(self.exposure, np.float32)
+    def views_to_fit(self, rays: ScanRays) -> tuple[Indices, ScanRays]:
+        """Return the views that are not blank, in order of angle, and their calibrated rays."""
+        angles = rays.angles if self.angles is None else np.array(self.angles)
+        lit = np.flatnonzero(self.exposure)
+        views = lit[np.argsort(angles[lit], kind="stable")]
+        return views, rays._replace(angles=angles[views], center=self.center)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Survey":
@@ -58,26 +64,13 @@ class Survey:
         return dataclasses.replace(stored, prior=Prior(*stored.prior), spectrum=spectrum)
 
 
-def _views_with_beam(scan: Scan) -> Bools:
+def _views_with_beam(scan: DeviceScan) -> Bools:
     """Mark the views that were not taken with the beam off."""
-    signal = np.where(scan.mask, scan.counts - scan.dark, 0).sum(axis=(1, 2), dtype=np.float64)
-    return signal > _BLANK_FRACTION * max(np.quantile(signal, 0.9), 0.0)
-
-
-def mask_outliers(scan: Scan, exposure: Floats, dispersion: float) -> Scan:
-    """Mask views with no exposure, and readings far above the open beam (zingers)."""
-    mask, beam = np.empty_like(scan.mask), scan.flat - scan.dark
-
-    def fill(views: slice) -> Any:
-        open_beam = beam * exposure[views, None, None]
-        noise = np.sqrt(dispersion * np.maximum(open_beam + scan.dark, dispersion))
-        usable = scan.mask[views] & (exposure[views, None, None] > 0)
-        mask[views] = usable & (scan.counts[views] <= scan.dark + 2 * open_beam + 8 * noise)
-        return (usable ^ mask[views]).sum(axis=(0, 2))
-
-    flaws = scan._flaws.copy()
-    flaws[-1] = sum(over_views(fill, scan.shape))
-    return scan._replace(mask=mask, _flaws=flaws)
+    signal, _ = scan.signal(np.arange(scan.counts.shape[2]))
+    lit: Bools = signal > _BLANK_FRACTION * max(np.quantile(signal, 0.9), 0.0)
+    if not lit.any():
+        raise ScanError("no view is brighter than the dark field: was the beam off?")
+    return lit
 
 
 def _with_steady_beam(scan: Scan, exposure: Floats) -> Scan:
@@ -104,19 +97,20 @@ def _centred(sinogram: Floats, rays: ScanRays, settings: Settings, notes: list[s
 
 
 def _calibrated(
-    scan: Scan,
+    scan: DeviceScan,
     exposure: Floats,
+    least: float,
     rays: ScanRays,
     settings: Settings,
     widen: float,
-    device: wp.Device,
 ) -> tuple[ScanRays, Spectrum | None]:
     if min(len(rays.angles), rays.columns) < _MIN_SIZE:
         raise ScanError(f"fitting {settings.fit} takes at least {_MIN_SIZE} views and columns")
+    depth = scan.line_integrals(exposure, least)
     if "hardening" in settings.fitted and not rays.is_cone:  # averaging unlike rows would hide it
-        scan = scan._rows(np.argmax(np.nansum(scan.line_integrals(), axis=(0, 2)), keepdims=True))
-    sinogram = mean_sinogram(scan) + np.log(exposure)[:, None]
-    return calibrate(sinogram, rays, settings.fitted, widen, device)
+        densest = int(np.argmax(mean_along(0, depth).sum(axis=1)))
+        depth = depth[:, densest : densest + 1]
+    return calibrate(mean_along(1, depth), rays, settings.fitted, widen, scan.device)
 
 
 def _add_flicker(
@@ -132,57 +126,62 @@ def _add_flicker(
 
 
 def _instrument(
-    scan: Scan, settings: Settings, device: wp.Device, notes: list[str]
-) -> tuple[Scan, Floats, ScanRays, Spectrum | None]:
-    """Return the scan corrected to a steady beam, with its exposures, rays and spectrum."""
-    sinogram, rays, spectrum = mean_sinogram(scan), ScanRays.of(scan), None
-    air = air_transmission(scan, sinogram)
+    scan: DeviceScan, least: float, recorded: ScanRays, settings: Settings, notes: list[str]
+) -> tuple[Floats, ScanRays, Spectrum | None]:
+    """Return each view's exposure, the calibrated rays, and the spectrum if one is fitted."""
+    exposure, spectrum = np.ones(len(recorded.angles)), None
+    uncorrected = mean_along(1, scan.line_integrals(exposure, least))
+    air = air_transmission(scan, uncorrected)
     widen = 1.5 if air is None else 1.0
-    exposure = air if settings.instrument and air is not None else np.ones(len(sinogram))
-    sinogram = sinogram + np.log(exposure)[:, None]
-    rays = _centred(sinogram, rays, settings, notes)
+    if settings.instrument and air is not None:
+        exposure = air
+    sinogram = uncorrected + np.log(exposure)[:, None]
+    rays = _centred(sinogram, recorded, settings, notes)
     if settings.fit:
-        rays, spectrum = _calibrated(scan, exposure, rays, settings, widen, device)
+        rays, spectrum = _calibrated(scan, exposure, least, rays, settings, widen)
     if not settings.instrument:
-        return scan, exposure, rays, spectrum
+        return exposure, rays, spectrum
     if air is None:
         notes.append("no air shows at the detector's edges: only the beam's flicker is fitted")
     elif abs(air.mean() - 1) > 0.02:
         notes.append(f"air transmits {air.mean():.3f}: the beam is scaled to match")
     if min(sinogram.shape) >= _MIN_SIZE:
-        exposure = _add_flicker(sinogram, exposure, rays, widen, device)
-    scan = _with_steady_beam(scan, exposure)
+        exposure = _add_flicker(sinogram, exposure, rays, widen, scan.device)
     if not settings.fit:
-        rays = _centred(mean_sinogram(scan), ScanRays.of(scan), settings, [])
-    return scan, exposure, rays, spectrum
+        rays = _centred(uncorrected + np.log(exposure)[:, None], recorded, settings, [])
+    return exposure, rays, spectrum
 
 
-def _gain_error(depth: Floats, mask: Bools) -> float:
+def _gain_error(mean_view: Floats, dead: Bools) -> float:
     """Estimate the gains' spread from second differences along the mean view, which is smooth."""
-    seen = mask.any(axis=0)
-    totals = np.where(mask, depth, 0).sum(axis=0, dtype=np.float64)
-    mean_view = np.where(seen, totals / np.maximum(mask.sum(axis=0), 1), np.nan)
-    differences = np.abs(np.diff(mean_view, 2))
+    differences = np.abs(np.diff(np.where(dead, np.nan, mean_view), 2))
     differences = differences[np.isfinite(differences)]
     return float(np.median(differences) / 0.6745 / np.sqrt(6)) if differences.size else 0.0
 
 
-def survey(sample: Scan, settings: Settings, device: wp.Device) -> Survey:
+def survey(
+    stored: StoredRows, recorded: ScanRays, settings: Settings, factor: int, device: wp.Device
+) -> Survey:
     """Estimate the centre of rotation, each view's exposure and the regularisation."""
+    scan = DeviceScan(stored, np.arange(len(recorded.angles)), factor, device)
+    sample = scan.sample(recorded.angles)
     sample._require_beam()
-    lit = _views_with_beam(sample)
-    notes = [] if lit.all() else [f"blank views masked: {np.sum(~lit)}"]
-    scan = sample._replace(
-        counts=sample.counts[lit], mask=sample.mask[lit], angles=sample.angles[lit]
-    )
-    brightest = np.quantile(np.nan_to_num(scan.transmission()), 0.98, axis=(1, 2))
-    scan = mask_outliers(scan, np.maximum(brightest, 1), choose_prior(scan).dispersion)
-    exposure, angles = lit.astype(np.float64), sample.angles.copy()
-    scan, exposure[lit], rays, spectrum = _instrument(scan, settings, device, notes)
+    lit, notes = _views_with_beam(scan), []
+    rays = recorded._replace(angles=recorded.angles[lit])
+    if not lit.all():
+        notes.append(f"blank views masked: {np.sum(~lit)}")
+        scan = DeviceScan(stored, np.flatnonzero(lit), factor, device)
+        sample = scan.sample(rays.angles)
+    brightest = np.quantile(np.nan_to_num(sample.transmission()), 0.98, axis=(1, 2))
+    scan.mask_outliers(np.maximum(brightest, 1), choose_prior(sample, rays.columns).dispersion)
+    sample = scan.sample(rays.angles)
+    least = least_transmission(sample.transmission())
+    exposure, angles = lit.astype(np.float64), recorded.angles.copy()
+    exposure[lit], rays, spectrum = _instrument(scan, least, rays, settings, notes)
     angles[lit] = rays.angles
-    prior, depth = choose_prior(scan), scan.line_integrals()
-    least = float(np.exp(-np.nanmax(depth)))
+    prior = choose_prior(_with_steady_beam(sample, exposure[lit]), rays.columns)
+    gain_error = _gain_error(mean_along(0, scan.line_integrals(exposure[lit], least)), scan.dead)
     return Survey(
-        rays.center, exposure.tolist(), _gain_error(depth, scan.mask), prior, least, notes,
+        rays.center, exposure.tolist(), gain_error, prior, least, notes,
         angles.tolist() if "angles" in settings.fitted else None, spectrum,
     )  # fmt: skip

@@ -1,10 +1,7 @@
 """Reconstructing a scan of any size into a file, a slab at a time."""
 
 import errno
-import functools
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -12,74 +9,25 @@ import warp as wp
 
 from xraygrad._util.files import PathLike, writing
 from xraygrad.ct._io.output import is_ours, output_paths, write_companions
-from xraygrad.ct._io.report import make_report
 from xraygrad.ct._io.scan_file import ScanFile
-from xraygrad.ct._preprocess.binning import binned_shape
+from xraygrad.ct._preprocess.binning import require_binning
 from xraygrad.ct._scan import Scan, choose_rows, require_whole
-from xraygrad.ct._schedule.checkpoint import Checkpoint, SlabPlan
-from xraygrad.ct._schedule.job import Finished, Job
-from xraygrad.ct._schedule.split import IN_FLIGHT
-from xraygrad.ct._schedule.workers import Workers, start_workers
+from xraygrad.ct._schedule.checkpoint import Checkpoint
+from xraygrad.ct._schedule.driver import run
+from xraygrad.ct._schedule.job import Job
+from xraygrad.ct._schedule.workers import start_workers
 from xraygrad.ct._settings import ITERATIONS, check_settings
 
-Progress = Callable[[float, int], object]
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def _fill(
-    job: Job, plan: SlabPlan, checkpoint: Checkpoint, workers: Workers, progress: Progress
-) -> None:
-    """Reconstruct the missing slabs, with no more under way than there are threads."""
-    waiting = [k for k in reversed(range(len(plan.slabs))) if k not in checkpoint.finished]
-    running: dict[Future[Finished], int] = {}
-    fractions, ended = dict.fromkeys(checkpoint.finished, 1.0), threading.Event()
-
-    def step(index: int, iteration: int, loss: float) -> None:
-        if ended.is_set():
-            raise CancelledError
-        fractions[index] = 0.99 * iteration / job.settings.iterations
-
-    try:
-        while waiting or running:
-            progress(sum(fractions.copy().values()), len(plan.slabs))
-            while waiting and len(running) < IN_FLIGHT * max(workers.processes(), 1):
-                index = waiting.pop()
-                callback = functools.partial(step, index) if workers.in_process else None
-                running[workers.submit(job.reconstruct, plan, index, callback)] = index
-            done = wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done
-            while done:  # store the slabs that succeeded first, so that a failure loses none
-                future = min(done, key=lambda future: future.exception() is not None)
-                done.remove(future)
-                checkpoint.finish(index := running.pop(future), *future.result())
-                fractions[index] = 1.0
-                del future
-        progress(len(plan.slabs), len(plan.slabs))
-    finally:
-        ended.set()
-
-
-def _run(
-    job: Job, checkpoint: Checkpoint, workers: Workers, paths: list[Path], progress: Progress
-) -> dict[str, Any]:
-    stored = checkpoint.plan
-    slabs, device = workers.submit(job.slabs, workers.local, stored and stored.slabs).result()
-    volume = checkpoint.allocate(job.shape, job.scale)
-    if len(checkpoint.finished) < len(slabs):
-        job = job.decoded(slabs, checkpoint.folder)
-    plan = stored or SlabPlan(slabs, workers.submit(job.survey).result(), device)
-    if not checkpoint.finished:
-        checkpoint.begin(plan)
-    _fill(job, plan, checkpoint, workers, progress)
-
-    summaries = [checkpoint.finished[k] for k in range(len(slabs))]
-    report = make_report(
-        plan.survey, job.settings, summaries, job.scan, job.shape[0], job.factor, plan.device
-    )
+def _publish(job: Job, checkpoint: Checkpoint, report: dict[str, Any], paths: list[Path]) -> None:
+    """Complete the report, and put the finished volume in place with its picture and report."""
+    assert checkpoint.volume is not None
     name = Path(job.scan.path).name if isinstance(job.scan, ScanFile) else None
-    report |= {**job.scale.labels, "scan": name, "slabs": [[b.start, b.stop] for b in slabs]}
-    with writing(paths, is_ours, first_draft=volume.path) as (_, *companions):
-        write_companions(companions, volume, checkpoint.residual(), report)
-    return report
+    report |= {**job.scale.labels, "scan": name, "notes": report["notes"] + checkpoint.notes}
+    with writing(paths, is_ours, first_draft=checkpoint.volume.path) as (_, *companions):
+        write_companions(companions, checkpoint.sections, checkpoint.residual(), report)
 
 
 def reconstruct_to(
@@ -117,7 +65,7 @@ def reconstruct_to(
         device: Warp's current device by default, which is a GPU if there is one.
         center: The centre of rotation as an unbinned detector column; found by default.
         size: Voxels along each side of a slice; the binned detector's width by default.
-        iterations: The most iterations of the optimiser for each slab.
+        iterations: The most passes over the views for each slab.
         tv: The weight of total variation, as a multiple of the one chosen from the noise; 0 for
             no regularisation.
         method: ``"fit"``, or ``"fbp"`` to stop at the filtered backprojection (FDK for a cone).
@@ -126,7 +74,8 @@ def reconstruct_to(
         fit: What to calibrate first: any of ``"center"``, ``"angles"`` and ``"hardening"``.
         slices: The unbinned detector rows to take; all by default.
         bin: Average squares of ``bin`` × ``bin`` pixels. A voxel is as wide as one square.
-        slab: The slices to finish at a time; by default, as many as suit the device.
+        slab: The slices to finish at a time; by default, as many as suit the device. A cone's slab
+            also fits every slice that the rays through those cross.
         workers: Share the slabs among a local Dask cluster of this many processes.
         scheduler: Share them among a running Dask cluster, whose workers can read the scan.
         progress: Called as ``progress(finished, slabs)``, with a fraction for slabs under way.
@@ -139,16 +88,18 @@ def reconstruct_to(
             read-only or is one of the scan's files.
     """
     paths = output_paths(path, scan._files)
-    binned_shape(scan.shape, bin)
+    require_binning(bin, scan.shape[2])
     require_whole(slab=slab)
     _, height, columns = scan.shape
     settings = check_settings(columns, bin, center, size, iterations, tv, method, instrument, fit)
     rows = range(height)[choose_rows(slices, height)]
-    job = Job(scan, rows, int(bin), settings, slab and int(slab))
-    checkpoint = Checkpoint(paths[0], job.request())
+    job = Job(scan, rows, int(bin), settings, slab and int(slab), to_file=True)
+    checkpoint = Checkpoint(paths[0], job)
     try:
         with checkpoint.locked(scan._files), start_workers(device, workers, scheduler) as started:
-            return _run(job, checkpoint, started, paths, progress or (lambda *_: None))
+            report = run(job, checkpoint, started, progress)
+            _publish(job, checkpoint, report, paths)
+        return report
     except OSError as failure:
         if failure.errno not in _DISK_FULL:
             raise
