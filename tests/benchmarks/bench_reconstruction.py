@@ -1,107 +1,192 @@
-"""Whole reconstructions, from file to file: how they grow with the scan, and a large one."""
+"""The whole command, from file to file: its time, its memory, and how near it comes to the truth.
 
+Each run is a new process, whose kernels an earlier run has compiled. The scan is in the page cache.
+"""
+
+import io
+import json
+import os
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
-import h5py
 import numpy as np
 import tifffile
-import torch
 import warp as wp
+from timing import agree
 
-import xraygrad as xg
+from foam import Foam
 from xraygrad import ct
+from xraygrad.ct._rays import ScanRays
+from xraygrad.ct._schedule.split import HALO
 
-PHOTONS = 5000.0
-
-
-def simulate(path, views, rows, columns, device, **storage):
-    """Write a scan with 2% gain errors and 5% drift. Returns the true slice at each row."""
-    where, rng = wp.device_to_torch(device), np.random.default_rng(0)
-    small = torch.from_numpy(ct.simulate_scan(min(columns, 256), views=1, rows=1)[1])
-    image = torch.nn.functional.interpolate(small[None], (columns, columns), mode="bilinear")[0]
-    image *= small.shape[-1] / columns
-    angles = np.linspace(0, np.pi, views, endpoint=False)
-    geometry = xg.ParallelBeam(angles, columns, center=0.51 * columns)
-    depth = torch.from_numpy(xg.project(wp.array(image.numpy(), device=device), geometry).numpy())
-    density = 1 + 0.2 * np.sin(np.arange(rows) / 20)
-    beam = torch.tensor(PHOTONS * rng.normal(1, 0.02, (rows, columns)), device=where)
-    scale, generator = torch.tensor(density, device=where), torch.Generator(where).manual_seed(0)
-    with h5py.File(path, "w") as file:
-        file["exchange/theta"] = np.degrees(angles)
-        file["exchange/data_white"] = np.full((rows, columns), PHOTONS)
-        data = file.create_dataset("exchange/data", (views, rows, columns), "u2", **storage)
-        for view, drift in enumerate(np.linspace(1.05, 0.95, views)):
-            rate = drift * beam * torch.exp(-scale[:, None] * depth[view].to(where))
-            data[view] = torch.poisson(rate, generator).short().cpu().numpy().view("u2")
-    return lambda row: density[row] * image[0].numpy()
+FIRST_RELEASE = "6fd42f8"
+#: The command, which then prints its peak memory. A cap takes the rest of the GPU's out of reach.
+_PROGRAM = """
+import sys, xraygrad._cli as cli
+cap, *arguments = sys.argv[1:]
+if int(cap):
+    import warp as wp
+    wp.set_mempool_enabled("cuda", False)
+    ballast = wp.empty((wp.get_device("cuda").free_memory - int(cap)) // 64, dtype=wp.mat44)
+    wp.set_mempool_enabled("cuda", True)
+status = cli.main(arguments)
+import warp as wp
+print(wp.get_mempool_used_mem_high("cuda") if wp.is_cuda_available() else 0)
+print(*(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))
+sys.exit(status)
+"""
 
 
-def command(*arguments):
-    """Seconds, and peak resident MiB as the command itself sees it."""
-    program = (
-        "import sys, xraygrad._cli as cli; status = cli.main();"
-        "print(*(line for line in open('/proc/self/status') if 'VmHWM' in line)); sys.exit(status)"
-    )
+class Run(NamedTuple):
+    seconds: float
+    device_bytes: int
+    host_bytes: int
+    report: dict
+
+
+def command(scan, out, device, *flags, cap=0, environment=None):
+    out.unlink(missing_ok=True)
+    arguments = [cap, "reconstruct", scan, "-o", out, f"--device={device}", *flags]
     start = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-c", program, *map(str, arguments)], capture_output=True, check=True
+        [sys.executable, "-c", _PROGRAM, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=environment,
     )
-    return time.perf_counter() - start, int(done.stdout.split()[-2]) / 1024
+    seconds = time.perf_counter() - start
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    on_device, resident = map(int, done.stdout.split()[-2:])
+    report = json.loads(out.with_suffix(".json").read_text())
+    return Run(seconds, on_device, 1024 * resident, report)
+
+
+def check(what, value, most):
+    print(f"{what}: {value:.3g}, target {most:g} at most: {'met' if value <= most else 'MISSED'}")
+
+
+def read_and_write(scan, out):
+    """Seconds to read a scan's bytes, and to write and sync as many as the volume has."""
+    block, copy = np.random.default_rng(0).bytes(2**26), out.with_suffix(".raw")
+    buffer, start = bytearray(len(block)), time.perf_counter()
+    with scan.open("rb") as file:
+        while file.readinto(buffer):
+            pass
+    with copy.open("wb") as file:
+        for left in range(out.stat().st_size, 0, -len(block)):
+            file.write(memoryview(block)[:left])
+        os.fsync(file.fileno())
+    seconds = time.perf_counter() - start
+    copy.unlink()
+    return seconds
+
+
+def error_at_the_middle(foam, out, run):
+    """The relative distance from the truth of a few slices, which a cone sees in every view."""
+    rows = [foam.rows * k // 8 for k in (2, 4, 5)]
+    found = tifffile.imread(out, key=rows) * run.report["voxel_size"]
+    truth = np.stack([foam.slice(row) for row in rows])
+    return np.linalg.norm(found - truth) / np.linalg.norm(truth)
+
+
+def memory_bound(scan, size, slabs):
+    """32 bytes for each voxel that the largest slab fits, and 12 for each of its readings."""
+    rays, bounds = ScanRays.of(ct.open_scan(scan)), []
+    for start, stop in slabs:
+        band = rays.band(*rays.rows_that_see(start - HALO, stop + HALO, size))
+        voxels, readings = band.heights(size)[1] * size**2, len(band.angles) * band.rows * size
+        bounds.append(32 * voxels + 12 * readings)
+    return max(bounds)
+
+
+def whole_job(report, device, scan, foam, views, limits):
+    """Time each method, against its limit in seconds. Returns the last run."""
+    out, beam = scan.with_name("out.tif"), "cone" if foam.convergence else "parallel"
+    for method, limit in limits.items():
+        command(scan, out, device, f"--method={method}", "--iterations=2")
+        run = command(scan, out, device, f"--method={method}")
+        work = f"{method}, {beam}, {foam.size}² × {foam.rows}, {views} views"
+        report.add(work, run.seconds, "reading and writing", read_and_write(scan, out))
+        check("  seconds", run.seconds, limit)
+        error, slabs = error_at_the_middle(foam, out, run), len(run.report["slabs"])
+        print(f"  {slabs} slabs, {run.report['iterations']} passes, {error:.2%} from the truth")
+        if method == "fit" and not error < 0.15:
+            raise SystemExit(f"{work}: the result is wrong")
+    bound = memory_bound(scan, foam.size, run.report["slabs"])
+    print(f"  {run.device_bytes / 2**30:.2f} GiB, estimated as {run.report['memory'] / 2**30:.2f}")
+    check("  memory over 32 bytes a voxel and 12 a reading", run.device_bytes / bound, 1)
+    return run
+
+
+def bands(device, scan, whole):
+    """Fit a cone again, with a third of the memory that it took whole."""
+    out, banded = scan.with_name("out.tif"), scan.with_name("bands.tif")
+    run = command(scan, banded, device, cap=whole.device_bytes // 3)
+    expected, found = tifffile.imread(out), tifffile.imread(banded)
+    errors, sizes = (np.linalg.norm(v, axis=(1, 2)) for v in (found - expected, expected))
+    print(f"with a third of the memory: {len(run.report['slabs'])} slabs in {run.seconds:.1f} s")
+    check("  per cent from the whole fit", 100 * np.linalg.norm(errors) / np.linalg.norm(sizes), 1)
+    seams = [row for start, _ in run.report["slabs"][1:] for row in (start - 1, start)]
+    check("  per cent in the worst slice at a seam", 100 * (errors / sizes)[seams].max(), 1)
+
+
+def cuda(report, device):
+    jobs = (
+        (Foam(2048, 256), 1500, {"fbp": 10, "fit": 22}),
+        (Foam(512, 512, degrees=10), 512, {"fbp": 6, "fit": 12}),
+        (Foam(1024, 1024, degrees=10), 1000, {"fit": 120}),
+    )
+    for foam, views, limits in jobs:
+        with tempfile.TemporaryDirectory() as folder, wp.ScopedDevice(device):
+            scan = foam.write(Path(folder, "scan.h5"), views)
+            wp.synchronize()  # This gives the simulation's memory back.
+            run = whole_job(report, device, scan, foam, views, limits)
+            if foam.size == 512:
+                bands(device, scan, run)
+
+
+def growth(report, device, folder):
+    """Frames are compressed whole, the layout that suits slabs least."""
+    runs, out = [], folder / "out.tif"
+    for rows in (24, 96, 960):  # the first compiles the kernels
+        storage = {"chunks": (1, rows, 128), "compression": "gzip"}
+        scan = Foam(128, rows).write(folder / "scan.h5", 90, **storage)
+        runs.append(command(scan, out, device, "--slab=24", "--iterations=10"))
+    _, short, long = runs
+    report.add("960 slices in 40 slabs", long.seconds, "11 × 96 slices", 11 * short.seconds, 1)
+    check("  peak memory over that of 96 slices", long.host_bytes / short.host_bytes, 1.2)
+
+
+def tooth(report, device, folder):
+    """The tooth, in turn with this code and with the first release, which git supplies."""
+    root = Path(__file__).parents[2]
+    archive = ["git", "-C", root, "archive", FIRST_RELEASE, "python", "kernels"]
+    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(archive))) as files:
+        files.extractall(folder, filter="data")
+    path = os.pathsep.join(str(folder / name) for name in ("python", "kernels"))
+    environments = {"now.tif": None, "first.tif": os.environ | {"PYTHONPATH": path}}
+    scan, seconds = Path(os.environ["XRAYGRAD_DATA"], "ct/tooth.h5"), []
+    for _ in range(4):  # the first compiles the kernels
+        runs = (
+            command(scan, folder / out, device, "--size=384", environment=environment)
+            for out, environment in environments.items()
+        )
+        seconds.append([run.seconds for run in runs])
+    agree(*(tifffile.imread(folder / out) for out in environments), 0.02, "tooth", show=True)
+    now, first = np.median(seconds[1:], axis=0)
+    report.add("the tooth at --size 384", now, FIRST_RELEASE, first, 3)
 
 
 def cpu(report, device):
-    """Frames are compressed whole, the layout that suits slabs least."""
-    runs = []
-    with tempfile.TemporaryDirectory() as folder:
-        scan, out = Path(folder, "scan.h5"), Path(folder, "out.tif")
-        for rows in (24, 96, 960):  # the first compiles the kernels
-            simulate(scan, 90, rows, 128, device, chunks=(1, rows, 128), compression="gzip")
-            options = ("--slab=24", "--iterations=10", f"--device={device}")
-            runs.append(command("reconstruct", scan, "-o", out, *options))
-    (short, small), (long, large) = runs[1:]
-    report.add("960 slices in 40 slabs", long, "11 × 96 slices", 11 * short, 1)
-    verdict = "met" if large <= 1.2 * small else "MISSED"
-    print(f"peak memory {small:.0f} and {large:.0f} MiB, target 20% more at most: {verdict}")
-
-
-def cuda(report, device, shape=(1500, 256, 2048)):
-    """This takes several minutes, so it says how far it is."""
-    told = set()
-
-    def tell(finished, slabs):
-        if (quarter := int(4 * finished)) not in told:
-            told.add(quarter)
-            print(
-                f"{finished:.2f} of {slabs} slabs at {time.perf_counter() - start:.0f} s",
-                flush=True,
-            )
-
-    with tempfile.TemporaryDirectory() as folder:
-        scan, out = Path(folder, "scan.h5"), Path(folder, "out.tif")
-        simulate(scan, 90, 32, 256, device)
-        ct.reconstruct_to(out, ct.open_scan(scan), device=device)  # compiles the kernels
-        truth = simulate(scan, *shape, device)
-        torch.cuda.empty_cache()
-        wp.timing_begin(wp.TIMING_KERNEL)
-        start = time.perf_counter()
-        result = ct.reconstruct_to(out, ct.open_scan(scan), device=device, progress=tell)
-        seconds, kernels = time.perf_counter() - start, Counter()
-        for launch in wp.timing_end():
-            kernels[launch.name.split()[-1].split("_")[0]] += launch.elapsed / 1000
-        report.add(f"reconstruction to {result['shape']}", seconds, "its kernels", kernels.total())
-        print(f"slabs {result['slabs']}, at most {result['iterations']} iterations; seconds in")
-        print(", ".join(f"{name} {spent:.1f}" for name, spent in kernels.most_common(6)))
-        with tifffile.TiffFile(out) as file:
-            errors = [
-                np.linalg.norm(file.pages[row].asarray() - truth(row)) / np.linalg.norm(truth(row))
-                for start, stop in result["slabs"]
-                for row in (start, stop - 1)
-            ]
-            print(f"BigTIFF: {file.is_bigtiff}; slabs' ends are {max(errors):.1%} from the truth")
-        if not max(errors) < 0.15:
-            raise SystemExit("the large reconstruction is wrong")
+    with tempfile.TemporaryDirectory() as folder, wp.ScopedDevice(device):
+        growth(report, device, Path(folder))
+        if "XRAYGRAD_DATA" in os.environ:
+            tooth(report, device, Path(folder))
+        else:
+            print("the tooth is left out: set XRAYGRAD_DATA to a folder of real measurements")

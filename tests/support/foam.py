@@ -10,6 +10,9 @@ from xraygrad import ct
 
 wp.set_module_options({"enable_backward": False})
 
+#: The width of a detector pixel in the files, in millimetres.
+PITCH = 0.1
+
 
 @wp.func
 def _ray(turn: wp.vec2, convergence: float, across: float, up: float):
@@ -56,11 +59,27 @@ def _voids(
             wp.atomic_add(out, view, row, column, int(total * 256.0 + 0.5))
 
 
+@wp.kernel
+def _count(
+    solid: wp.array3d[float],
+    hollow: wp.array3d[int],
+    mu: float,
+    beam: wp.array3d[float],
+    seed: int,
+    counts: wp.array3d[wp.uint16],
+):
+    view, row, column = wp.tid()
+    state = wp.rand_init(seed, (view * solid.shape[1] + row) * solid.shape[2] + column)
+    path = solid[view, row, column] - float(hollow[view, row, column]) / 1024.0
+    rate = beam[view, row, column] * wp.exp(-mu * path)
+    counts[view, row, column] = wp.uint16(wp.poisson(state, rate))
+
+
 class Foam:
     """``size`` columns and ``rows`` rows, in a cone of this full angle over the columns, or none."""
 
     def __init__(self, size, rows, degrees=0.0, cell=None, seed=0):
-        self.size, self.rows, self.radius, self.mu = size, rows, 0.45 * size, 3.0 / size
+        self.size, self.rows, self.radius, self.mu = size, rows, 0.42 * size, 3.0 / size
         self.convergence = np.tan(np.radians(degrees) / 2) / (size / 2)
         # Each cell of a lattice holds one void, so that no two overlap.
         cell, rng = cell or max(size / 24, 10), np.random.default_rng(seed)
@@ -104,9 +123,38 @@ class Foam:
             return {}
         return {"pixel_size": 1.0, "cone": ct.Cone(1 / self.convergence, 1 / self.convergence)}
 
+    def counts(self, angles, beam, seed=0):
+        """Poisson counts as uint16. ``beam`` is the photons in air, for each view and pixel."""
+        solid, hollow = self.line_integrals(angles)
+        counts = wp.empty(solid.shape, dtype=wp.uint16)
+        beam = wp.array(np.broadcast_to(np.float32(beam), solid.shape))
+        wp.launch(_count, solid.shape, [solid, hollow, self.mu, beam, seed, counts])
+        return counts.numpy()
+
     def scan(self, views, photons=5000.0, angles=None):
         angles = self.angles(views) if angles is None else angles
-        solid, hollow = (a.numpy() for a in self.line_integrals(angles))
-        rate = photons * np.exp(-self.mu * (solid - hollow / np.float32(1024)))
-        counts = np.random.default_rng(0).poisson(rate)
-        return ct.Scan(counts, angles, np.full((self.rows, self.size), photons), **self.optics)
+        flat = np.full((self.rows, self.size), photons)
+        return ct.Scan(self.counts(angles, photons), angles, flat, **self.optics)
+
+    def write(self, path, views, photons=5000.0, **storage):
+        """Write a Data Exchange file, with 2% errors in the pixels' gains and a drift of ±5%."""
+        import h5py
+
+        angles, frame = self.angles(views), (self.rows, self.size)
+        beam = photons * np.random.default_rng(0).normal(1, 0.02, frame).astype(np.float32)
+        drift = np.linspace(1.05, 0.95, views, dtype=np.float32)[:, None, None]
+        lengths = {"detector/pixel_size": PITCH}
+        if self.convergence:
+            half_way = PITCH / self.convergence / 2
+            lengths |= {"source/distance": half_way, "detector/distance": half_way}
+        with h5py.File(path, "w") as file:
+            file["exchange/theta"] = np.degrees(angles)
+            file["exchange/data_white"] = np.full(frame, photons)
+            for name, length in lengths.items():
+                file[f"measurement/instrument/{name}"] = length
+                file[f"measurement/instrument/{name}"].attrs["units"] = "mm"
+            data = file.create_dataset("exchange/data", (views, *frame), "u2", **storage)
+            for first in range(0, views, 64):
+                some = slice(first, first + 64)
+                data[some] = self.counts(angles[some], drift[some] * beam, seed=first)
+        return path

@@ -1,6 +1,8 @@
 """The ``xraygrad`` command."""
 
 import argparse
+import atexit
+import gc
 import re
 import sys
 from collections.abc import Sequence
@@ -35,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     options = _parser().parse_args(arguments)
+    atexit.register(gc.freeze)  # Python's last collection of Warp's objects would take a second.
     try:
         from xraygrad._util.errors import allocating
 

@@ -28,8 +28,6 @@ Misfit: TypeAlias = Callable[[Array, slice, Array], Array]
 Curvature: TypeAlias = Callable[[slice], Array]
 OffsetPrior: TypeAlias = Callable[[Array, Array], Array]
 
-#: With fewer views in each of many subsets, the momentum would build on their gradients' noise.
-_VIEWS_PER_SUBSET = 8
 #: The most steps between two anchors.
 STEPS_PER_SWEEP = 48
 #: A pass over all views calls the misfit on this many blocks, which bounds its temporary arrays.
@@ -55,14 +53,22 @@ class Problem(NamedTuple):
     offset_curvature: float
 
 
+def _views_per_subset(views: int) -> int:
+    """Return about ⅔·√views.
+
+    With more subsets, the momentum would swell one view's streaks before that view came round
+    again. The number is odd, so that no two of a subset's views face each other in a whole turn.
+    """
+    return max(2 * int(math.sqrt(views) / 3) + 1, 3)
+
+
 def _subsets(geometry: ScanGeometry) -> list[tuple[slice, ScanGeometry]]:
     """Deal the views into subsets, in an order that keeps successive ones far apart in angle."""
     if is_fourier(geometry):  # Its cost hardly falls with fewer views.
         sizes: dict[str, Any] = {"pixel_size": geometry.pixel_size}
         sizes |= {"voxel_size": geometry.voxel_size, "center": geometry.center}
         geometry = ParallelBeam(geometry.angles, geometry.columns, **sizes)
-    # A scan of few views can have smaller subsets, since an anchor comes after fewer steps.
-    count = max(geometry._views // _VIEWS_PER_SUBSET, int(1.5 * math.sqrt(geometry._views)))
+    count = max(round(geometry._views / _views_per_subset(geometry._views)), 1)
     order = np.argsort(np.argsort(np.arange(count) * _GOLDEN_RATIO % 1))
     return [(views := slice(int(first), None, count), geometry[views]) for first in order]
 

@@ -82,7 +82,7 @@ REFUSALS = {
     "center_row=nan": lambda: ct.Cone(1, 2, np.nan),
     "method='art'": lambda: ct.reconstruct(scan(), method="art"),
     "takes at least 8 views": lambda: ct.reconstruct(scan(), fit="center"),
-    "which is fitted whole": lambda: ct.reconstruct(
+    "no slab can take fewer slices": lambda: ct.reconstruct(
         scan(cone=ct.Cone(1, 2), pixel_size=1), size=10**5
     ),
     "a slice with no step": lambda: ct.reconstruct_to("a.tif", scan(), slices=slice(0, 2, 2)),

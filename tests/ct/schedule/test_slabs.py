@@ -123,13 +123,16 @@ def test_a_folder_stored_in_format_1_resumes_and_a_later_format_is_left_alone():
         tifffile.imread("out.tif.partial/volume.tif")[:2],
         Path("out.tif.partial/plan.json"),
     )
-    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format": 2}))
-    with pytest.raises(ct.ScanError, match="is in format 2"):
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format": 3}))
+    with pytest.raises(ct.ScanError, match="is in format 3"):
         run()
     shutil.copy(stored / plan, plan)
     seen = []
-    run(progress=lambda *counts: seen.append(counts))
+    report = run(progress=lambda *counts: seen.append(counts))
     assert seen[0] == (1, 2)
+    assert "the rest come from the present solver" in report["notes"][-1]
+    survey = json.loads((stored / plan).read_text())["survey"]
+    assert (report["center"], report["exposure"]) == (survey["center"], survey["exposure"])
     assert np.array_equal(tifffile.imread("out.tif")[:2], first)
     assert tifffile.imread("out.tif")[2:].any()
 

@@ -73,7 +73,9 @@ def cone_file(path, source=-0.05, detector=0.05, unit="m"):
 
 
 def test_the_command_takes_a_band_of_a_cone_with_distances_from_the_file_or_flags(tmp_path, capsys):
-    out, options = tmp_path / "out.tif", ["--bin=2", "--slices=10:22", "--iterations=10"]
+    # On so coarse a detector, the pixels' gains would take up some of the ball around the axis.
+    options = ["--bin=2", "--slices=10:22", "--iterations=10", "--no-instrument"]
+    out = tmp_path / "out.tif"
     assert main(["reconstruct", cone_file(tmp_path / "a.nx"), "-o", str(out), *options]) == 0
     assert "source 50 mm from the axis and 100 mm from the detector" in capsys.readouterr().out
     volume, report = tifffile.imread(out), json.loads(out.with_suffix(".json").read_text())
@@ -118,8 +120,8 @@ def test_data_exchange_has_its_distances_too(tmp_path):
         ("--source-to-axis=50 --source-to-detector=40 --pixel-size=1", "no nearer to the detector"),
         ("--source-to-axis=far", "--source-to-axis 'far' is not a positive length"),
         ("--center-row=0", "--center-row is for a cone"),
-        ("CONE --slab=1", "leave out --slab"),
-        ("CONE --size=90000", "90000 × 90000 voxels, which is fitted whole, needs about 3"),
+        ("CONE --size=90000", "no slab can take fewer slices, so take smaller ones"),
+        ("CONE --size=90000 --slab=2", "the rays through 2 of those slices cross the rest"),
         ("--fit=center,tilt", "cannot fit 'tilt': choose among center, angles, hardening"),
     ],
 )

@@ -25,6 +25,9 @@ FFT_ERROR_BOUND = "that of an FFT, which is relative to the largest values that 
 CHUNK = 64
 #: Fewer are taken if an array in scratch would have more real numbers than this.
 _MOST_NUMBERS = 2**30
+#: This many keep a GPU busy. Beyond them, a chunk takes at most half of the slices, so that the
+#: scratch is in proportion to the volume.
+_PLENTY = 2**24
 #: The width of the zeros between an image's shadow and its periodic copy, in pixels or voxels.
 _MARGIN = 8
 
@@ -130,7 +133,8 @@ class FourierProjector:
             raise _too_large(geometry)
         self._pairs = batch * ceil_div(slices, 2)
         depth = min(2 * next_power_of_two(self._pairs), CHUNK)
-        while depth > 2 and depth * largest > _MOST_NUMBERS:
+        allowed = min(max(self._pairs * largest, _PLENTY), _MOST_NUMBERS)
+        while depth > 2 and depth * largest > allowed:
             depth //= 2
         per_thread = min(depth, 4) if device.is_cuda else depth
         self._stacking = Stacking(per_thread, depth // per_thread)

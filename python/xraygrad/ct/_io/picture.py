@@ -34,6 +34,12 @@ class Sections:
             self.middle_slice[:] = slices[middle]
 
 
+def load_matplotlib() -> None:
+    """Import what drawing needs, which takes half a second, while the caller waits for the disk."""
+    import matplotlib.backends.backend_agg
+    import matplotlib.figure  # noqa: F401
+
+
 def _binned(image: Floats) -> Floats:
     for axis, side in enumerate(image.shape):
         starts = np.arange(0, side, ceil_div(side, _MOST_PIXELS))

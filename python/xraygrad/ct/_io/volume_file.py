@@ -8,6 +8,7 @@ import math
 import os
 import shutil
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ TIFF, HDF5 = (".tif", ".tiff"), (".h5", ".hdf5")
 #: The version of the volume file's layout.
 _FORMAT = 1
 _FLOAT = np.dtype("<f4")
+#: Voxels are written this many bytes at a time.
+_PIECE = 2**26
 
 
 class Scale(NamedTuple):
@@ -39,10 +42,10 @@ class Scale(NamedTuple):
             "voxel_size": self.pixel_size and self.pixel_size * self.factor,
         }
 
-    def apply(self, volume: Floats) -> Floats:
+    def apply(self, volume: Floats, out: Floats | None = None) -> Floats:
         """Convert attenuation per voxel to the unit that is stored."""
         length = self.factor * (self.pixel_size or 1)
-        return volume if length == 1 else volume / np.float32(length)
+        return volume if length == 1 else np.divide(volume, np.float32(length), out=out)
 
 
 def require_space(folder: Path, needed: int, what: str) -> None:
@@ -134,12 +137,18 @@ class VolumeFile(NamedTuple):
 
     def write(self, start: int, slices: Floats) -> int:
         """Write and sync some slices, and return their checksum."""
-        values = np.ascontiguousarray(slices, _FLOAT)
-        with self.path.open("r+b") as file:
+        data = np.ascontiguousarray(slices, _FLOAT).data.cast("B")
+        # The disk takes each piece while the next is copied, and the checksum is found meanwhile.
+        with ThreadPoolExecutor(2) as threads, self.path.open("r+b") as file:
+            checksum, syncs = threads.submit(zlib.crc32, data), []
             file.seek(self._at(start))
-            file.write(values.data)
-        sync(self.path)
-        return zlib.crc32(values.data)
+            for first in range(0, len(data), _PIECE):
+                file.write(data[first : first + _PIECE])
+                file.flush()
+                syncs.append(threads.submit(sync, self.path))
+        for synced in syncs:
+            synced.result()
+        return checksum.result()
 
     def read(self, index: int) -> Floats:
         """Read one slice."""

@@ -34,9 +34,9 @@ def launch(kernel: wp.Kernel, shape: tuple[int, ...], *arguments: Any) -> None:
     wp.launch(kernel, shape, arguments, device=arguments[0].device, record_tape=False)
 
 
-def to_host(array: Array) -> Floats:
+def to_host(array: Array, out: Floats | None = None) -> Floats:
     """Copy an array to NumPy, in memory that keeps no larger array alive."""
-    values = np.empty(array.shape, np.float32)
+    values = np.empty(array.shape, np.float32) if out is None else out
     wp.copy(wp.array(values, dtype=float, device="cpu", copy=False), array.contiguous())
     wp.synchronize_device(array.device)
     return values

@@ -9,13 +9,14 @@ import re
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from xraygrad._util import files
-from xraygrad.ct._io.picture import Sections
+from xraygrad.ct._io.picture import Sections, load_matplotlib
 from xraygrad.ct._io.volume_file import VolumeFile
 from xraygrad.ct._scan import Floats, ScanError
 from xraygrad.ct._schedule.job import Job, SlabPlan
@@ -56,7 +57,7 @@ class Checkpoint:
     def __init__(self, output: Path, job: Job) -> None:
         self.folder = output.with_name(f"{output.name}.partial")
         self._draft, self._request = self.folder / f"volume{output.suffix}", job.request()
-        self._scale, self._shape = job.scale, job.shape
+        self._shape = job.shape
         #: What the report should say about the resumed run.
         self.notes: list[str] = []
         self.plan: SlabPlan | None = None
@@ -173,9 +174,12 @@ class Checkpoint:
         """Store a slab. Its record is written last, and marks it as finished."""
         assert self.volume is not None
         assert self.plan is not None
-        start, slices = self.plan.slabs[index].start, self._scale.apply(slab.volume)
-        record = slab.summary | {"crc32": self.volume.write(start, slices)}
-        self.sections.add(start, slices)
+        start = self.plan.slabs[index].start
+        with ThreadPoolExecutor(1) as writer:
+            checksum = writer.submit(self.volume.write, start, slab.volume)
+            self.sections.add(start, slab.volume)
+            load_matplotlib()
+        record = slab.summary | {"crc32": checksum.result()}
         if slab.residual.size:
             with files.writing([self.folder / "residual.npy"], is_ours=Path.is_file) as (draft,):
                 np.save(draft, slab.residual[:, 0])

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -130,14 +131,21 @@ class Job:
     def reconstruct(
         self, device: wp.Device, plan: SlabPlan, index: int, callback: Callback
     ) -> Slab:
+        """Read and reconstruct a slab. On its way to a file, it is in the unit that is stored."""
         first, start, stop, end = plan.slabs[index]
         kept = residual_rows = slice(start - first, stop - first)
         if self.to_file:
             middle = self.shape[0] // 2
             residual_rows = slice(max(middle, start) - first, min(middle + 1, stop) - first)
-        stored, rays = self._read(np.arange(first, end)), self._rays.band(first, end)
-        with exclusive_device():
-            return reconstruct_slab(
-                stored, rays, kept, residual_rows, plan.survey, self.settings, self.factor, device,
-                callback,
-            )  # fmt: skip
+        with ThreadPoolExecutor(1) as helper:
+            # Writing to fresh memory is slower than a copy from the device, so do it meanwhile.
+            volume = helper.submit(np.ones, (stop - start, *self.shape[1:]), np.float32)
+            stored, rays = self._read(np.arange(first, end)), self._rays.band(first, end)
+            with exclusive_device():
+                slab = reconstruct_slab(
+                    stored, rays, kept, residual_rows, plan.survey, self.settings, self.factor,
+                    device, callback, volume,
+                )  # fmt: skip
+        if self.to_file:
+            self.scale.apply(slab.volume, out=slab.volume)
+        return slab

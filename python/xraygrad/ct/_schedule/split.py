@@ -62,8 +62,8 @@ class MemoryNeeds(NamedTuple):
     def on_device(self, slab: SlabBounds) -> int:
         voxels, readings = math.prod(self.shape(slab)), self._readings(slab)
         loading = (self.stored_bytes + 4) * readings
-        filtering = 12 * (voxels + readings) + 8 * self._filtered(slab)
-        fitting = 28 * voxels + 12 * readings if self.settings.method == "fit" else 0
+        filtering = 16 * voxels + 12 * readings + 8 * self._filtered(slab)
+        fitting = 32 * voxels + 12 * readings if self.settings.method == "fit" else 0
         return max(loading, filtering, fitting)
 
     def on_host(self, slab: SlabBounds) -> int:
@@ -121,10 +121,8 @@ def into_slabs(
     slices = needs.rays.rows
     if kept is not None:
         return [needs.bounds(start, min(start + kept, slices)) for start in range(0, slices, kept)]
-    tallest = slices
-    if (
-        to_file and not needs.rays.is_cone
-    ):  # A cone's slabs overlap widely, so the fewer the better.
+    tallest = slices  # A cone's slabs overlap widely, so the fewer of them the better.
+    if to_file and not needs.rays.is_cone:
         tallest = _MAX_HEIGHT["cuda" if device.is_cuda else "cpu", needs.settings.method]
     # The memory installed decides, so that every run splits alike, unless others hold much of it.
     usable = min(0.8 * device.total_memory, 0.95 * device.free_memory) if device.is_cuda else 0

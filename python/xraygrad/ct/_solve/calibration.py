@@ -1,4 +1,4 @@
-"""Calibrating the beam's flicker, the geometry and the spectrum, jointly with one coarse slice."""
+"""Calibrating the geometry and the spectrum, jointly with one coarse slice."""
 
 import math
 from collections.abc import Collection
@@ -10,89 +10,43 @@ import xraygrad as xg
 from xraygrad.ct._preprocess.binning import from_binned
 from xraygrad.ct._preprocess.device_scan import Array
 from xraygrad.ct._rays import ScanRays
-from xraygrad.ct._scan import Floats, Scan, ScanError
+from xraygrad.ct._scan import Floats, ScanError
+from xraygrad.ct._solve.coarse_slice import CoarseSlice, coarse_slice
 from xraygrad.ct._solve.count_model import CountModel
-from xraygrad.ct._solve.fbp import filtered_backprojection
-from xraygrad.ct._solve.prior import choose_prior
 from xraygrad.ct._solve.spectrum import Spectrum
 from xraygrad_kernels.ct.calibration import attenuations, softmax
 from xraygrad_kernels.math.integers import ceil_div
 
-_FLICKER_COLUMNS = 128
 #: The most columns at each stage of a calibration.
 _STAGES = (48, 96, 192, 512)
 #: The standard deviation of the prior on each angle, about its recorded value.
 _ANGLE_ERROR = math.radians(1)
 #: A fit ends once five iterations together lower the loss by less than this fraction.
 _TOLERANCE = 2e-5
+_ITERATIONS = 60
 _FIRST_SPECTRUM = Spectrum([0.45, 0.45, 0.1], [0.8, 1.1, 2.0])
 
 
-class _CoarseSlice:
-    """A sinogram with binned columns, and a slice ``widen`` times as wide as its field of view."""
+def _minimize(model: CountModel, coarse: CoarseSlice, depth: Array) -> None:
+    """Fit the slice and the model's other unknowns, given its predicted line integrals."""
+    scan, prior, losses = coarse.scan, coarse.prior, list[float]()
+    # The background keeps the rate positive in deep shadow.
+    model.add_loss(
+        1 / prior.dispersion, xg.transmission_nll, depth, model.array(scan.counts), 1.0,
+        background=1e-9, mask=model.array(scan.mask, wp.bool),
+    )  # fmt: skip
+    model.add_loss(prior.weight, xg.total_variation, coarse.volume, smoothing=prior.smoothing)
 
-    def __init__(
-        self,
-        sinogram: Floats,
-        rays: ScanRays,
-        factor: int,
-        widen: float,
-        spectrum: Spectrum | None,
-        device: wp.Device,
-    ) -> None:
-        self.rays = rays = rays.central_row(factor)
-        kept = sinogram[:, : rays.columns * factor]
-        self.depth = kept.reshape(len(kept), 1, rays.columns, factor).mean(axis=-1)
-        self.model = model = CountModel(xg.Workspace(device))
-        self._size = round(2 * widen * max(rays.center + 1, rays.columns - rays.center))
-        paths = np.interp(self.depth, *spectrum.table()) if spectrum else self.depth
-        self._volume = filtered_backprojection(
-            model.array(paths), rays, self._size, model.workspace
-        )
-        self._volume.requires_grad = True
+    def stop_once_settled(iteration: int, loss: float) -> None:
+        losses.append(loss)
+        if len(losses) > 5 and losses[-6] - loss < _TOLERANCE * loss:
+            raise StopIteration
 
-    def project(self, **fitted: Array) -> Array:
-        """Add the projection to the model. Warp arrays may replace ``angles`` or ``center``."""
-        paths: Array = self.model.apply(
-            xg.project, self._volume, self.rays.geometry(self._size, **fitted)
-        )
-        return paths
-
-    def fit(self, depth: Array, exposure: "Array | None", iterations: int) -> None:
-        """Fit the slice and the model's other unknowns, given its predicted line integrals."""
-        model, flat = self.model, np.ones((1, self.rays.columns))
-        scan = Scan._unchecked(np.exp(-self.depth), self.rays.angles, flat, None, (), None)
-        prior = choose_prior(scan, self.rays.columns)
-        # The background keeps the rate positive in deep shadow.
-        model.add_loss(
-            1 / prior.dispersion, xg.transmission_nll, depth, model.array(scan.counts), 1.0,
-            exposure=exposure, background=1e-9, mask=model.array(scan.mask, wp.bool),
-        )  # fmt: skip
-        model.add_loss(prior.weight, xg.total_variation, self._volume, smoothing=prior.smoothing)
-        losses: list[float] = []
-
-        def stop_once_settled(iteration: int, loss: float) -> None:
-            losses.append(loss)
-            if len(losses) > 5 and losses[-6] - loss < _TOLERANCE * loss:
-                raise StopIteration
-
-        xg.minimize(
-            model, [self._volume, *model.unknowns], lower=[0.0, *(None for _ in model.unknowns)],
-            max_iterations=iterations, callback=stop_once_settled, workspace=model.workspace,
-        )  # fmt: skip
-        model()  # the last evaluation may have been of a trial step that the line search rejected
-
-
-def fit_flicker(sinogram: Floats, rays: ScanRays, widen: float, device: wp.Device) -> Floats:
-    """Fit each view's exposure, relative to the sinogram's present normalisation."""
-    factor = ceil_div(rays.columns, _FLICKER_COLUMNS)
-    coarse = _CoarseSlice(sinogram, rays, factor, widen, None, device)
-    model, zeros = coarse.model, np.zeros(len(sinogram))
-    model.unknowns.append(dimming := model.array(zeros, fitted=True))  # -log(exposure)
-    model.add_loss(1.0, xg.huber, dimming, model.array(zeros), delta=1.0, reduction="sum")
-    exposure = model.apply(xg.transmit, dimming, 1.0, allow_negative=True).counts
-    coarse.fit(coarse.project(), exposure, iterations=30)
-    return np.exp(-dimming.numpy().astype(np.float64))
+    xg.minimize(
+        model, [coarse.volume, *model.unknowns], lower=[0.0, *(None for _ in model.unknowns)],
+        max_iterations=_ITERATIONS, callback=stop_once_settled, workspace=model.workspace,
+    )  # fmt: skip
+    model()  # the last evaluation may have been of a trial step that the line search rejected
 
 
 def _step_unit(effect: Floats, unknowns: int = 1) -> float:
@@ -104,10 +58,14 @@ def _step_unit(effect: Floats, unknowns: int = 1) -> float:
 
 
 def _fit_scanner(
-    coarse: _CoarseSlice, recorded: Floats, spectrum: Spectrum | None, wanted: Collection[str]
+    model: CountModel,
+    coarse: CoarseSlice,
+    recorded: Floats,
+    spectrum: Spectrum | None,
+    wanted: Collection[str],
 ) -> dict[str, Floats]:
     """Fit the centre or the angles if they are wanted, and any spectrum's weights and mu."""
-    model, depth, rays = coarse.model, coarse.depth, coarse.rays
+    depth, rays, volume = coarse.depth, coarse.rays, coarse.volume
     per_column, arrays = np.gradient(depth, axis=-1), {}
     if "center" in wanted:
         arrays["center"] = model.unknown([rays.center], _step_unit(per_column))
@@ -117,7 +75,8 @@ def _fit_scanner(
         model.add_loss(
             0.5 / _ANGLE_ERROR**2, xg.mse, angles, model.array(recorded), reduction="sum"
         )
-    predicted = coarse.project(**arrays)
+    volume.requires_grad = True
+    predicted = model.apply(xg.project, volume, rays.geometry(volume.shape[-1], **arrays))
     if spectrum is not None:
         typical = max(float(np.sum(depth**2) / (np.sum(np.abs(depth)) + 1e-30)), 1e-3)
         # A change common to all energies mostly cancels, so the spectrum takes longer steps.
@@ -127,7 +86,7 @@ def _fit_scanner(
         mu = model.launch(attenuations, 3, weights, excess, typical)
         arrays |= {"weights": weights, "mu": mu}
         predicted = model.apply(xg.transmit_spectral, predicted, weights, mu, logged=True)
-    coarse.fit(predicted, None, iterations=60)
+    _minimize(model, coarse, predicted)
     return {name: array.numpy().astype(np.float64) for name, array in arrays.items()}
 
 
@@ -140,8 +99,9 @@ def calibrate(
     # The angles are fitted last, as on a coarse grid they would absorb the discretisation error.
     early = set(wanted) - {"angles"}
     for factor, free in [*((k, early) for k in coarser if early), (finest, set(wanted))]:
-        coarse = _CoarseSlice(sinogram, rays, factor, widen, spectrum, device)
-        found = _fit_scanner(coarse, recorded, spectrum, free)
+        model = CountModel(xg.Workspace(device))
+        coarse = coarse_slice(sinogram, rays, factor, widen, spectrum, model.workspace)
+        found = _fit_scanner(model, coarse, recorded, spectrum, free)
         if "center" in found:
             rays = rays._replace(center=from_binned(float(found["center"][0]), factor))
         if "angles" in found:  # a shift common to all angles would only rotate the volume

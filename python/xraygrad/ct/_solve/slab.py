@@ -1,6 +1,7 @@
 """Reconstructing one slab on the device, from its stored counts to its slices and residual."""
 
 import dataclasses
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ _NO_FIT = xg.MinimizeResult([], 0, True, "filtered backprojection takes no steps
 
 
 class Slab(NamedTuple):
-    """Finished slices, in attenuation per binned pixel."""
+    """Finished slices, and what the report and the picture need of them."""
 
     volume: Floats
     gain: Floats
@@ -63,8 +64,9 @@ def reconstruct_slab(
     factor: int,
     device: wp.Device,
     callback: Callback,
+    out: "Future[Floats]",
 ) -> Slab:
-    """Reconstruct all of the stored rows, binned by ``factor``, and return the slices ``kept``."""
+    """Reconstruct all the stored rows, binned by ``factor``. The slices ``kept`` go to ``out``."""
     workspace, all_views = xg.Workspace(device), len(rays.angles)
     views, rays = survey.views_to_fit(rays)
     exposure = np.array(survey.exposure)[views]
@@ -95,5 +97,5 @@ def reconstruct_slab(
         "flaws": scan.flaws[:, kept].sum(axis=1).tolist(),
         **dataclasses.asdict(fit),
     }
-    slices = to_host(volume[rays.heights(settings.size)[2]][kept])
+    slices = to_host(volume[rays.heights(settings.size)[2]][kept], out.result())
     return Slab(slices, np.exp(-gain_depth[kept]).astype(np.float32), residual, summary)

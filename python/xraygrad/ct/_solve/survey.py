@@ -20,7 +20,8 @@ from xraygrad.ct._scan import (
     least_transmission,
 )
 from xraygrad.ct._settings import Settings
-from xraygrad.ct._solve.calibration import calibrate, fit_flicker
+from xraygrad.ct._solve.calibration import calibrate
+from xraygrad.ct._solve.flicker import add_flicker
 from xraygrad.ct._solve.prior import Prior, choose_prior
 from xraygrad.ct._solve.spectrum import Spectrum
 
@@ -28,8 +29,6 @@ from xraygrad.ct._solve.spectrum import Spectrum
 _MIN_SIZE = 8
 #: A view with less than this fraction of the usual signal was taken with no beam.
 _BLANK_FRACTION = 0.02
-#: The beam's slow drift is a polynomial of this degree in the angle. The rest is flicker.
-_DRIFT_DEGREE = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,18 +112,6 @@ def _calibrated(
     return calibrate(mean_along(1, depth), rays, settings.fitted, widen, scan.device)
 
 
-def _add_flicker(
-    sinogram: Floats, air: Floats, rays: ScanRays, widen: float, device: wp.Device
-) -> Floats:
-    """Refine the exposures that were measured in air, by fitting the beam's fast flicker."""
-    drift = np.log(fit_flicker(sinogram, rays, widen, device))
-    # The fit cannot tell slow drift from matter that turns in and out of view, so remove it.
-    turns = np.interp(rays.angles, (rays.angles.min(), rays.angles.max()), (-1, 1))
-    slow = np.polynomial.legendre.legvander(turns, _DRIFT_DEGREE)
-    exposure = air * np.exp(drift - slow @ np.linalg.lstsq(slow, drift, rcond=None)[0])
-    return exposure * (air.mean() / exposure.mean())
-
-
 def _instrument(
     scan: DeviceScan, least: float, recorded: ScanRays, settings: Settings, notes: list[str]
 ) -> tuple[Floats, ScanRays, Spectrum | None]:
@@ -146,7 +133,7 @@ def _instrument(
     elif abs(air.mean() - 1) > 0.02:
         notes.append(f"air transmits {air.mean():.3f}: the beam is scaled to match")
     if min(sinogram.shape) >= _MIN_SIZE:
-        exposure = _add_flicker(sinogram, exposure, rays, widen, scan.device)
+        exposure = add_flicker(sinogram, exposure, rays, widen, scan.device)
     if not settings.fit:
         rays = _centred(uncorrected + np.log(exposure)[:, None], recorded, settings, [])
     return exposure, rays, spectrum

@@ -4,6 +4,7 @@ It reads a chunk that was never written, or a virtual dataset whose source has g
 """
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -139,6 +140,13 @@ def _inspect(dataset: Any, name: str, depth: int = 0) -> tuple[int, set[Path]]:
     return chunk, files
 
 
+def _open_for_rows(path: Path) -> Any:
+    """Open a file so that HDF5 reads ahead by 4 kB. By default, each lone row would cost 64 kB."""
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_sieve_buf_size(4096)
+    return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, access))
+
+
 def _reopen(file: Any, name: str) -> Any:
     """Open a dataset with its filters loaded, and its external files sought beside it."""
     dataset = file[name]
@@ -171,11 +179,13 @@ class Dataset(Frames):
         self.files = files
 
     def _fill(self, out: npt.NDArray[Any], frames: Indices, rows: Indices) -> None:
-        stretches = runs(rows)
-        lines = stretches[0][1] if len(stretches) == 1 else rows
-        with h5py.File(self._path, "r") as file:
-            dataset = _reopen(file, self._inner)
+        with _open_for_rows(self._path) as file:
+            dataset, stretches = _reopen(file, self._inner), runs(rows)
+            lines = stretches[0][1] if len(stretches) == 1 else rows
             for place, wanted in runs(frames):
                 picks = dict(zip(self._order[::-1], (slice(None), lines, wanted), strict=False))
                 index = tuple(picks[axis] for axis in range(dataset.ndim))
-                out[place] = dataset[index].transpose(self._order)
+                if self._order == [0, 1, 2] and isinstance(lines, slice):
+                    dataset.read_direct(out[place], index)  # This saves a copy.
+                else:
+                    out[place] = dataset[index].transpose(self._order)

@@ -1,0 +1,48 @@
+"""One slice at a low resolution, which is quick to fit together with the instrument."""
+
+from typing import NamedTuple
+
+import numpy as np
+import warp as wp
+
+import xraygrad as xg
+from xraygrad.ct._preprocess.device_scan import Array
+from xraygrad.ct._rays import ScanRays
+from xraygrad.ct._scan import Floats, Scan
+from xraygrad.ct._solve.fbp import filtered_backprojection
+from xraygrad.ct._solve.prior import Prior, choose_prior
+from xraygrad.ct._solve.spectrum import Spectrum
+
+
+class CoarseSlice(NamedTuple):
+    """A sinogram with binned columns, and the slice that is to be fitted to it."""
+
+    rays: ScanRays
+    #: The line integrals, (views, 1, columns).
+    depth: Floats
+    #: Their transmission, as the counts in a beam of 1.
+    scan: Scan
+    prior: Prior
+    #: At first the filtered backprojection, (1, size, size).
+    volume: Array
+
+
+def coarse_slice(
+    sinogram: Floats,
+    rays: ScanRays,
+    factor: int,
+    widen: float,
+    spectrum: Spectrum | None,
+    workspace: xg.Workspace,
+) -> CoarseSlice:
+    """Bin a sinogram's columns by ``factor``. The slice is ``widen`` times the field of view."""
+    rays = rays.central_row(factor)
+    kept = sinogram[:, : rays.columns * factor]
+    depth = kept.reshape(len(kept), 1, rays.columns, factor).mean(axis=-1)
+    scan = Scan._unchecked(np.exp(-depth), rays.angles, np.ones((1, rays.columns)), None, (), None)
+    size = round(2 * widen * max(rays.center + 1, rays.columns - rays.center))
+    paths = np.interp(depth, *spectrum.table()) if spectrum else depth
+    volume = filtered_backprojection(
+        wp.array(paths, dtype=wp.float32, device=workspace.device), rays, size, workspace
+    )
+    return CoarseSlice(rays, depth, scan, choose_prior(scan, rays.columns), volume)
