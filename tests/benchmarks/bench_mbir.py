@@ -17,7 +17,7 @@ def timed(function):
 
 
 def cuda(report, device, size=1024, rows=128, views=900):
-    """The peer is given the centre, which we find, and then tries its settings against the truth."""
+    """The peer is given the centre, which we find, and tries its settings against the truth."""
     import mbirtorch
 
     foam = Foam(size, rows)

@@ -37,6 +37,11 @@ def test_with_no_scan_it_simulates_one_and_says_so(capsys):
     assert Path("reconstruction.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_whole_phantom_is_within_its_bound():
+    assert main(["reconstruct"]) == 0
+    assert json.loads(Path("reconstruction.json").read_text())["error"] <= 0.035
+
+
 def test_it_writes_what_python_computes_with_the_same_bits_every_run():
     scan = write("scan.h5")
     runs = []

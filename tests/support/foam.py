@@ -24,7 +24,7 @@ def _ray(turn: wp.vec2, convergence: float, across: float, up: float):
 @wp.kernel
 def _cylinder(turns: wp.array[wp.vec2], convergence: float, radius: float, out: wp.array3d[float]):
     view, row, column = wp.tid()
-    total = float(0.0)
+    total = 0.0
     for k in range(4):
         across = float(column) - float(out.shape[2]) / 2.0 + (float(k) + 0.5) / 4.0
         up = float(row) - float(out.shape[1] - 1) / 2.0
@@ -49,7 +49,7 @@ def _voids(
     reach = int(1.1 * scale * radius) + 2
     for row in range(wp.max(v - reach, 0), wp.min(v + reach + 1, out.shape[1])):
         for column in range(wp.max(u - reach, 0), wp.min(u + reach + 1, out.shape[2])):
-            total = float(0.0)
+            total = 0.0
             for corner in range(4):
                 across = float(column) - half_width + float(corner % 2) / 2.0 - 0.25
                 up = float(row) - half_height + float(corner // 2) / 2.0 - 0.25
@@ -76,7 +76,7 @@ def _count(
 
 
 class Foam:
-    """``size`` columns and ``rows`` rows, in a cone of this full angle over the columns, or none."""
+    """``size`` columns and ``rows`` rows. ``degrees`` is a cone's full angle over the columns."""
 
     def __init__(self, size, rows, degrees=0.0, cell=None, seed=0):
         self.size, self.rows, self.radius, self.mu = size, rows, 0.42 * size, 3.0 / size

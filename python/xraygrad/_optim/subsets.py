@@ -99,6 +99,7 @@ class SubsetSolver:
         self._lookahead, self._correction, self._anchor_gradient, self._curvature = (
             self._zeros(volume.shape) for _ in range(4)
         )
+        self._offsets = self._zeros(self._detector) if problem.offsets is None else problem.offsets
         self._offsets_lookahead = self._zeros(self._detector)
         self._bound_curvature()
         self.stop_momentum()
@@ -115,7 +116,7 @@ class SubsetSolver:
         if (kernel, work) not in self._launches:
             step = KernelStep(kernel, items, {name: name for name in given}, work)
             self._launches[kernel, work] = Launches([step], self._workspace.device)
-        addresses = {k: v.ptr if isinstance(v, wp.array) else v for k, v in given.items()}
+        addresses: dict[str, Any] = {k: getattr(v, "ptr", v) for k, v in given.items()}
         self._workspace._launch(self._launches[kernel, work], addresses, self._workspace._status)
 
     def _for_each_pixel(self, kernel: Kernel, rays: Array, **values: Array | float | None) -> None:
@@ -175,8 +176,7 @@ class SubsetSolver:
 
     def stop_momentum(self) -> None:
         wp.copy(self._lookahead, self._problem.volume)
-        if self._problem.offsets is not None:
-            wp.copy(self._offsets_lookahead, self._problem.offsets)
+        wp.copy(self._offsets_lookahead, self._offsets)
 
     def _misfit(self, paths: Array, offsets: Array, views: slice, derivatives: Array) -> Array:
         if self._problem.offsets is not None:
@@ -189,12 +189,12 @@ class SubsetSolver:
         self._apply(project, problem.volume, problem.geometry, self._sinogram)
         self._sums.zero_()
         for views, derivatives in self._blocks():
-            terms = self._misfit(self._sinogram[views], problem.offsets, views, derivatives)
+            terms = self._misfit(self._sinogram[views], self._offsets, views, derivatives)
             self._collect(derivatives, views, multiplies=False)
             loss += _total("misfit", terms)
         if problem.offset_prior is not None:
             loss += _total(
-                "offset_prior", problem.offset_prior(problem.offsets, self._prior_gradient)
+                "offset_prior", problem.offset_prior(self._offsets, self._prior_gradient)
             )
         if problem.tv_weight:
             variation = wp.zeros(1, dtype=wp.float64, device=self._workspace.device)

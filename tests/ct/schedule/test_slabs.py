@@ -58,14 +58,13 @@ def test_slabs_leave_no_seams():
     scan, _ = ct.simulate_scan(48, views=45, rows=16, photons=300)
     assert ct.reconstruct_to("out.tif", scan, slab=6)["slabs"] == [[0, 6], [6, 12], [12, 16]]
     parts, whole = tifffile.imread("out.tif"), ct.reconstruct(scan).volume
-    assert (
-        np.linalg.norm(parts - whole, axis=(1, 2)) < 0.01 * np.linalg.norm(whole, axis=(1, 2))
-    ).all()
+    errors, sizes = (np.linalg.norm(v, axis=(1, 2)) for v in (parts - whole, whole))
+    assert (errors / sizes).max() < 0.005
 
 
 def test_slabs_are_sized_to_the_memory_there_is(monkeypatch):
     tall_scan("scan.h5", rows=40)
-    monkeypatch.setattr("xraygrad.ct._schedule.split.host_memory", lambda: 2**20)
+    monkeypatch.setattr("xraygrad.ct._schedule.split.host_memory", lambda: 2**19)
     assert len(run(slab=None, method="fbp", instrument=False)["slabs"]) > 2
 
 

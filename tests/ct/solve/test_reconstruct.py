@@ -8,12 +8,6 @@ from scan_files import contents, write, write_nxtomo, write_tiffs
 from xraygrad import ct
 
 
-@pytest.fixture
-def effort(device):
-    """The larger fits are cut short on the CPU, and must meet the same bounds."""
-    return {} if device.is_cuda else {"iterations": 45}
-
-
 def part(scan, views=slice(None), columns=slice(None)):
     frames = (scan.flat[:, columns], scan.dark[:, columns])
     return ct.Scan(scan.counts[views, :, columns], scan.angles[views], *frames)
@@ -43,19 +37,28 @@ def test_the_detectors_gain_does_not_matter():
     assert error(ct.reconstruct(scaled).volume, ct.reconstruct(scan).volume) < 1e-3
 
 
+def test_a_small_dense_feature_reads_right():
+    truth = np.zeros((1, 64, 64), np.float32)
+    truth[0, 12:52, 12:52], truth[0, 20:24, 40:44] = 0.005, 0.8
+    geometry = xg.ParallelBeam(np.radians(np.arange(0, 180, 1.5)), 64)
+    counts = 1e5 * np.exp(-xg.project(wp.array(truth), geometry).numpy())
+    result = ct.reconstruct(ct.Scan(counts, geometry.angles, np.full((1, 64), 1e5)), center=31.5)
+    assert result.volume[0, 20:24, 40:44].mean() == pytest.approx(0.8, rel=0.02)
+
+
 def spoiled(scan, gain=1.0, drift=1.0):
     counts = 5000 * scan.transmission() * gain * np.reshape(drift, (-1, 1, 1))
     flat = np.full_like(scan.flat, 5000)
     return ct.Scan(np.random.default_rng(1).poisson(counts), scan.angles, flat)
 
 
-def test_fitting_the_instrument_halves_the_error(effort):
+def test_fitting_the_instrument_halves_the_error():
     clean, truth = ct.simulate_scan(photons=1e9)
     gain = np.random.default_rng(0).normal(1, 0.02, clean.flat.shape)
     drift = np.linspace(1.05, 0.95, 180)
     scan = spoiled(clean, gain, drift)
-    result = ct.reconstruct(scan, **effort)
-    trusting = ct.reconstruct(scan, instrument=False, **effort)
+    result = ct.reconstruct(scan)
+    trusting = ct.reconstruct(scan, instrument=False)
     assert error(result.volume, truth) < 0.5 * error(trusting.volume, truth)
     assert np.std(result.report["exposure"] / drift) < 0.002
     assert np.std(result.gain - gain) < 0.01
@@ -150,24 +153,22 @@ def test_a_centre_that_cannot_be_found_is_asked_for(views, columns):
 
 
 @pytest.mark.parametrize(("method", "scale"), [("fit", 1.4), ("fbp", 1.4), ("fbp", 1)])
-def test_the_tooth_reads_right_in_two_regions_even_with_its_flats_scaled(
-    data, method, scale, effort
-):
+def test_the_tooth_reads_right_in_two_regions_even_with_its_flats_scaled(data, method, scale):
     scan = ct.read_scan(data / "ct/tooth.h5", slices=slice(1))
     scan = ct.Scan(scan.counts, scan.angles, scale * scan.flat, scan.dark)
-    result = ct.reconstruct(scan, size=384, method=method, **effort)
-    assert result.center == pytest.approx(295.8, abs=1)
+    result = ct.reconstruct(scan, size=384, method=method)
+    assert result.center == pytest.approx(295.8, abs=0.5)
     assert disc(result.volume[0], 170, 265, 12) == pytest.approx(0.00474, rel=0.02)
     assert disc(result.volume[0], 240, 108, 6) == pytest.approx(0.00753, rel=0.02)
 
 
-def test_a_quarter_of_the_tooths_views_predict_the_rest(data, effort):
+def test_a_quarter_of_the_tooths_views_predict_the_rest(data):
     scan = ct.read_scan(data / "ct/tooth.h5")
-    result = ct.reconstruct(part(scan, slice(None, None, 4)), **effort)
+    result = ct.reconstruct(part(scan, slice(None, None, 4)))
     unseen = np.arange(len(scan.angles)) % 4 > 0
     geometry = xg.ParallelBeam(scan.angles[unseen], 640, center=result.center)
     predicted = xg.project(wp.array(result.volume), geometry).numpy()
-    assert error(predicted, scan.line_integrals()[unseen]) <= 0.020
+    assert error(predicted, scan.line_integrals()[unseen]) <= 0.0192
 
 
 def test_the_tooth_gives_the_same_volume_in_every_form(data, tmp_path):

@@ -95,7 +95,10 @@ class Likelihood:
     def __call__(self, paths: Array, views: slice, out_grad: Array) -> Array:
         if self._spectrum is None:
             return self._poisson(paths, views, out_grad)
-        (weights, mu), options = self._spectrum, self._options | {"logged": True}
+        # The solver has added the gains' offsets to the paths, although a gain acts after the
+        # spectrum. They only refine the first estimates, which are in the open beam.
+        weights, mu = self._spectrum
+        options: dict[str, Any] = {"logged": True, **self._options}
         depth, seed = xg.transmit_spectral(paths, weights, mu, **options), wp.empty_like(paths)
         loss = self._poisson(depth, views, seed)
         xg.transmit_spectral_vjp(paths, weights, mu, seed=seed, out_grad_paths=out_grad, **options)

@@ -46,7 +46,8 @@ def _start(
     workspace: xg.Workspace,
 ) -> tuple[Array, Floats]:
     """Return the filtered backprojection, and the -log(gain) that it takes for each pixel."""
-    depth, gain_depth = scan.line_integrals(exposure, survey.least), np.zeros(scan.dead.shape)
+    depth = scan.line_integrals(exposure, survey.least)
+    gain_depth: Floats = np.zeros(scan.dead.shape)
     if settings.instrument:
         gain_depth = initial_gain_depths(mean_along(0, depth))
     table = survey.spectrum.table() if survey.spectrum else ([], [])

@@ -116,7 +116,8 @@ def _instrument(
     scan: DeviceScan, least: float, recorded: ScanRays, settings: Settings, notes: list[str]
 ) -> tuple[Floats, ScanRays, Spectrum | None]:
     """Return each view's exposure, the calibrated rays, and the spectrum if one is fitted."""
-    exposure, spectrum = np.ones(len(recorded.angles)), None
+    exposure: Floats = np.ones(len(recorded.angles))
+    spectrum = None
     uncorrected = mean_along(1, scan.line_integrals(exposure, least))
     air = air_transmission(scan, uncorrected)
     widen = 1.5 if air is None else 1.0
