@@ -1,6 +1,6 @@
 """A fit beside mbirtorch's, from arrays on the host to a volume on the host."""
 
-import itertools
+import functools
 import time
 
 import numpy as np
@@ -30,21 +30,31 @@ def cuda(report, device, size=1024, rows=128, views=900):
         return np.linalg.norm(volume - truth) / np.linalg.norm(truth)
 
     def theirs(weighting, sharpness):
+        """Return the call to time, which leaves out the making of the weights."""
         weights = mbirtorch.gen_weights(sinogram, weighting)
         model.set_params(sharpness=sharpness)
-        seconds, (volume, _) = timed(
-            lambda: model.recon(sinogram, weights=weights, print_logs=False, logfile_path=None)
-        )
-        found = error(np.asarray(volume).transpose(2, 0, 1))
-        print(f"mbirtorch, {weighting}, {sharpness=}: {found:.2%} in {seconds:.1f} s", flush=True)
-        return found, seconds
+        return lambda: model.recon(sinogram, weights=weights, print_logs=False, logfile_path=None)
 
-    theirs("transmission", 1)  # This compiles it.
-    settings = itertools.product(("transmission", "transmission_root"), (-2, -1.5, -1, -0.5, 0, 1))
-    their_error, their_seconds = min(itertools.starmap(theirs, settings))
+    @functools.cache
+    def their_error(weighting, sharpness):
+        found = error(np.asarray(theirs(weighting, sharpness)()[0]).transpose(2, 0, 1))
+        print(f"mbirtorch, {weighting}, {sharpness=}: {found:.2%} from the truth", flush=True)
+        return found
+
+    def best_setting(weighting, sharpness=-1.0):
+        """Go downhill in steps of a half."""
+        for step in (0.5, -0.5):
+            while their_error(weighting, sharpness + step) < their_error(weighting, sharpness):
+                sharpness += step
+        return weighting, sharpness
+
+    settings = map(best_setting, ("transmission", "transmission_root"))
+    best = min(settings, key=lambda setting: their_error(*setting))
+    their_seconds, _ = timed(theirs(*best))
     ct.reconstruct(scan, device=device, iterations=2)
     seconds, result = timed(lambda: ct.reconstruct(scan, device=device))
     work = f"fit, {size}² × {rows}, {views} views, in memory"
     report.add(work, seconds, "mbirtorch", their_seconds, 1)
-    verdict = "met" if error(result.volume) < their_error else "MISSED"
-    print(f"  {error(result.volume):.2%} from the truth, target under {their_error:.2%}: {verdict}")
+    ours, target = error(result.volume), their_error(*best)
+    verdict = "met" if ours < target else "MISSED"
+    print(f"  {ours:.2%} from the truth, target under {target:.2%}: {verdict}")

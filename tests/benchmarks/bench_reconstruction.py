@@ -100,7 +100,7 @@ def memory_bound(scan, size, slabs):
     rays, bounds = ScanRays.of(ct.open_scan(scan)), []
     for start, stop in slabs:
         band = rays.band(*rays.rows_that_see(start - HALO, stop + HALO, size))
-        voxels, readings = band.heights(size)[1] * size**2, len(band.angles) * band.rows * size
+        voxels, readings = np.prod(band.volume_shape(size)), len(band.angles) * band.rows * size
         bounds.append(32 * voxels + 12 * readings)
     return max(bounds)
 
@@ -109,7 +109,8 @@ def whole_job(report, device, scan, foam, views, limits):
     """Time each method, against its limit in seconds. Returns the last run."""
     out, beam = scan.with_name("out.tif"), "cone" if foam.convergence else "parallel"
     for method, limit in limits.items():
-        command(scan, out, device, f"--method={method}", "--iterations=2")
+        if foam.size != 1024:  # The smaller cone has compiled that one's kernels.
+            command(scan, out, device, f"--method={method}", "--iterations=2")
         run = command(scan, out, device, f"--method={method}")
         work = f"{method}, {beam}, {foam.size}² × {foam.rows}, {views} views"
         report.add(work, run.seconds, "reading and writing", read_and_write(scan, out))

@@ -139,6 +139,17 @@ def test_the_fourier_model_leads_to_the_same_volume_as_josephs():
     assert error(fourier, joseph) < 0.005
 
 
+def test_only_the_watched_slices_must_settle():
+    geometry, truth = xg.ParallelBeam(TURN / 2, 12), np.full((2, 8, 8), 0.1)
+    counts = 300 * np.exp(-xg.project(put(truth), geometry).numpy())
+    start = truth * np.reshape([1, 3], (2, 1, 1))  # The first slice is right already.
+    first, second = (
+        xg.fit_volume(put(start), geometry, *poisson(counts, 300), watched_slices=slices)
+        for slices in (slice(1), slice(-1, None))
+    )
+    assert first.iterations == 2 < second.iterations
+
+
 @pytest.mark.parametrize("limit", [0, 1, 5])
 def test_the_callback_sees_every_pass_up_to_the_limit(limit):
     seen, foam = [], Foam(32, 1)
@@ -173,6 +184,8 @@ def test_the_callback_can_stop_it():
         (lambda: {"offsets": put(np.zeros(4))}, "offsets"),
         (lambda: {"offset_prior": squares(1)}, "without offsets"),
         (lambda: {"rtol": -1}, "rtol"),
+        (lambda: {"watched_slices": slice(1, 3)}, "some of the volume's 1 slices"),
+        (lambda: {"watched_slices": 0}, "must be a slice"),
     ],
 )
 def test_wrong_arguments_are_named_and_leave_the_volume_alone(changes, message):

@@ -18,11 +18,9 @@ from xraygrad._core.workspace import Workspace
 from xraygrad._ops.projection.geometry import ScanGeometry
 from xraygrad._optim.minimize import MinimizeResult
 from xraygrad._optim.objective import taking_turn
-from xraygrad._optim.subsets import STEPS_PER_SWEEP, Problem, SubsetSolver
+from xraygrad._optim.subsets import STEPS_PER_SWEEP, Problem, SubsetSolver, sample_voxels
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.runtime.domains import NON_NEGATIVE, POSITIVE
-
-_MOMENTUM = 0.965
 
 
 def _require_problem(problem: Problem) -> dict[str, Array]:
@@ -59,12 +57,25 @@ def _require_problem(problem: Problem) -> dict[str, Array]:
     return unknowns
 
 
+def _watched_part(volume: Array, slices: slice | None) -> Array:
+    if slices is None:
+        return volume
+    chosen = range(len(volume))[slices] if isinstance(slices, slice) else range(0)
+    if not chosen or chosen.step != 1:
+        raise ContractError(
+            f"watched_slices={slices!r} must be a slice with no step, "
+            f"which takes some of the volume's {len(volume)} slices"
+        )
+    return volume[chosen.start : chosen.stop]
+
+
 def _root_mean_square(values: np.ndarray) -> float:
     return math.sqrt(np.mean(values**2))
 
 
 def _sweep_until_settled(
     solver: SubsetSolver,
+    watched: Array,
     losses: list[float],
     limit: int,
     rtol: float,
@@ -72,12 +83,12 @@ def _sweep_until_settled(
     callback: Callable[[int, float], object] | None,
 ) -> tuple[bool, str]:
     """Add each pass's loss to the list. Return whether the fit converged, and why it stopped."""
-    length, before = 1.0, solver.sample()
+    length, before = 1.0, sample_voxels(watched)
     while len(losses) <= limit:
         solver.anchor()
         for _ in range(solver.steps_per_sweep):
-            solver.step(length, _MOMENTUM)
-        loss, after = solver.measure(), solver.sample()
+            solver.step(length)
+        loss, after = solver.measure(), sample_voxels(watched)
         # A sweep of fewer or shorter steps moves the volume less, however far it has yet to go.
         effort = length * solver.steps_per_sweep / STEPS_PER_SWEEP
         change = _root_mean_square(after - before) / effort
@@ -112,6 +123,7 @@ def fit_volume(
     max_iterations: int = 100,
     rtol: float = 0.005,
     atol: float = 0.0,
+    watched_slices: slice | None = None,
     callback: Callable[[int, float], object] | None = None,
     workspace: Workspace | None = None,
 ) -> MinimizeResult:
@@ -141,6 +153,8 @@ def fit_volume(
             most all views. Two more come first, for the preconditioner and the first gradient.
         rtol: The fit ends when 48 steps change the volume by less than this fraction (in L2).
         atol: It also ends when they change its voxels by less than this (root mean square).
+        watched_slices: The slices whose change those two judge; all by default. Leave out any that
+            will be dropped, as slices that few rays cross are slow to settle.
         callback: Called as ``callback(iteration, loss)`` for each pass. It may raise
             ``StopIteration`` to end the run.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
@@ -172,8 +186,11 @@ def fit_volume(
     limit = require_count("max_iterations", max_iterations)
     rtol = require_number("rtol", rtol, NON_NEGATIVE)
     atol = require_number("atol", atol, NON_NEGATIVE)
-    with taking_turn("fit_volume", _require_problem(problem), workspace) as chosen:
+    unknowns, watched = _require_problem(problem), _watched_part(volume, watched_slices)
+    with taking_turn("fit_volume", unknowns, workspace) as chosen:
         solver = SubsetSolver(problem, chosen)
         losses = [solver.measure()]
-        converged, message = _sweep_until_settled(solver, losses, limit, rtol, atol, callback)
+        converged, message = _sweep_until_settled(
+            solver, watched, losses, limit, rtol, atol, callback
+        )
     return MinimizeResult(losses, len(losses) - 1, converged, message)

@@ -30,6 +30,7 @@ OffsetPrior: TypeAlias = Callable[[Array, Array], Array]
 
 #: The most steps between two anchors.
 STEPS_PER_SWEEP = 48
+_MOMENTUM = 0.95
 #: A pass over all views calls the misfit on this many blocks, which bounds its temporary arrays.
 _BLOCKS = 16
 _MOST_SAMPLED_VOXELS = 2**20
@@ -54,12 +55,13 @@ class Problem(NamedTuple):
 
 
 def _views_per_subset(views: int) -> int:
-    """Return about ⅔·√views.
+    """Return about 0.8·√views, and at most 21.
 
-    With more subsets, the momentum would swell one view's streaks before that view came round
-    again. The number is odd, so that no two of a subset's views face each other in a whole turn.
+    The momentum repeats a step up to 20 times over. In a smaller subset one view would weigh so
+    much that its streaks grew from each visit to the next. The number is odd, so that no two of a
+    subset's views face each other in a whole turn.
     """
-    return max(2 * int(math.sqrt(views) / 3) + 1, 3)
+    return min(max(2 * int(0.4 * math.sqrt(views)) + 1, 3), 21)
 
 
 def _subsets(geometry: ScanGeometry) -> list[tuple[slice, ScanGeometry]]:
@@ -76,6 +78,13 @@ def _subsets(geometry: ScanGeometry) -> list[tuple[slice, ScanGeometry]]:
 def _total(name: str, terms: object) -> float:
     """Add up the array that a caller's function returned."""
     return float(require_array(f"the result of {name}", terms, REALS).numpy().sum(dtype=np.float64))
+
+
+def sample_voxels(volume: Array) -> npt.NDArray[np.float64]:
+    """Return all of a small volume's voxels, or some that are spread evenly through it."""
+    least = ceil_div(volume.size, _MOST_SAMPLED_VOXELS)
+    stride = next(k for k in itertools.count(least) if math.gcd(k, volume.size) == 1)
+    return volume.flatten()[::stride].contiguous().numpy().astype(np.float64)
 
 
 class SubsetSolver:
@@ -157,22 +166,12 @@ class SubsetSolver:
         by_pixel = self._sums.numpy()
         if not (np.isfinite(by_pixel) & (by_pixel >= 0)).all():
             raise ContractError("the result of curvature must be finite and non-negative")
-        largest = float(self._sample(self._curvature).max())
+        largest = float(sample_voxels(self._curvature).max())
         self._least_curvature = _LEAST_CURVATURE * largest or 1.0
         # An offset and the volume can explain the same misfit, so the offset's step is halved.
         by_pixel = 2 * by_pixel + problem.offset_curvature
         self._offsets_curvature = self._zeros(self._detector)
         self._offsets_curvature.assign(np.where(by_pixel > 0, by_pixel, np.inf))
-
-    def _sample(self, volume: Array) -> npt.NDArray[np.float64]:
-        """Return all of a small volume's voxels, or some that are spread evenly through it."""
-        least = ceil_div(volume.size, _MOST_SAMPLED_VOXELS)
-        stride = next(k for k in itertools.count(least) if math.gcd(k, volume.size) == 1)
-        return volume.flatten()[::stride].contiguous().numpy().astype(np.float64)
-
-    def sample(self) -> npt.NDArray[np.float64]:
-        """Return the same voxels of the volume at every call."""
-        return self._sample(self._problem.volume)
 
     def stop_momentum(self) -> None:
         wp.copy(self._lookahead, self._problem.volume)
@@ -211,8 +210,8 @@ class SubsetSolver:
         """Make the point that was last measured the anchor."""
         self._apply(backproject, self._sinogram, self._problem.geometry, self._anchor_gradient)
 
-    def step(self, length: float, momentum: float) -> None:
-        """Take one step, on the next subset."""
+    def step(self, length: float) -> None:
+        """Take one step, on the next subset. Its length is relative to the preconditioner's."""
         problem, (views, geometry) = self._problem, next(self._subsets)
         paths, derivatives = (rays[: geometry._views] for rays in (self._paths, self._derivatives))
         self._apply(project, self._lookahead, geometry, paths)
@@ -231,10 +230,10 @@ class SubsetSolver:
             prior_gradient=self._prior_gradient,
             curvature=self._offsets_curvature,
             length=length,
-            momentum=momentum,
+            momentum=_MOMENTUM,
         )
         self._apply(backproject, derivatives, geometry, self._correction)
-        self._step_volume(length, momentum)
+        self._step_volume(length, _MOMENTUM)
 
     def _step_volume(self, length: float, momentum: float) -> None:
         problem = self._problem

@@ -59,15 +59,15 @@ class ScanRays(NamedTuple):
         center, distance = to_binned(self.center, factor), self.distance / factor
         return ScanRays(self.angles, 1, self.columns // factor, center, distance)
 
-    def heights(self, size: int) -> tuple[float, int, slice]:
-        """Describe the slices that the rays cross.
-
-        Returns the height of the first, their number, and those that are level with detector rows.
-        """
-        low, high = -self.center_row, self.rows - 1 - self.center_row
+    def extra_slices(self, size: int) -> tuple[int, int]:
+        """Return how many slices a cone's rays cross below its first row, and above its last."""
         spread = min(size / 2 / self.distance, 1)
-        below, above = (math.ceil(abs(z) * spread) for z in (low, high))
-        return low - below, below + self.rows + above, slice(below, below + self.rows)
+        below, above = (abs(row - self.center_row) * spread for row in (0, self.rows - 1))
+        return math.ceil(below), math.ceil(above)
+
+    def volume_shape(self, size: int) -> tuple[int, int, int]:
+        """Return the shape of all the slices that the rays cross."""
+        return self.rows + sum(self.extra_slices(size)), size, size
 
     def sample_rows(self) -> Indices:
         """Choose a few rows: spread over a parallel beam, or next to a cone's central plane."""
@@ -78,9 +78,9 @@ class ScanRays(NamedTuple):
         return np.arange(count) + min(max(first, 0), self.rows - count)
 
     def middle_height(self, size: int) -> float:
-        """Return the height of the middle of those slices, above a cone's source."""
-        bottom, slices, _ = self.heights(size)
-        return bottom + (slices - 1) / 2 if self.is_cone else 0.0
+        """Return the height of the volume's middle above a cone's source."""
+        below, above = self.extra_slices(size)
+        return (self.rows - 1 + above - below) / 2 - self.center_row if self.is_cone else 0.0
 
     def band(self, first: int, end: int) -> "ScanRays":
         """Return the rays of some of the rows."""

@@ -31,15 +31,17 @@ def run(output, **settings):
 
 
 @pytest.mark.parametrize(("method", "limit"), [("fbp", 1e-4), ("fit", 0.01)])
-@pytest.mark.parametrize("degrees", [10, 30])
-def test_slabs_agree_with_the_whole_in_every_slice(degrees, method, limit):
+@pytest.mark.parametrize(("degrees", "determined"), [(10, slice(48)), (30, slice(5, 43))])
+def test_slabs_agree_with_the_whole_and_leave_no_seam(degrees, determined, method, limit):
+    """The data do not determine a wide cone's outermost slices, which leave the detector."""
     Foam(40, 48, degrees).write("scan.h5", 60)
     whole, report = run("whole.tif", method=method)
     parts, split = run("parts.tif", method=method, slab=14)
     assert split["slabs"] == [[0, 14], [14, 28], [28, 42], [42, 48]]
     assert split["memory"] < report["memory"]
     errors, sizes = (np.linalg.norm(v, axis=(1, 2)) for v in (parts - whole, whole))
-    assert (errors / sizes).max() < limit
+    assert np.linalg.norm(errors) / np.linalg.norm(sizes) < limit
+    assert (errors / sizes)[determined].max() < limit
 
 
 def test_resumed_or_on_two_workers_they_give_the_same_bits(device):

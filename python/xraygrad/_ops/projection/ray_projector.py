@@ -39,6 +39,9 @@ _VALID_VIEW = FINITE._replace(
     rule="a view whose source lies off the detector's plane, and whose two steps span that plane, "
     "at lengths within 1e12 of a voxel's"
 )
+#: With no more views than this, storing the adjoint costs as much as gathering it. A warp then
+#: takes fewer slices and more of a row, so that its stores lie together.
+_FEW_VIEWS = 32
 #: The most tiles across a strip of the adjoint's blocks.
 _STRIP_WIDTH = 4
 #: For the adjoint of tilted views, a warp reads a few rows at about a dozen columns.
@@ -225,7 +228,9 @@ class RayProjector(MarchingProjector):
         side, slices = (2, 16) if nz > 8 and self._has_plenty_of_voxels else (1, 4)
         if self._planar:
             side, slices = 1, 1
-        lanes, height = min(next_power_of_two(ceil_div(nz, slices)), 32, threads), min(2, threads)
+        most_lanes = 8 if side == 2 and self._gathered_views <= _FEW_VIEWS else 32
+        lanes = min(next_power_of_two(ceil_div(nz, slices)), most_lanes, threads)
+        height = min(2, threads)
         batched = self._needs_offsets(self._volumes)
         kernel = upright_adjoint.backproject_kernel(side, slices, self._planar, accumulate, batched)
         block = lanes, height, threads // lanes // height

@@ -49,8 +49,7 @@ class MemoryNeeds(NamedTuple):
 
     def shape(self, slab: SlabBounds) -> tuple[int, int, int]:
         """Return the shape of the volume that a slab fits."""
-        size = self.settings.size
-        return self.rays.band(slab.first, slab.end).heights(size)[1], size, size
+        return self.rays.band(slab.first, slab.end).volume_shape(self.settings.size)
 
     def _readings(self, slab: SlabBounds, columns: int | None = None) -> int:
         return len(self.rays.angles) * (slab.end - slab.first) * (columns or self.rays.columns)
@@ -62,7 +61,7 @@ class MemoryNeeds(NamedTuple):
     def on_device(self, slab: SlabBounds) -> int:
         voxels, readings = math.prod(self.shape(slab)), self._readings(slab)
         loading = (self.stored_bytes + 4) * readings
-        filtering = 16 * voxels + 12 * readings + 8 * self._filtered(slab)
+        filtering = 12 * voxels + 12 * readings + 4 * self._filtered(slab)
         fitting = 32 * voxels + 12 * readings if self.settings.method == "fit" else 0
         return max(loading, filtering, fitting)
 

@@ -12,7 +12,7 @@ def filtered_backprojection(
     volume = xg.fbp(
         paths,
         rays.geometry(size),
-        shape=(rays.heights(size)[1], size, size),
+        shape=rays.volume_shape(size),
         padding="edge",
         z_offset=rays.middle_height(size),
         workspace=workspace,

@@ -115,6 +115,7 @@ class Likelihood:
 
 def fit_counts(
     volume: Array,
+    kept: slice,
     geometry: Any,
     likelihood: Likelihood,
     gain_prior: GainPrior | None,
@@ -123,7 +124,10 @@ def fit_counts(
     callback: Callback,
     workspace: xg.Workspace,
 ) -> tuple[xg.MinimizeResult, "Array | None"]:
-    """Fit the volume in place. Return the result, and any change in each pixel's -log(gain)."""
+    """Fit the volume in place, until the slices that will be kept have stopped changing.
+
+    Returns the result, and any change in each pixel's -log(gain).
+    """
     dispersion, weight, smoothing = survey.prior
     gains: dict[str, Any] = {}
     if gain_prior is not None:
@@ -144,6 +148,7 @@ def fit_counts(
         smoothing=smoothing,
         max_iterations=settings.iterations,
         atol=_LEAST_CHANGE * smoothing,
+        watched_slices=kept,
         callback=report,
         workspace=workspace,
         **gains,

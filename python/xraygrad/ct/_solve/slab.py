@@ -67,19 +67,21 @@ def reconstruct_slab(
     callback: Callback,
     out: "Future[Floats]",
 ) -> Slab:
-    """Reconstruct all the stored rows, binned by ``factor``. The slices ``kept`` go to ``out``."""
+    """Reconstruct all the stored rows, binned by ``factor``. The rows ``kept`` go to ``out``."""
     workspace, all_views = xg.Workspace(device), len(rays.angles)
     views, rays = survey.views_to_fit(rays)
     exposure = np.array(survey.exposure)[views]
     scan = DeviceScan(stored, views, factor, device)
     scan.mask_outliers(exposure, survey.prior.dispersion)
     volume, gain_depth = _start(scan, exposure, rays, survey, settings, workspace)
+    below, _ = rays.extra_slices(settings.size)
+    kept_slices = slice(below + kept.start, below + kept.stop)
     geometry, fit = rays.centred_geometry(settings.size), _NO_FIT
     if settings.method == "fit":
         likelihood = Likelihood(scan, exposure, gain_depth, survey, workspace)
         prior = GainPrior.of(scan.array(gain_depth), survey) if settings.instrument else None
         fit, change = fit_counts(
-            volume, geometry, likelihood, prior, survey, settings, callback, workspace
+            volume, kept_slices, geometry, likelihood, prior, survey, settings, callback, workspace
         )
         if change is not None:
             gain_depth = gain_depth + change.numpy()
@@ -98,5 +100,5 @@ def reconstruct_slab(
         "flaws": scan.flaws[:, kept].sum(axis=1).tolist(),
         **dataclasses.asdict(fit),
     }
-    slices = to_host(volume[rays.heights(settings.size)[2]][kept], out.result())
+    slices = to_host(volume[kept_slices], out.result())
     return Slab(slices, np.exp(-gain_depth[kept]).astype(np.float32), residual, summary)
