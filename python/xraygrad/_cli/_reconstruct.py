@@ -128,7 +128,8 @@ def _reconstruct(scan: Any, options: argparse.Namespace) -> Any:
     if report["losses"]:
         print(f"Stopped after {report['iterations']} iterations: {report['message']}")
     slabs = f"the largest of {len(report['slabs'])} slabs" if report["slabs"][1:] else "one slab"
-    print(f"Memory: up to {report['memory'] / 2**20:,.0f} MiB on {report['device']}, for {slabs}")
+    memory = f"up to {report['memory'] / 2**20:,.0f} MiB of arrays on {report['device']}"
+    print(f"Memory: {memory}, for {slabs}")
     print(f"Residual: {report['relative_residual']:.2%} of the measured line integrals")
     return report
 

@@ -44,23 +44,13 @@ def test_slabs_agree_with_the_whole_and_leave_no_seam(degrees, determined, metho
     assert (errors / sizes)[determined].max() < limit
 
 
-def test_resumed_or_on_two_workers_they_give_the_same_bits(device):
+def test_two_workers_give_the_same_bits(device):
     pytest.importorskip("distributed")
     Foam(24, 24, degrees=10).write("scan.h5", 30)
     settings = {"slab": 4, "iterations": 6, "device": device}
     expected, report = run("plain.tif", **settings)
-
-    def interrupt(finished, slabs):
-        if Path("resumed.tif.partial/slab-00001.json").exists():
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        run("resumed.tif", progress=interrupt, **settings)
-    seen = []
-    resumed = run("resumed.tif", progress=lambda done, _: seen.append(done), **settings)
-    assert 0 < seen[0] < 6
-    for volume, found in (resumed, run("shared.tif", workers=2, **settings)):
-        assert (volume.tobytes(), found) == (expected.tobytes(), report)
+    volume, shared = run("shared.tif", workers=2, **settings)
+    assert (volume.tobytes(), shared) == (expected.tobytes(), report)
 
 
 @pytest.mark.parametrize("method", ["fbp", "fit"])

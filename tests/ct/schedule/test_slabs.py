@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import tifffile
 
+from foam import Foam
 from scan_files import write
 from xraygrad import ct
 from xraygrad._cli import main
@@ -161,8 +162,9 @@ def test_a_full_disk_is_named_and_loses_no_finished_slab(monkeypatch):
     assert files("out.tif") == files("plain.tif")
 
 
-def test_a_killed_run_resumes_to_the_same_bits(device, capsys):
-    tall_scan("scan.h5", rows=24)
+@pytest.mark.parametrize("degrees", [0, 10], ids=["parallel", "cone"])
+def test_a_killed_run_resumes_to_the_same_bits(device, capsys, degrees):
+    Foam(32, 24, degrees).write("scan.h5", 24)
     arguments = ["reconstruct", "scan.h5", "--slab=1", "--iterations=8", f"--device={device}", "-o"]
     assert main([*arguments, "plain.tif"]) == 0
     with subprocess.Popen([*COMMAND, *arguments, "out.tif"], stderr=subprocess.DEVNULL) as process:
