@@ -30,7 +30,7 @@ ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",  # inside a pool, the tools see no array's edges
 }
 #: Tests that use the GPU from other processes. With JAX, following children can crash the tool.
-WITH_CHILDREN = re.compile("test_slabs|test_endurance|test_call")
+WITH_CHILDREN = re.compile("_slabs|test_endurance|test_call")
 #: Tests that a tool cannot judge. initcheck misses copies that XLA makes for a loop, even with no
 #: xraygrad in it, and its own records grow step by step. racecheck loses track of launches that
 #: several threads make on one stream.

@@ -190,7 +190,7 @@ REFUSALS = {
     "workspace must be a Workspace, not int": lambda: fit(workspace=1),
     "lower must be a number or a Warp array": lambda: fit(lower="0"),
     "upper has shape (2,)": lambda: fit(upper=put([1, 2])),
-    "records tapes of its own": lambda: taped(fit),
+    "records tapes or gradients of its own": lambda: taped(fit),
     "the objective's loss has shape (2,)": lambda: fit(objective=lambda: put([1, 2])),
     "a loss's weight=nan": lambda: fit(objective=lambda: [(np.nan, put([1]))]),
 }

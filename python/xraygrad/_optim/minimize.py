@@ -24,7 +24,7 @@ class MinimizeResult:
     losses: list[float]
     #: The number of steps that ``minimize`` accepted, or of passes that ``fit_volume`` made.
     iterations: int
-    #: Whether it stopped at a minimum: within rounding, or within ``fit_volume``'s tolerance.
+    #: Whether it stopped at a minimum, within rounding or within ``fit_volume``'s tolerance.
     converged: bool
     #: Why it stopped.
     message: str

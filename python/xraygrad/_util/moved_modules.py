@@ -20,6 +20,7 @@ _MOVED = {
         f"xraygrad.ct._{name}": "xraygrad.ct"
         for name in ("center", "opening", "output", "run", "scan_file")
     },
+    "xraygrad.ct._schedule.run": "xraygrad.ct",
     "xraygrad._libraries": "xraygrad._util.libraries",
     "xraygrad.ct._formats": "xraygrad.ct._io.formats",
     "xraygrad.ct._formats.frames": "xraygrad.ct._io.formats.frames",

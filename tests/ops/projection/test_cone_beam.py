@@ -96,8 +96,10 @@ def test_the_kernels_for_a_large_upright_scan(shape, rows, columns, pitch, shift
         check_circle(shape, rows, columns, 400.0, pitch, shift=shift)
 
 
-def test_an_upright_scan_that_is_tall_enough_for_a_whole_warp(monkeypatch):
+@pytest.mark.parametrize("few_views", [0, 32], ids=["as many views", "as a few"])
+def test_an_upright_scan_that_is_tall_enough_for_a_whole_warp(monkeypatch, few_views):
     """The data are waves along z. On white noise this long, float32's positions reach the bound."""
+    monkeypatch.setattr("xraygrad._ops.projection.ray_projector._FEW_VIEWS", few_views)
     treat_every_scan_as_large(monkeypatch)
     rng = np.random.default_rng(0)
     geometry = cone([0.3, 1.9, 4.0], 270, 7, 400.0, 600.0, center_row=119.6, pixel_size=(1.5, 1.0))
