@@ -82,9 +82,9 @@ def test_it_finds_the_optimum_that_scipy_finds(geometry, shape, weight, stiffnes
     extra = {"offsets": offsets, "offset_prior": squares(stiffness), "offset_curvature": stiffness}
     result = xg.fit_volume(
         volume, geometry, *poisson(counts, 300), tv_weight=weight, smoothing=0.01,
-        max_iterations=600, rtol=1e-4, **extra if stiffness else {},
+        max_iterations=2000, rtol=1e-4, **extra if stiffness else {},
     )  # fmt: skip
-    assert error(volume.numpy(), expected) < 2e-3
+    assert error(volume.numpy(), expected) < 3e-4
     assert offsets.numpy() == pytest.approx(expected_offsets, abs=1e-3)
     assert result.converged
     assert len(result.losses) == result.iterations + 1

@@ -22,6 +22,9 @@ from xraygrad._optim.subsets import STEPS_PER_SWEEP, Problem, SubsetSolver, samp
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.runtime.domains import NON_NEGATIVE, POSITIVE
 
+#: A rise of the loss by less than this fraction may be float32's rounding.
+_ROUNDING = 1e-6
+
 
 def _require_problem(problem: Problem) -> dict[str, Array]:
     """Refuse arguments that define no objective. Return the unknowns by name."""
@@ -92,7 +95,8 @@ def _sweep_until_settled(
         # A sweep of fewer or shorter steps moves the volume less, however far it has yet to go.
         effort = length * solver.steps_per_sweep / STEPS_PER_SWEEP
         change = _root_mean_square(after - before) / effort
-        if loss > losses[-1]:  # The momentum has overshot, or the subsets' noise is building up.
+        if loss - losses[-1] > _ROUNDING * abs(loss):
+            # The momentum has overshot, or the subsets' noise is building up.
             solver.stop_momentum()
             length /= 2
         # That was two passes, of which the second only measured the loss.

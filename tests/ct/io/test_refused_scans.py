@@ -137,4 +137,4 @@ def test_a_folder_that_cannot_be_written_is_refused(tmp_path, monkeypatch):
 
 def test_a_cone_is_held_to_the_gpus_own_memory(cuda):
     with pytest.raises(ct.ScanError, match=f"needs about .* GiB, and {cuda} has"):
-        ct.reconstruct(scan(cone=ct.Cone(1, 2), pixel_size=1), size=20_000)
+        ct.reconstruct(scan(cone=ct.Cone(1, 2), pixel_size=1), size=100_000)
