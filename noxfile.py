@@ -71,7 +71,7 @@ def bench(session: nox.Session) -> None:
         session.install("--no-deps", "tomobar==2026.3.1.0")
         session.install("--no-deps", "mbirtorch==0.2.0")
         session.install("numba", "numba-cuda[cu13]", "cupy-cuda13x")
-        session.install("roma", "jaxtyping", "platformdirs")
+        session.install("roma", "jaxtyping", "platformdirs", "psutil")
     session.run("python", "tests/benchmarks/run.py", *session.posargs)
 
 
