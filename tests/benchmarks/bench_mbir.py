@@ -6,6 +6,7 @@ import time
 import numpy as np
 import warp as wp
 
+from arrays import relative_error
 from foam import Foam
 from xraygrad import ct
 
@@ -26,9 +27,6 @@ def cuda(report, device, size=1024, rows=128, views=900):
     truth, sinogram = foam.volume(), scan.line_integrals()
     model = mbirtorch.ParallelBeamModel(sinogram.shape, np.float32(scan.angles))
 
-    def error(volume):
-        return np.linalg.norm(volume - truth) / np.linalg.norm(truth)
-
     def theirs(weighting, sharpness):
         """Return the call to time, which leaves out the making of the weights."""
         weights = mbirtorch.gen_weights(sinogram, weighting)
@@ -37,12 +35,13 @@ def cuda(report, device, size=1024, rows=128, views=900):
 
     @functools.cache
     def their_error(weighting, sharpness):
-        found = error(np.asarray(theirs(weighting, sharpness)()[0]).transpose(2, 0, 1))
+        volume, _ = theirs(weighting, sharpness)()
+        found = relative_error(np.asarray(volume).transpose(2, 0, 1), truth)
         print(f"mbirtorch, {weighting}, {sharpness=}: {found:.2%} from the truth", flush=True)
         return found
 
     def best_setting(weighting, sharpness=-1.0):
-        """Go downhill in steps of a half."""
+        """Change the sharpness by a half at a time, for as long as that lowers the error."""
         for step in (0.5, -0.5):
             while their_error(weighting, sharpness + step) < their_error(weighting, sharpness):
                 sharpness += step
@@ -55,6 +54,6 @@ def cuda(report, device, size=1024, rows=128, views=900):
     seconds, result = timed(lambda: ct.reconstruct(scan, device=device))
     work = f"fit, {size}² × {rows}, {views} views, in memory"
     report.add(work, seconds, "mbirtorch", their_seconds, 1)
-    ours, target = error(result.volume), their_error(*best)
+    ours, target = relative_error(result.volume, truth), their_error(*best)
     verdict = "met" if ours < target else "MISSED"
     print(f"  {ours:.2%} from the truth, target under {target:.2%}: {verdict}")

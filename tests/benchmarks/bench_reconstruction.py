@@ -19,13 +19,14 @@ import tifffile
 import warp as wp
 from timing import agree
 
+from arrays import relative_error
 from foam import Foam
 from xraygrad import ct
 from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._schedule.split import HALO
 
 FIRST_RELEASE = "6fd42f8"
-#: The command, which then prints its peak memory. A cap takes the rest of the GPU's out of reach.
+#: The command, which then prints its peak memory. With a cap, only so many GPU bytes are free.
 _PROGRAM = """
 import sys, xraygrad._cli as cli
 cap, *arguments = sys.argv[1:]
@@ -92,7 +93,7 @@ def error_at_the_middle(foam, out, run):
     rows = [foam.rows * k // 8 for k in (2, 4, 5)]
     found = tifffile.imread(out, key=rows) * run.report["voxel_size"]
     truth = np.stack([foam.slice(row) for row in rows])
-    return np.linalg.norm(found - truth) / np.linalg.norm(truth)
+    return relative_error(found, truth)
 
 
 def memory_bound(scan, size, slabs):
@@ -125,16 +126,16 @@ def whole_job(report, device, scan, foam, views, limits):
     return run
 
 
-def bands(device, scan, whole):
+def in_slabs(device, scan, whole):
     """Fit a cone again, with a third of the memory that it took whole."""
-    out, banded = scan.with_name("out.tif"), scan.with_name("bands.tif")
-    run = command(scan, banded, device, cap=whole.device_bytes // 3)
-    expected, found = tifffile.imread(out), tifffile.imread(banded)
-    errors, sizes = (np.linalg.norm(v, axis=(1, 2)) for v in (found - expected, expected))
+    out, split = scan.with_name("out.tif"), scan.with_name("slabs.tif")
+    run = command(scan, split, device, cap=whole.device_bytes // 3)
+    expected, found = tifffile.imread(out), tifffile.imread(split)
     print(f"with a third of the memory: {len(run.report['slabs'])} slabs in {run.seconds:.1f} s")
-    check("  per cent from the whole fit", 100 * np.linalg.norm(errors) / np.linalg.norm(sizes), 1)
+    check("  per cent from the whole fit", 100 * relative_error(found, expected), 1)
     seams = [row for start, _ in run.report["slabs"][1:] for row in (start - 1, start)]
-    check("  per cent in the worst slice at a seam", 100 * (errors / sizes)[seams].max(), 1)
+    worst = np.max([relative_error(found[row], expected[row]) for row in seams])
+    check("  per cent in the worst slice at a seam", 100 * worst, 1)
 
 
 def cuda(report, device):
@@ -149,7 +150,7 @@ def cuda(report, device):
             wp.synchronize()  # This gives the simulation's memory back.
             run = whole_job(report, device, scan, foam, views, limits)
             if foam.size == 512:
-                bands(device, scan, run)
+                in_slabs(device, scan, run)
 
 
 def growth(report, device, folder):

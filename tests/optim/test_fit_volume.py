@@ -5,15 +5,11 @@ import torch
 import warp as wp
 
 import xraygrad as xg
-from arrays import bits, put
+from arrays import bits, put, relative_error
 from foam import Foam
 
 TURN = np.linspace(0, 2 * np.pi, 40, endpoint=False)
 CONE = {"source_to_axis": 30, "source_to_detector": 40}
-
-
-def error(found, expected):
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 def poisson(counts, photons):
@@ -84,7 +80,7 @@ def test_it_finds_the_optimum_that_scipy_finds(geometry, shape, weight, stiffnes
         volume, geometry, *poisson(counts, 300), tv_weight=weight, smoothing=0.01,
         max_iterations=2000, rtol=1e-4, **extra if stiffness else {},
     )  # fmt: skip
-    assert error(volume.numpy(), expected) < 3e-4
+    assert relative_error(volume.numpy(), expected) < 3e-4
     assert offsets.numpy() == pytest.approx(expected_offsets, abs=1e-3)
     assert result.converged
     assert len(result.losses) == result.iterations + 1
@@ -115,8 +111,8 @@ def test_it_settles_and_stays_settled_on_hard_scans(views, degrees, photons):
     )
     assert result.message == "the volume has stopped changing"
     assert endless.losses[-1] <= result.losses[-1] < result.losses[0]
-    assert error(volume, longer) < 0.03
-    assert error(volume, foam.volume()) < error(start, foam.volume())
+    assert relative_error(volume, longer) < 0.03
+    assert relative_error(volume, foam.volume()) < relative_error(start, foam.volume())
 
 
 def test_twenty_passes_come_within_a_per_cent_and_repeat_to_the_bit():
@@ -126,7 +122,7 @@ def test_twenty_passes_come_within_a_per_cent_and_repeat_to_the_bit():
         for passes in (20, 20, 200)
     )
     assert (result.iterations, result.converged) == (20, False)
-    assert error(volume, optimum) < 0.01
+    assert relative_error(volume, optimum) < 0.01
     assert (volume.tobytes(), result) == (again.tobytes(), repeated)
 
 
@@ -136,7 +132,7 @@ def test_the_fourier_model_leads_to_the_same_volume_as_josephs():
         fit_foam(foam, foam.angles(200), 2000, model) for model in ("fourier", "joseph")
     )
     assert result.converged
-    assert error(fourier, joseph) < 0.005
+    assert relative_error(fourier, joseph) < 0.005
 
 
 def test_only_the_watched_slices_must_settle():

@@ -1,4 +1,4 @@
-"""Making Warp arrays for tests."""
+"""Making Warp arrays for tests, and comparing results."""
 
 import ml_dtypes
 import numpy as np
@@ -25,3 +25,7 @@ def poisoned(shape, dtype=np.float32, offset=0, grad=False):
 
 def bits(*arrays):
     return [array.numpy().tobytes() for array in arrays]
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)

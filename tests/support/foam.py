@@ -12,6 +12,8 @@ wp.set_module_options({"enable_backward": False})
 
 #: The width of a detector pixel in the files, in millimetres.
 PITCH = 0.1
+#: The mean count in the open beam.
+PHOTONS = 5000.0
 
 
 @wp.func
@@ -78,11 +80,12 @@ def _count(
 class Foam:
     """``size`` columns and ``rows`` rows. ``degrees`` is a cone's full angle over the columns."""
 
-    def __init__(self, size, rows, degrees=0.0, cell=None, seed=0):
+    def __init__(self, size, rows, degrees=0.0):
+        # This radius leaves the sixteenth of the detector in which the beam's drift is measured.
         self.size, self.rows, self.radius, self.mu = size, rows, 0.42 * size, 3.0 / size
         self.convergence = np.tan(np.radians(degrees) / 2) / (size / 2)
         # Each cell of a lattice holds one void, so that no two overlap.
-        cell, rng = cell or max(size / 24, 10), np.random.default_rng(seed)
+        cell, rng = max(size / 24, 10), np.random.default_rng(0)
         sides = (size / 2, size / 2, 0.75 * rows + cell)
         middles = np.stack(np.meshgrid(*(np.arange(-s, s, cell) for s in sides)), -1).reshape(-1, 3)
         radii = cell * rng.uniform(0.1, 0.48, (len(middles), 1))
@@ -131,17 +134,16 @@ class Foam:
         wp.launch(_count, solid.shape, [solid, hollow, self.mu, beam, seed, counts])
         return counts.numpy()
 
-    def scan(self, views, photons=5000.0, angles=None):
-        angles = self.angles(views) if angles is None else angles
-        flat = np.full((self.rows, self.size), photons)
-        return ct.Scan(self.counts(angles, photons), angles, flat, **self.optics)
+    def scan(self, views):
+        angles, flat = self.angles(views), np.full((self.rows, self.size), PHOTONS)
+        return ct.Scan(self.counts(angles, PHOTONS), angles, flat, **self.optics)
 
-    def write(self, path, views, photons=5000.0, **storage):
+    def write(self, path, views, **storage):
         """Write a Data Exchange file, with 2% errors in the pixels' gains and a drift of ±5%."""
         import h5py
 
         angles, frame = self.angles(views), (self.rows, self.size)
-        beam = photons * np.random.default_rng(0).normal(1, 0.02, frame).astype(np.float32)
+        beam = PHOTONS * np.random.default_rng(0).normal(1, 0.02, frame).astype(np.float32)
         drift = np.linspace(1.05, 0.95, views, dtype=np.float32)[:, None, None]
         lengths = {"detector/pixel_size": PITCH}
         if self.convergence:
@@ -149,7 +151,7 @@ class Foam:
             lengths |= {"source/distance": half_way, "detector/distance": half_way}
         with h5py.File(path, "w") as file:
             file["exchange/theta"] = np.degrees(angles)
-            file["exchange/data_white"] = np.full(frame, photons)
+            file["exchange/data_white"] = np.full(frame, PHOTONS)
             for name, length in lengths.items():
                 file[f"measurement/instrument/{name}"] = length
                 file[f"measurement/instrument/{name}"].attrs["units"] = "mm"

@@ -20,7 +20,7 @@ from xraygrad._ops.projection.geometry import ParallelBeam, ScanGeometry
 from xraygrad._ops.projection.operators import backproject, project
 from xraygrad._ops.total_variation import total_variation
 from xraygrad._util.errors import ContractError, GradientRangeError, NumericalError
-from xraygrad_kernels.math.integers import ceil_div
+from xraygrad_kernels.math.integers import ceil_div, next_coprime
 from xraygrad_kernels.optim import subsets as kernels
 from xraygrad_kernels.runtime.build import Kernel
 
@@ -82,8 +82,7 @@ def _total(name: str, terms: object) -> float:
 
 def sample_voxels(volume: Array) -> npt.NDArray[np.float64]:
     """Return all of a small volume's voxels, or some that are spread evenly through it."""
-    least = ceil_div(volume.size, _MOST_SAMPLED_VOXELS)
-    stride = next(k for k in itertools.count(least) if math.gcd(k, volume.size) == 1)
+    stride = next_coprime(ceil_div(volume.size, _MOST_SAMPLED_VOXELS), volume.size)
     return volume.flatten()[::stride].contiguous().numpy().astype(np.float64)
 
 

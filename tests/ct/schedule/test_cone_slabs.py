@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tifffile
 
+from arrays import relative_error
 from foam import Foam
 from xraygrad import ct
 
@@ -39,9 +40,8 @@ def test_slabs_agree_with_the_whole_and_leave_no_seam(degrees, determined, metho
     parts, split = run("parts.tif", method=method, slab=14)
     assert split["slabs"] == [[0, 14], [14, 28], [28, 42], [42, 48]]
     assert split["memory"] < report["memory"]
-    errors, sizes = (np.linalg.norm(v, axis=(1, 2)) for v in (parts - whole, whole))
-    assert np.linalg.norm(errors) / np.linalg.norm(sizes) < limit
-    assert (errors / sizes)[determined].max() < limit
+    assert relative_error(parts, whole) < limit
+    assert np.max([*map(relative_error, parts[determined], whole[determined])]) < limit
 
 
 def test_two_workers_give_the_same_bits(device):

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import tifffile
 
+from arrays import relative_error
 from foam import Foam
 from scan_files import write
 from xraygrad import ct
@@ -59,8 +60,8 @@ def test_slabs_leave_no_seams():
     scan, _ = ct.simulate_scan(48, views=45, rows=16, photons=300)
     assert ct.reconstruct_to("out.tif", scan, slab=6)["slabs"] == [[0, 6], [6, 12], [12, 16]]
     parts, whole = tifffile.imread("out.tif"), ct.reconstruct(scan).volume
-    errors, sizes = (np.linalg.norm(v, axis=(1, 2)) for v in (parts - whole, whole))
-    assert (errors / sizes).max() < 0.005
+    assert parts.shape == whole.shape
+    assert np.max([*map(relative_error, parts, whole)]) < 0.005
 
 
 def test_slabs_are_sized_to_the_memory_there_is(monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 import warp as wp
 
 import xraygrad as xg
+from arrays import relative_error
 from scan_files import contents, write, write_nxtomo, write_tiffs
 from xraygrad import ct
 
@@ -18,23 +19,21 @@ def disc(image, row, column, radius):
     return image[(rows - row) ** 2 + (columns - column) ** 2 <= radius**2].mean()
 
 
-def error(volume, truth):
-    return np.linalg.norm(volume - truth) / np.linalg.norm(truth)
-
-
 @pytest.mark.parametrize(("photons", "limit"), [(30, 0.25), (1e3, 0.1), (1e6, 0.05)])
 def test_the_defaults_suit_any_dose(photons, limit):
     scan, truth = ct.simulate_scan(128, views=120, rows=1, photons=photons)
     result = ct.reconstruct(scan)
     assert result.center == pytest.approx(63.5 + 0.017 * 128, abs=0.3)
     assert result.volume.min() >= 0
-    assert error(result.volume, truth) < min(limit, error(ct.reconstruct(scan, tv=0).volume, truth))
+    assert relative_error(result.volume, truth) < min(
+        limit, relative_error(ct.reconstruct(scan, tv=0).volume, truth)
+    )
 
 
 def test_the_detectors_gain_does_not_matter():
     scan, _ = ct.simulate_scan(48, views=60, rows=2)
     scaled = ct.Scan(scan.counts / 4096, scan.angles, scan.flat / 4096, scan.dark / 4096)
-    assert error(ct.reconstruct(scaled).volume, ct.reconstruct(scan).volume) < 1e-3
+    assert relative_error(ct.reconstruct(scaled).volume, ct.reconstruct(scan).volume) < 1e-3
 
 
 def test_a_small_dense_feature_reads_right():
@@ -59,7 +58,7 @@ def test_fitting_the_instrument_halves_the_error():
     scan = spoiled(clean, gain, drift)
     result = ct.reconstruct(scan)
     trusting = ct.reconstruct(scan, instrument=False)
-    assert error(result.volume, truth) < 0.5 * error(trusting.volume, truth)
+    assert relative_error(result.volume, truth) < 0.5 * relative_error(trusting.volume, truth)
     assert np.std(result.report["exposure"] / drift) < 0.002
     assert np.std(result.gain - gain) < 0.01
 
@@ -93,7 +92,9 @@ def test_blank_views_and_hits_on_the_sensor_are_masked():
         "readings far above the open beam masked: 1",
         "blank views masked: 3",
     ]
-    assert error(result.volume, truth) < 1.2 * error(ct.reconstruct(clean).volume, truth)
+    assert relative_error(result.volume, truth) < 1.2 * relative_error(
+        ct.reconstruct(clean).volume, truth
+    )
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,7 @@ def test_fbp_counts_each_ray_once(degrees, columns, center):
     counts = np.exp(-xg.project(wp.array(truth, dtype=float), geometry).numpy())
     scan = ct.Scan(counts, geometry.angles, np.ones((1, columns)))
     result = ct.reconstruct(scan, center=center, size=64, method="fbp", instrument=False)
-    assert error(result.volume, truth) < 0.03
+    assert relative_error(result.volume, truth) < 0.03
 
 
 def test_bad_pixels_are_masked_and_reported():
@@ -129,7 +130,9 @@ def test_bad_pixels_are_masked_and_reported():
         "non-finite readings masked: 1",
         "negative readings raised to 0: 1",
     ]
-    assert error(result.volume, truth) < 1.2 * error(ct.reconstruct(clean).volume, truth)
+    assert relative_error(result.volume, truth) < 1.2 * relative_error(
+        ct.reconstruct(clean).volume, truth
+    )
 
 
 @pytest.mark.parametrize("turn", [np.pi, 2 * np.pi, -np.pi])
@@ -168,7 +171,7 @@ def test_a_quarter_of_the_tooths_views_predict_the_rest(data):
     unseen = np.arange(len(scan.angles)) % 4 > 0
     geometry = xg.ParallelBeam(scan.angles[unseen], 640, center=result.center)
     predicted = xg.project(wp.array(result.volume), geometry).numpy()
-    assert error(predicted, scan.line_integrals()[unseen]) <= 0.0192
+    assert relative_error(predicted, scan.line_integrals()[unseen]) <= 0.0192
 
 
 def test_the_tooth_gives_the_same_volume_in_every_form(data, tmp_path):
@@ -185,7 +188,7 @@ def test_the_tooth_gives_the_same_volume_in_every_form(data, tmp_path):
         (write_tiffs(tmp_path / "folder", tooth), {}),
         (write_tiffs(tmp_path / "stacks", tooth, stacks) / "stack.tif", {"angles": "0:180"}),
     ):
-        assert error(volume(path, **options), expected) < 1e-5
+        assert relative_error(volume(path, **options), expected) < 1e-5
     depth = ct.read_scan(data / "ct/tooth.h5").line_integrals()
     logged = write(tmp_path / "logged.h5", data=depth, theta=tooth["theta"])
-    assert error(volume(logged, logged=True), expected) < 0.002
+    assert relative_error(volume(logged, logged=True), expected) < 0.002

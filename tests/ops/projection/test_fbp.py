@@ -8,12 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from skimage.transform import iradon
 from test_cone_beam import SIZES, cone
-from test_fourier import distance
 
 import ray_oracles as oracle
 import xraygrad as xg
 import xraygrad.torch as xt
-from arrays import poisoned, put
+from arrays import poisoned, put, relative_error
 
 MU, VOXEL = 0.37, 0.05
 TURN = np.linspace(0, 2 * np.pi, 240, endpoint=False)
@@ -75,12 +74,14 @@ def test_it_matches_scikit_image(window, model):
     geometry = xg.ParallelBeam(angles, size, model=model)
     ours = xg.fbp(sinogram, geometry, shape=smooth.shape, window=window).numpy()[0]
     theirs = iradon(sinogram.numpy()[:, 0].T, np.degrees(angles), filter_name=window)
-    assert distance(ours, theirs) < 2e-3
+    assert relative_error(ours, theirs) < 2e-3
     # Noise tells the windows apart, which a smooth phantom does not.
     noise = np.random.default_rng(0).normal(size=sinogram.shape)
     ours = xg.fbp(put(noise), geometry, shape=smooth.shape, window=window).numpy()[0]
     theirs = iradon(noise[:, 0].T, np.degrees(angles), filter_name=window)
-    assert distance(ours[20:80, 20:80], theirs[20:80, 20:80]) < (0.01 if model == "joseph" else 0.3)
+    assert relative_error(ours[20:80, 20:80], theirs[20:80, 20:80]) < (
+        0.01 if model == "joseph" else 0.3
+    )
 
 
 def test_edge_padding_flattens_a_sample_that_is_wider_than_the_detector():

@@ -12,16 +12,12 @@ from test_cone_beam import SIZES
 
 import xraygrad as xg
 import xraygrad.torch as xt
-from arrays import bits, poisoned, put
+from arrays import bits, poisoned, put, relative_error
 from xraygrad._ops.projection import fourier_projector
 
 
 def fourier(angles, columns, **options):
     return xg.ParallelBeam(angles, columns, model="fourier", **options)
-
-
-def distance(got, right):
-    return np.linalg.norm(got - right) / np.linalg.norm(right)
 
 
 def discs(ny, nx):
@@ -51,7 +47,10 @@ def test_it_is_within_a_thousandth_of_josephs_model(ny, nx, columns, options):
     angles = np.linspace(0, 2 * np.pi, 91)
     volume = put([discs(ny, nx), 2 * discs(ny, nx)[::-1], discs(ny, nx)[:, ::-1]])
     right = xg.project(volume, xg.ParallelBeam(angles, columns, **options)).numpy()
-    assert distance(xg.project(volume, fourier(angles, columns, **options)).numpy(), right) < 1e-3
+    assert (
+        relative_error(xg.project(volume, fourier(angles, columns, **options)).numpy(), right)
+        < 1e-3
+    )
 
 
 @given(
@@ -103,11 +102,11 @@ def test_the_elements_of_a_batch_never_mix(slices):
         data[1] = np.nan
         together = op(put(data), geometry, validate=False, **options).numpy()
         for k in (0, 2):
-            assert distance(together[k], op(put(data[k]), geometry, **options).numpy()) < 2e-5
+            assert relative_error(together[k], op(put(data[k]), geometry, **options).numpy()) < 2e-5
     right = xg.project(put(np.ones((1, 9, 8))), geometry).numpy()
     levels = np.arange(1.0, slices + 1)
     tall = xg.project(put(levels[:, None, None] * np.ones((9, 8))), geometry).numpy()
-    assert distance(tall, levels[:, None] * right) < 1e-5
+    assert relative_error(tall, levels[:, None] * right) < 1e-5
 
 
 def test_the_scratch_does_not_grow_with_the_slices_and_is_within_its_bound():
@@ -142,7 +141,7 @@ def test_gradcheck_passes_and_a_tape_accumulates(device):
         results = [xg.project(volume, geometry) for _ in range(2)]
     tape.backward(grads=dict.fromkeys(results, ones))
     right = 2 * xg.backproject(ones, geometry, shape=(1, 4, 3)).numpy()
-    assert distance(volume.grad.numpy(), right) < 1e-6
+    assert relative_error(volume.grad.numpy(), right) < 1e-6
 
 
 def test_what_it_cannot_do_is_refused():

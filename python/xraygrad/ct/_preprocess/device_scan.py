@@ -1,8 +1,6 @@
 """Some rows of a scan on the device, where their readings are binned, masked and logged."""
 
 import contextlib
-import itertools
-import math
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -14,7 +12,7 @@ from xraygrad._util.threads import ForkSafeLock
 from xraygrad.ct._preprocess.binning import binned_flaws, binned_frames, binned_shape
 from xraygrad.ct._scan import Bools, Floats, Indices, Scan, StoredRows, assess_pixels
 from xraygrad_kernels.ct import readings
-from xraygrad_kernels.math.integers import ceil_div
+from xraygrad_kernels.math.integers import ceil_div, next_coprime
 
 Array: TypeAlias = "wp.array[Any, Any]"
 #: Statistics such as quantiles are taken on the host, from about this many readings.
@@ -125,8 +123,7 @@ class DeviceScan:
     def sample(self, angles: Floats) -> Scan:
         """Copy all views of some pixels to the host, as one row. They lie in many columns."""
         views, _, columns = self.counts.shape
-        least = ceil_div(self.counts.size, _SAMPLED_READINGS)
-        stride = next(k for k in itertools.count(least) if math.gcd(k, columns) == 1)
+        stride = next_coprime(ceil_div(self.counts.size, _SAMPLED_READINGS), columns)
         counts = to_host(self.counts.reshape((views, 1, -1))[:, :, ::stride])
         beam, dark = (frame.numpy().reshape(1, -1)[:, ::stride] for frame in (self.beam, self.dark))
         return Scan._unchecked(counts, angles, beam + dark, dark, (), None)
