@@ -157,8 +157,8 @@ def fit_volume(
             most all views. Two more come first, for the preconditioner and the first gradient.
         rtol: The fit ends when 48 steps change the volume by less than this fraction (in L2).
         atol: It also ends when they change its voxels by less than this (root mean square).
-        watched_slices: The slices whose change those two judge; all by default. Leave out any that
-            will be dropped, as slices that few rays cross are slow to settle.
+        watched_slices: The slices to which ``rtol`` and ``atol`` apply; all by default. Leave out
+            any that will be dropped, as slices that few rays cross are slow to settle.
         callback: Called as ``callback(iteration, loss)`` for each pass. It may raise
             ``StopIteration`` to end the run.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.

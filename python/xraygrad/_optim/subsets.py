@@ -57,9 +57,9 @@ class Problem(NamedTuple):
 def _views_per_subset(views: int) -> int:
     """Return about 0.8·√views, and at most 21.
 
-    The momentum repeats a step up to 20 times over. In a smaller subset one view would weigh so
-    much that its streaks grew from each visit to the next. The number is odd, so that no two of a
-    subset's views face each other in a whole turn.
+    Momentum amplifies a step by up to 1 / (1 - 0.95) = 20. With fewer views in a subset, each
+    view's error would be overcorrected, and would grow as streaks. The number is odd, so that no
+    two of a subset's views face each other in a whole turn.
     """
     return min(max(2 * int(0.4 * math.sqrt(views)) + 1, 3), 21)
 
@@ -210,7 +210,7 @@ class SubsetSolver:
         self._apply(backproject, self._sinogram, self._problem.geometry, self._anchor_gradient)
 
     def step(self, length: float) -> None:
-        """Take one step, on the next subset. Its length is relative to the preconditioner's."""
+        """Take one step, on the next subset. ``length`` is the step size, which starts at 1."""
         problem, (views, geometry) = self._problem, next(self._subsets)
         paths, derivatives = (rays[: geometry._views] for rays in (self._paths, self._derivatives))
         self._apply(project, self._lookahead, geometry, paths)

@@ -25,8 +25,8 @@ FFT_ERROR_BOUND = "that of an FFT, which is relative to the largest values that 
 CHUNK = 64
 #: Fewer are taken if an array in scratch would have more real numbers than this.
 _MOST_NUMBERS = 2**30
-#: This many keep a GPU busy. Beyond them, a chunk takes at most half of the slices, so that the
-#: scratch is in proportion to the volume.
+#: An array in scratch may always have this many real numbers, which keep a GPU busy. A larger one
+#: holds at most half of the slices, so that the scratch is in proportion to the volume.
 _PLENTY = 2**24
 #: The width of the zeros between an image's shadow and its periodic copy, in pixels or voxels.
 _MARGIN = 8

@@ -131,14 +131,14 @@ class Job:
     def reconstruct(
         self, device: wp.Device, plan: SlabPlan, index: int, callback: Callback
     ) -> Slab:
-        """Read and reconstruct a slab. On its way to a file, it is in the unit that is stored."""
+        """Read and reconstruct a slab. If it goes to a file, convert it to the file's unit."""
         first, start, stop, end = plan.slabs[index]
         kept = residual_rows = slice(start - first, stop - first)
         if self.to_file:
             middle = self.shape[0] // 2
             residual_rows = slice(max(middle, start) - first, min(middle + 1, stop) - first)
         with ThreadPoolExecutor(1) as helper:
-            # Writing to fresh memory is slower than a copy from the device, so do it meanwhile.
+            # Page faults would slow the copy from the device, so a thread fills its target first.
             volume = helper.submit(np.ones, (stop - start, *self.shape[1:]), np.float32)
             stored, rays = self._read(np.arange(first, end)), self._rays.band(first, end)
             with exclusive_device():

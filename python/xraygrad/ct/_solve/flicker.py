@@ -23,7 +23,7 @@ def _fit_dimming(sinogram: Floats, rays: ScanRays, widen: float, device: wp.Devi
     weights, dimming = scan.counts, np.zeros(len(depth))
 
     def misfit(paths: Array, views: slice, out_grad: Array) -> Array:
-        """The best dimming for these paths is known in closed form, so it is no unknown."""
+        """Given the paths, a view's best dimming is the weighted mean of its residual."""
         residual = depth[views] - paths.numpy()
         dimming[views] = np.average(residual, axis=(1, 2), weights=weights[views])
         residual -= dimming[views, None, None]
@@ -51,7 +51,8 @@ def add_flicker(
     in_order = rays._replace(angles=rays.angles[order])
     dimming[order] = _fit_dimming(sinogram[order], in_order, widen, device)
     # The fit cannot tell slow drift from matter that turns in and out of view, so remove it.
-    turns = np.interp(rays.angles, (rays.angles.min(), rays.angles.max()), (-1, 1))
-    slow = np.polynomial.legendre.legvander(turns, _DRIFT_DEGREE)
-    exposure = air * np.exp(slow @ np.linalg.lstsq(slow, dimming, rcond=None)[0] - dimming)
+    scaled_angles = np.interp(rays.angles, (rays.angles.min(), rays.angles.max()), (-1, 1))
+    basis = np.polynomial.legendre.legvander(scaled_angles, _DRIFT_DEGREE)
+    drift = basis @ np.linalg.lstsq(basis, dimming, rcond=None)[0]
+    exposure = air * np.exp(drift - dimming)
     return exposure * (air.mean() / exposure.mean())

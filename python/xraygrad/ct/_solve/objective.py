@@ -95,8 +95,8 @@ class Likelihood:
     def __call__(self, paths: Array, views: slice, out_grad: Array) -> Array:
         if self._spectrum is None:
             return self._poisson(paths, views, out_grad)
-        # The solver has added the gains' offsets to the paths, although a gain acts after the
-        # spectrum. They only refine the first estimates, which are in the open beam.
+        # This is an approximation: a gain acts after the spectrum, but the solver adds its offsets
+        # to the paths. They are small, as the gains' first estimates are already part of n0.
         weights, mu = self._spectrum
         options: dict[str, Any] = {"logged": True, **self._options}
         depth, seed = xg.transmit_spectral(paths, weights, mu, **options), wp.empty_like(paths)
