@@ -1,19 +1,15 @@
 """Opening a scan: choosing its reader, and adding what the caller supplies."""
 
-import contextlib
-import glob
 import numbers
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy.typing as npt
 
 from xraygrad._util.files import PathLike
-from xraygrad._util.libraries import require
 from xraygrad.ct._io.formats.angle_list import read_angles
+from xraygrad.ct._io.formats.choice import open_reader
 from xraygrad.ct._io.formats.frames import Frames, Uniform
 from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._io.formats.units import NUMBER, angle_range
@@ -23,59 +19,11 @@ from xraygrad.ct._memory import require_host_memory
 from xraygrad.ct._scan import Floats, Scan, ScanError, check_angles
 
 
-def _is_hdf5(path: Path) -> bool:
-    """Look for HDF5's signature at byte 0, 512, 1024, …, so that reading TIFFs needs no h5py."""
-    with path.open("rb") as file:
-        start, size = 0, path.stat().st_size
-        while start < size:
-            file.seek(start)
-            if file.read(8) == b"\x89HDF\r\n\x1a\n":
-                return True
-            start = max(512, 2 * start)
-    return False
-
-
-@contextlib.contextmanager
-def _reader(path: Path, entry: str | None) -> Iterator[ScanReader]:
-    """Choose the reader for a path's format, and keep the file open while it is in use."""
-    from xraygrad.ct._io.formats import matlab, tiff_folder
-
-    if not path.exists() and not glob.has_magic(str(path)):
-        raise ScanError("no such file")
-    if not path.is_file() or (tiff_folder.is_tiff(path) and not _is_hdf5(path)):
-        yield tiff_folder.TiffScan(path)
-    elif matlab.is_matlab(path):
-        yield matlab.Matlab(path, entry)
-    elif _is_hdf5(path):
-        with require("h5py", "an HDF5 scan").File(path, "r") as file:
-            yield _hdf5_reader(file, entry)
-    else:
-        raise ScanError(
-            "not an HDF5 file or a TIFF; scans are NXtomo, Data Exchange, TIFF or MATLAB"
-        )
-
-
-def _hdf5_reader(file: Any, entry: str | None) -> ScanReader:
-    from xraygrad.ct._io.formats import exchange, nxtomo
-
-    if entry is None and "exchange" in list(file):
-        return exchange.Exchange(file)
-    if not (found := nxtomo.entries(file)):
-        raise ScanError(
-            "there is no dataset exchange/data (Data Exchange), and no entry with an "
-            "image_key (NXtomo)"
-        )
-    chosen = [n for n in found if entry is None or f"{n}/".startswith(f"{entry.strip('/')}/")]
-    if len(chosen) != 1:
-        raise ScanError(f"choose one of its entries with --entry: {', '.join(found)}")
-    return nxtomo.NXtomo(chosen[0], found[chosen[0]])
-
-
 def _given(field: PathLike | float | None, kind: str) -> Frames | float | None:
     """Open a flat or dark field that the caller names: a number, TIFFs, or another HDF5 scan."""
     if field is None or isinstance(field, numbers.Real) or re.fullmatch(NUMBER, str(field)):
         return field if field is None else float(str(field))
-    with blaming(f"--{kind} {field}"), _reader(Path(str(field)), None) as reader:
+    with blaming(f"--{kind} {field}"), open_reader(Path(str(field)), None) as reader:
         frames = reader.as_field(kind)
         frames.files |= {file.resolve() for file in (Path(str(field)), *reader.files)}
         return frames
@@ -167,7 +115,7 @@ def open_scan(
         ScanError: With the file's name, the cause, and the flag that would supply what is missing.
     """
     given = _given(flat, "flat"), _given(dark, "dark")
-    with blaming(path), _reader(Path(path), entry) as reader:
+    with blaming(path), open_reader(Path(path), entry) as reader:
         if (logged := logged or reader.logged) and (flat is not None or dark is not None):
             raise ScanError("logged data take no flat or dark field")
         reader.leave_out({p for field in given if isinstance(field, Frames) for p in field.files})
@@ -178,7 +126,10 @@ def open_scan(
         radians = _angles(reader, angles)
         size, cone = optics(reader, pixel_size, source_to_axis, source_to_detector, center_row)
         reader.counts.files |= {file.resolve() for file in (Path(path), *reader.files)}
-        return ScanFile(str(path), radians, size, reader.notes, reader.format, frames, cone)
+        recorded = reader.recorded()
+        return ScanFile(
+            str(path), radians, size, reader.notes, reader.format, frames, cone, recorded
+        )
 
 
 def read_scan(path: PathLike, *, slices: slice | None = None) -> Scan:

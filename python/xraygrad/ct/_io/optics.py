@@ -43,6 +43,7 @@ def _cone(
         return None
     if not known or (size is not None and not pitch):
         raise ScanError("a cone beam needs the detector's pitch: give it with --pixel-size")
+    center_row = reader.recorded().center_row if center_row is None else center_row
     return known, Cone(radius, distance, center_row)._for_detector(reader.counts.shape[1], known)
 
 

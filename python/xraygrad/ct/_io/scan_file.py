@@ -11,6 +11,7 @@ from xraygrad._util.files import PathLike
 from xraygrad.ct._io.formats.frames import Frames, Uniform, damaged
 from xraygrad.ct._memory import require_host_memory
 from xraygrad.ct._preprocess.binning import binned
+from xraygrad.ct._recorded import Recorded
 from xraygrad.ct._scan import (
     Cone,
     Floats,
@@ -57,6 +58,7 @@ class ScanFile:
     _frames: tuple[Frames, ...]
     #: None for a parallel beam.
     cone: Cone | None = None
+    _recorded: Recorded = Recorded()  # noqa: RUF009 - it is immutable
 
     @property
     def shape(self) -> tuple[int, ...]:

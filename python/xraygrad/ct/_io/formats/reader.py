@@ -5,6 +5,7 @@ import contextlib
 from pathlib import Path
 
 from xraygrad.ct._io.formats.frames import Frames
+from xraygrad.ct._recorded import Recorded
 from xraygrad.ct._scan import Floats, ScanError
 
 
@@ -45,6 +46,10 @@ class ScanReader(abc.ABC):
     def pitch(self, magnification: float) -> float | None:
         """Return a pixel's width on the detector, for a cone beam."""
         return self.pixel_size()
+
+    def recorded(self) -> Recorded:
+        """Return what else the file says about the instrument."""
+        return Recorded()
 
     def as_field(self, kind: str) -> Frames:
         """Return the frames to use as another scan's ``"flat"`` or ``"dark"``."""
