@@ -1,3 +1,4 @@
+import pickle
 import re
 
 import numpy as np
@@ -135,3 +136,23 @@ def test_a_stray_image_is_named(tmp_path, image, message):
     tifffile.imwrite(write_tiffs(tmp_path, PLAIN) / "proj_5.tif", image)
     with pytest.raises(ct.ScanError, match=message):
         ct.open_scan(tmp_path)
+
+
+@pytest.mark.parametrize("storage", [{}, {"compression": "zlib"}])
+def test_one_image_is_a_sinogram_and_the_rows_of_its_flat_are_exposures(tmp_path, storage):
+    scan = {name: a[:, 1] if a.ndim == 3 else a for name, a in PLAIN.items()}
+    scan["data_white"] = scan["data_white"] + [[0], [8]]
+    scan["data_dark"] = scan["data_dark"][:1]
+    write_tiffs(tmp_path, scan, STACKS, **storage)
+    for path in (tmp_path, tmp_path / "tomo.tif"):
+        read = pickle.loads(pickle.dumps(ct.open_scan(path))).read()
+        np.testing.assert_array_equal(read.counts, scan["data"][:, None])
+        np.testing.assert_allclose(read.flat[0], scan["data_white"].mean(0))
+        np.testing.assert_allclose(read.dark, scan["data_dark"])
+
+
+def test_a_measured_sinogram(data):
+    path = data / "ct/sinogram_360_neutron_image.tif"
+    read = ct.open_scan(path, flat=46950, angles="0..360").read()
+    np.testing.assert_array_equal(read.counts, tifffile.imread(path)[:, None])
+    assert read.angles[-1] == pytest.approx(2 * np.pi)

@@ -115,6 +115,19 @@ class Joined(Frames):
             out[owners == k] = self._parts[k].pick(frames[owners == k] - self._starts[k]).read(rows)
 
 
+class Rows(Frames):
+    """Each row of some images as a frame of its own, which is how a sinogram holds its views."""
+
+    def __init__(self, images: Frames) -> None:
+        count, rows, columns = images.shape
+        super().__init__(images.name, (count * rows, 1, columns), images.dtype)
+        self._images, self.files = images, set(images.files)
+
+    def _fill(self, out: npt.NDArray[Any], frames: Indices, rows: Indices) -> None:
+        whole = self._images.read(np.arange(self._images.shape[1]))
+        out[:] = whole.reshape(-1, *self._frame)[np.ix_(frames, rows)]
+
+
 class Stretch(NamedTuple):
     """The byte offsets of uncompressed frames in a file."""
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from xraygrad.ct._io.formats import tiff
 from xraygrad.ct._io.formats.angle_list import read_angles
-from xraygrad.ct._io.formats.frames import Frames, Joined
+from xraygrad.ct._io.formats.frames import Frames, Joined, Rows
 from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._scan import Floats, ScanError
 
@@ -131,6 +131,18 @@ class TiffScan(ScanReader):
             )
         (self._order,) = rest.values()
         self.counts = self._join(rest)
+        self._sinogram = self.counts.shape[0] == 1
+        if self._sinogram:
+            self.notes.append(f"{self.counts.name} is one image, so each of its rows is a view")
+            self.counts = Rows(self.counts)
+
+    def adapt(self, field: Frames) -> Frames:
+        """Take each row of a sinogram's flat or dark image as one exposure."""
+        _, rows, columns = field.shape
+        if not self._sinogram or rows == 1 or columns != self.counts.shape[2]:
+            return field
+        self.notes.append(f"the {rows} rows of {field.name} are taken as exposures of one row")
+        return Rows(field)
 
     def _join(self, series: dict[str, list[Path]]) -> Frames:
         names = (f"{s[0]} to {s[-1].name}" if len(s) > 1 else str(s[0]) for s in series.values())
@@ -143,7 +155,7 @@ class TiffScan(ScanReader):
     def field(self, kind: str) -> Frames:
         if not self._kinds[kind]:
             raise Missing(f"no TIFF file beside the projections has '{kind}' in its name")
-        return self._join(self._kinds[kind])
+        return self.adapt(self._join(self._kinds[kind]))
 
     def angles(self) -> Floats:
         homes = {self._folder, (self._folder / self._order[0]).parent}
