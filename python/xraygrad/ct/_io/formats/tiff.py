@@ -17,8 +17,9 @@ from xraygrad.ct._scan import Indices, ScanError
 _MOST_COMPRESSION = 5000
 
 
-def _open(path: Path) -> Any:
-    return tifffile.TiffFile(path, is_ome=False, is_mmstack=False)  # else it opens its siblings
+def open_tiff(path: Path) -> Any:
+    """Open one file. Left to itself, tifffile would open the siblings that its metadata name."""
+    return tifffile.TiffFile(path, is_ome=False, is_mmstack=False)
 
 
 class _Encoded(Frames):
@@ -31,7 +32,7 @@ class _Encoded(Frames):
 
     def _fill(self, out: npt.NDArray[Any], frames: Indices, rows: Indices) -> None:
         owners, within = np.divmod(frames, self._per_page)
-        with _open(self._path) as file:
+        with open_tiff(self._path) as file:
             for k in np.unique(owners):
                 page = file.pages[self._pages[k]].asarray().reshape(-1, *self._frame)
                 out[owners == k] = page[within[owners == k, None], rows]
@@ -97,7 +98,7 @@ def _frames(path: Path, file: Any) -> Frames:
 def read_header(path: Path) -> Frames:
     """Locate the frames of a single image or a stack."""
     try:
-        with _open(path) as file:
+        with open_tiff(path) as file:
             return _frames(path.resolve(), file)
     except ScanError as refusal:
         raise ScanError(f"{path.name} {str(refusal).removeprefix(f'{path.name} ')}") from None
@@ -108,7 +109,7 @@ def read_header(path: Path) -> Frames:
 def is_reconstruction(path: Path) -> bool:
     """Return whether xraygrad wrote a TIFF."""
     try:
-        with _open(path) as file:
+        with open_tiff(path) as file:
             return bool(file.pages[0].software == "xraygrad")
     except (OSError, ValueError, IndexError, struct.error):
         return False
@@ -116,7 +117,7 @@ def is_reconstruction(path: Path) -> bool:
 
 def pixel_size(path: Path) -> float | None:
     """Return ImageJ's pixel size in millimetres. A bare resolution tag is usually for printing."""
-    with _open(path) as file:
+    with open_tiff(path) as file:
         unit = (file.imagej_metadata or {}).get("unit", "")
         per_unit = file.pages[0].resolution[0]
     return millimetres(1 / per_unit, str(unit)) if per_unit else None
