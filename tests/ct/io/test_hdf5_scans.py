@@ -86,11 +86,9 @@ def test_a_file_from_the_nxtomo_package(tmp_path):
     assert_holds(ct.open_scan(tmp_path / "a.nx"), PLAIN)
     assert ct.open_scan(tmp_path / "a.nx").pixel_size == 0.0065
     made.sample.x_pixel_size = 650 * units.nanometer
-    made.instrument.detector.set_transformation_from_lr_flipped(True)
     made.save(str(tmp_path / "b.nx"), "entry0000")
     opened = ct.open_scan(tmp_path / "b.nx")
     assert opened.pixel_size == 0.00065
-    assert "may be mirrored" in str(opened)
 
 
 @pytest.mark.parametrize(

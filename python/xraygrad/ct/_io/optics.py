@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from xraygrad.ct._io.formats.reader import ScanReader
-from xraygrad.ct._io.formats.units import parse_length
+from xraygrad.ct._io.formats.units import OblongPixels, parse_length
 from xraygrad.ct._scan import Cone, ScanError
 
 Length = float | str | None
@@ -12,17 +12,32 @@ Length = float | str | None
 _MIN_HALF_FAN = math.radians(0.5)
 
 
-def _recorded(reader: ScanReader, read: Callable[[], float | None]) -> float | None:
+def _recorded(reader: ScanReader, read: Callable[[], float | None], size: Length) -> float | None:
     try:
         return read()
-    except ScanError as fault:  # the scan is of use without it
-        reader.notes.append(f"{fault}: give the pixel size with --pixel-size")
+    except ScanError as fault:
+        if not isinstance(fault, OblongPixels):  # the scan is of use without its pixel size
+            reader.notes.append(f"{fault}: give the pixel size with --pixel-size")
+        elif size is None:
+            raise
         return None
 
 
-def _cone(
+def _demagnified(reader: ScanReader, pitch: float, magnification: float) -> float | None:
+    """Return the file's pixel size at the sample, for a narrow cone that counts as parallel."""
+    size = _recorded(reader, reader.pixel_size, None)
+    if size != pitch or getattr(reader, "size_at_sample", None):
+        return size
+    reader.notes.append(
+        f"the detector's pixel size is divided by the magnification, {magnification:.6g}"
+    )
+    return float(f"{pitch / magnification:.7g}")
+
+
+def _from_distances(
     reader: ScanReader, size: Length, to_axis: Length, to_detector: Length, center_row: float | None
-) -> tuple[float, Cone] | None:
+) -> tuple[float | None, Cone | None] | None:
+    """Return the pixel size and the cone, or None if the source's distances decide neither."""
     asked = to_axis is not None or to_detector is not None
     flags = {"--source-to-axis": to_axis, "--source-to-detector": to_detector}
     given = {flag: parse_length(text, flag) for flag, text in flags.items() if text is not None}
@@ -35,11 +50,14 @@ def _cone(
             raise ScanError(f"a cone beam needs {absent} too")
         return None
     notes, pitch = list(reader.notes), None if size is None else parse_length(size)
-    known = pitch or _recorded(reader, lambda: reader.pitch(distance / radius))
+    known = pitch or _recorded(reader, lambda: reader.pitch(distance / radius), size)
     width = (known or 0) * max(reader.counts.shape[1:])
     if not asked and width < 2 * _MIN_HALF_FAN * distance:
-        why = "the source is far" if known else "the pixel size is unknown"
+        narrow = "the source is far" if distance < 2 * radius else "the cone is under 1° wide"
+        why = narrow if known else "the pixel size is unknown"
         reader.notes[:] = [*notes, f"{why}: the beam is taken as parallel (--source-to-axis)"]
+        if known and size is None:
+            return _demagnified(reader, known, distance / radius), None
         return None
     if not known or (size is not None and not pitch):
         raise ScanError("a cone beam needs the detector's pitch: give it with --pixel-size")
@@ -51,8 +69,9 @@ def optics(
     reader: ScanReader, size: Length, to_axis: Length, to_detector: Length, center_row: float | None
 ) -> tuple[float | None, Cone | None]:
     """Return the pixel size and the cone, from the caller or else from the file."""
-    if found := _cone(reader, size, to_axis, to_detector, center_row):
-        return found
-    if center_row is not None:
+    found = _from_distances(reader, size, to_axis, to_detector, center_row)
+    if center_row is not None and not (found and found[1]):
         raise ScanError("--center-row is for a cone beam: give its distances too")
-    return _recorded(reader, reader.pixel_size) if size is None else parse_length(size), None
+    if found:
+        return found
+    return _recorded(reader, reader.pixel_size, size) if size is None else parse_length(size), None

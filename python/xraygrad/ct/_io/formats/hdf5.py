@@ -3,9 +3,9 @@
 It reads a chunk that was never written, or a virtual dataset whose source has gone, as zeros.
 """
 
+import contextlib
 import math
-import os
-from collections.abc import Iterable, Iterator
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,36 @@ import numpy.typing as npt
 from xraygrad._util.libraries import require
 from xraygrad._util.text import decode
 from xraygrad.ct._io.formats.frames import MAX_UNSTORED_BYTES, Frames, runs
-from xraygrad.ct._io.formats.units import millimetres, radians
+from xraygrad.ct._io.formats.hdf5_access import open_for, open_source, reporting_use
+from xraygrad.ct._io.formats.units import radians
 from xraygrad.ct._scan import Floats, Indices, ScanError, require_real
 from xraygrad_kernels.math.integers import ceil_div
 
 
+def strings(values: Any) -> list[str]:
+    """Return the values of an attribute or a dataset as text."""
+    return [(decode(v) if isinstance(v, bytes) else str(v)).strip() for v in np.ravel(values)]
+
+
 def attribute(item: Any, *names: str) -> str:
     """Return the first of these attributes that exists, as lower-case text."""
-    values = np.ravel(next((item.attrs[name] for name in names if name in item.attrs), []))
-    words = (decode(v) if isinstance(v, bytes) else str(v) for v in values)
-    return ":".join(words).strip().lower()
+    values: Any = next((item.attrs[name] for name in names if name in item.attrs), [])
+    return ":".join(strings(values)).lower()
+
+
+def unit(dataset: Any) -> str:
+    return attribute(dataset, "units", "unit")
+
+
+def _member(group: Any, step: str, path: str) -> Any:
+    """Return a group's member, or None if it has none of that name. Refuse a broken link."""
+    if not isinstance(group, h5py.Group) or step not in list(group):
+        return None
+    with contextlib.suppress(KeyError), reporting_use(f"the file that {path} links to"):
+        return group[step]
+    link = group.get(step, getlink=True)
+    target = f"{getattr(link, 'path', '?')} in {getattr(link, 'filename', 'this file')}"
+    raise ScanError(f"{path} links to {target}, which cannot be opened")
 
 
 def find(group: Any, *names: str) -> tuple[Any, str] | None:
@@ -34,11 +54,7 @@ def find(group: Any, *names: str) -> tuple[Any, str] | None:
         path = f"{group.name}/{name}".lstrip("/")
         item = group
         for step in name.split("/"):
-            parent, item = item, item.get(step) if isinstance(item, h5py.Group) else None
-            if item is None and isinstance(parent, h5py.Group) and step in list(parent):
-                link = parent.get(step, getlink=True)
-                target = f"{getattr(link, 'path', '?')} in {getattr(link, 'filename', 'this file')}"
-                raise ScanError(f"{path} links to {target}, which cannot be opened")
+            item = item if step in ("", ".") else _member(item, step, path)
         if getattr(item, "shape", None) is not None:
             return item, path
     return None
@@ -55,41 +71,7 @@ def numbers(dataset: Any, name: str, count: int, of: str, files: set[Path]) -> F
 
 def angles(dataset: Any, name: str, values: Floats, notes: list[str]) -> Floats:
     """Convert some of a dataset's values to radians, by its ``units`` attribute."""
-    return radians(values, attribute(dataset, "units", "unit"), name, notes)
-
-
-def _quantities(group: Any, names: Iterable[str]) -> Iterator[tuple[float, str, str]]:
-    """Yield the first number, the unit and the name of each of these datasets that has a number."""
-    for dataset, name in filter(None, (find(group, name) for name in names)):
-        if dataset.dtype.kind in "uif" and 0 < dataset.size < MAX_UNSTORED_BYTES // 8:
-            yield float(np.ravel(dataset)[0]), attribute(dataset, "units", "unit"), name
-
-
-def distances(
-    group: Any, source: str, detector: str, notes: list[str]
-) -> tuple[float | None, float | None]:
-    """Return the source's distances to the axis and the detector, from theirs to the sample."""
-    try:
-        found = [next(_quantities(group, [name]), (0.0, "", name)) for name in (source, detector)]
-    except ScanError:  # a broken link, to something that a parallel beam does not need
-        return None, None
-    before, behind = (millimetres(abs(value), unit) for value, unit, _ in found)
-    if all(value for value, _, _ in found) and not (before and behind):
-        name = detector if before else source
-        notes.append(f"{name} has no known unit: give a cone's distances with --source-to-axis")
-    return before, before and behind and before + behind
-
-
-def length(group: Any, names: tuple[str, ...], notes: list[str]) -> float | None:
-    """Return the pixel size in millimetres, from the first of these datasets that has one."""
-    for value, unit, name in _quantities(group, names):
-        if (size := millimetres(value, unit)) is not None:
-            notes.append(f"the pixel size is from {name}")
-            return size
-        if value > 0:
-            notes.append(f"{name} is {value:g} in no known unit: give it with --pixel-size")
-            break
-    return None
+    return radians(values, unit(dataset), name, notes)
 
 
 def _beside(dataset: Any, name: str, filename: str) -> Path:
@@ -109,14 +91,41 @@ def _load_filters(dataset: Any) -> None:
         require("hdf5plugin", "a compressed scan")  # registers the filters that HDF5 lacks
 
 
+def _mapped(dataset: Any) -> tuple[int, set[tuple[str, str]]]:
+    """Count the elements that a virtual dataset maps, and name their files and datasets."""
+    elements, sources = 0, set()
+    settings = dataset.id.get_create_plist()
+    for k in range(settings.get_virtual_count()):
+        space, blocks = settings.get_virtual_vspace(k), 1
+        regular = (
+            space.get_select_type() == h5py.h5s.SEL_HYPERSLABS and space.is_regular_hyperslab()
+        )
+        start, stride, count, block = space.get_regular_hyperslab() if regular else [()] * 4
+        if h5py.h5s.UNLIMITED not in (*count, *block):
+            elements += space.get_select_npoints()
+        else:  # The dataset is as long as its sources, which may be numbered by block.
+            elements += dataset.size
+            if h5py.h5s.UNLIMITED in count:
+                axis = count.index(h5py.h5s.UNLIMITED)
+                blocks = max(1, ceil_div(dataset.shape[axis] - start[axis], stride[axis]))
+        filename, inner = settings.get_virtual_filename(k), settings.get_virtual_dsetname(k)
+        sources |= {(_numbered(filename, b), _numbered(inner, b)) for b in range(blocks)}
+    return elements, sources
+
+
+def _numbered(pattern: str, block: int) -> str:
+    """Expand a source's name, in which ``%b`` is the block's number and ``%%`` a percent sign."""
+    return re.sub("%[b%]", lambda code: str(block) if code[0] == "%b" else "%", pattern)
+
+
 def _inspect(dataset: Any, name: str, depth: int = 0) -> tuple[int, set[Path]]:
     """Refuse an incomplete dataset. Return the elements in its largest chunk, and its files."""
     files, chunk = {Path(dataset.file.filename).resolve()}, math.prod(dataset.chunks or ())
     if dataset.is_virtual:
-        sources = dataset.virtual_sources()
-        stored = dataset.dtype.itemsize * sum(s.vspace.get_select_npoints() for s in sources)
-        for filename, inner in {(s.file_name, s.dset_name) for s in sources}:
-            with h5py.File(_beside(dataset, name, filename), "r") as file:
+        elements, sources = _mapped(dataset)
+        stored = elements * dataset.dtype.itemsize
+        for filename, inner in sorted(sources):
+            with open_source(dataset, _beside(dataset, name, filename)) as file:
                 if depth > 8 or not (found := find(file, inner.strip("/"))):
                     raise ScanError(f"{name} takes its data from {inner}, which {filename} lacks")
                 inner_chunk, inner_files = _inspect(found[0], f"{inner} in {filename}", depth + 1)
@@ -140,13 +149,6 @@ def _inspect(dataset: Any, name: str, depth: int = 0) -> tuple[int, set[Path]]:
     return chunk, files
 
 
-def _open_for_rows(path: Path) -> Any:
-    """Open a file so that HDF5 reads ahead by 4 kB. By default, each lone row would cost 64 kB."""
-    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
-    access.set_sieve_buf_size(4096)
-    return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, access))
-
-
 def _reopen(file: Any, name: str) -> Any:
     """Open a dataset with its filters loaded, and its external files sought beside it."""
     dataset = file[name]
@@ -164,6 +166,7 @@ class Dataset(Frames):
 
     def __init__(self, dataset: Any, name: str) -> None:
         require_real(name, dataset.dtype)
+        chunk, files = _inspect(dataset, name)
         if dataset.ndim not in (2, 3) or 0 in dataset.shape:
             raise ScanError(f"{name} has shape {dataset.shape}, not (views, rows, columns)")
         axes = attribute(dataset, "axes").split(":")
@@ -172,14 +175,13 @@ class Dataset(Frames):
         within = [axes.index("y"), axes.index("x")] if named else last
         self._order = [k for k in range(dataset.ndim) if k not in within] + within
         shape = (1, *(dataset.shape[k] for k in self._order))[-3:]
-        chunk, files = _inspect(dataset, name)
         band = dataset.chunks[within[0]] if dataset.chunks else ceil_div(chunk, shape[2])
         super().__init__(name, shape, dataset.dtype, min(band, shape[1]))
         self._path, self._inner = Path(dataset.file.filename).resolve(), dataset.name
         self.files = files
 
     def _fill(self, out: npt.NDArray[Any], frames: Indices, rows: Indices) -> None:
-        with _open_for_rows(self._path) as file:
+        def copy(file: Any) -> None:
             dataset, stretches = _reopen(file, self._inner), runs(rows)
             lines = stretches[0][1] if len(stretches) == 1 else rows
             for place, wanted in runs(frames):
@@ -189,3 +191,6 @@ class Dataset(Frames):
                     dataset.read_direct(out[place], index)  # This saves a copy.
                 else:
                     out[place] = dataset[index].transpose(self._order)
+
+        file, _ = open_for(self._path, copy)
+        file.close()

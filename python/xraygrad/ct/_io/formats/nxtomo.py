@@ -1,63 +1,36 @@
 """NeXus NXtomo files."""
 
-from collections.abc import Iterator
+import functools
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
-from xraygrad.ct._io.formats import hdf5
+from xraygrad.ct._io.formats import hdf5, hdf5_values, nexus, nxtomo_geometry
 from xraygrad.ct._io.formats.frames import Frames
 from xraygrad.ct._io.formats.reader import Missing, ScanReader
+from xraygrad.ct._recorded import Recorded
 from xraygrad.ct._scan import Floats, ScanError
 
 #: The values of ``image_key``. An alignment view repeats an angle after the scan has ended.
 _ALIGNMENT, _PROJECTION, _FLAT, _DARK, _INVALID = range(-1, 4)
-
-
-def _groups(group: Any) -> Iterator[tuple[str, Any]]:
-    return ((name, item) for name in group if isinstance(item := group.get(name), h5py.Group))
-
-
-def _paths(entry: Any, kind: str) -> list[str]:
-    """List the entry's groups of a NeXus class, with the one that has the usual name first."""
-    homes = [("", entry), *((f"{name}/", group) for name, group in _groups(entry))]
-    found = [
-        home + name
-        for home, parent in homes
-        for name, group in _groups(parent)
-        if name == kind or hdf5.attribute(group, "NX_class") == f"nx{kind}"
-    ]
-    return sorted(found, key=lambda path: (path.count("/"), not path.endswith(kind)))
-
-
-def _key_group(entry: Any) -> str | None:
-    """Find the group that holds an entry's ``image_key``, which is usually the detector."""
-    detectors = (path for path in _paths(entry, "detector") if "/" in path)
-    others = (path for path in _paths(entry, "data") if "/" not in path)
-    return next((path for path in (*detectors, *others) if "image_key" in list(entry[path])), None)
-
-
-def entries(file: Any) -> dict[str, Any]:
-    """Find every entry or subentry that has an ``image_key``, each under one name."""
-    found: dict[str, Any] = {}
-    for name, entry in _groups(file):
-        inner = {f"{name}/{part}": group for part, group in _groups(entry) if _key_group(group)}
-        for path, group in (inner or ({name: entry} if _key_group(entry) else {})).items():
-            if group not in found.values():
-                found[path] = group
-    return found
+#: The classes of the groups that may record the beam's energy, and its names there.
+_ENERGIES = {
+    "beam": ("incident_energy", "incident_wavelength"),
+    "monochromator": ("energy", "wavelength"),
+}
 
 
 class NXtomo(ScanReader):
-    def __init__(self, name: str, entry: Any) -> None:
+    def __init__(self, name: str, entry: Any, detector: str) -> None:
         super().__init__()
         self.format = f"NXtomo, entry {name}"
-        self._entry, self._detector = entry, _key_group(entry)
+        self._entry, self._detector = entry, detector
+        self._samples = nexus.paths(entry, "sample")
+        self._source = next(iter(nexus.paths(entry, "source")), "source")
         if not (data := hdf5.find(entry, f"{self._detector}/data", "data/data")):
             raise ScanError(f"there is no dataset {name}/{self._detector}/data (the frames)")
-        self._frames = hdf5.Dataset(*data)
+        self._data, self._frames = data[0], hdf5.Dataset(*data)
         keys, self._key_name = self._per_frame(f"{self._detector}/image_key")
         if unknown := set(keys.tolist()) - set(range(_ALIGNMENT, _INVALID + 1)):
             raise ScanError(f"{self._key_name} holds {min(unknown):g}, not one of 0, 1, 2 and 3")
@@ -66,7 +39,6 @@ class NXtomo(ScanReader):
         self._keys = keys
         if unused := np.isin(keys, (_ALIGNMENT, _INVALID)).sum():
             self.notes.append(f"invalid or alignment frames left out: {unused}")
-        self._note_flips()
 
     def leave_out(self, files: set[Path]) -> None:
         self.counts = self._keyed(_PROJECTION, "projection")
@@ -87,13 +59,6 @@ class NXtomo(ScanReader):
         name = f"{self._frames.name} where image_key is {key}"
         return self._frames.pick(np.flatnonzero(self._keys == key), name)
 
-    def _note_flips(self) -> None:
-        names = ("x_flipped", "y_flipped", *(f"transformations/r{axis}" for axis in "xyz"))
-        for name in names:
-            found = hdf5.find(self._entry, f"{self._detector}/{name}")
-            if found and found[0].size == 1 and found[0].dtype.kind in "buif" and found[0][()]:
-                self.notes.append(f"{found[1]} is not applied, so the volume may be mirrored")
-
     def field(self, kind: str) -> Frames:
         if kind == "dark":
             return self._keyed(_DARK, "dark")
@@ -109,10 +74,19 @@ class NXtomo(ScanReader):
                 )
         return flat
 
-    def angles(self) -> Floats:
-        homes = (*_paths(self._entry, "sample"), "data")
-        if not (found := hdf5.find(self._entry, *(f"{home}/rotation_angle" for home in homes))):
+    def _angle_dataset(self) -> tuple[Any, str]:
+        usual = (f"{home}/rotation_angle" for home in (*self._samples, "data"))
+        if found := hdf5.find(self._entry, *usual):
+            return found
+        if len(scanned := nexus.scanned_angles(self._entry, self._data)) > 1:
+            raise Missing(f"the rotation could be any of {', '.join(scanned)}")
+        if not (found := hdf5.find(self._entry, *scanned)):
             raise Missing("there is no dataset sample/rotation_angle")
+        self.notes.append(f"the angles are from {found[1]}")
+        return found
+
+    def angles(self) -> Floats:
+        found = self._angle_dataset()
         views, frames = self.counts.shape[0], len(self._keys)
         count = views if found[0].size == views else frames
         expected = f"there are {frames} frames, {views} of them views"
@@ -120,17 +94,66 @@ class NXtomo(ScanReader):
         values = values if count == views else values[self._keys == _PROJECTION]
         return hdf5.angles(*found, values, self.notes)
 
+    def _size(self, *homes: str) -> float | None:
+        if self._frames.shape[1] > 1:
+            groups = (*self._samples, self._detector)
+            pairs = ((f"{group}/x_pixel_size", f"{group}/y_pixel_size") for group in groups)
+            hdf5_values.require_square_pixels(self._entry, pairs)
+        names = (f"{home}/x_pixel_size" for home in homes)
+        return hdf5_values.pixel_size(self._entry, names, self.notes)
+
     def pixel_size(self) -> float | None:
-        homes = (*_paths(self._entry, "sample"), self._detector)
-        names = tuple(f"{home}/x_pixel_size" for home in homes)
-        return hdf5.length(self._entry, names, self.notes)
+        return self._size(*self._samples, self._detector)
 
     def pitch(self, magnification: float) -> float | None:
-        if size := hdf5.length(self._entry, (f"{self._detector}/x_pixel_size",), self.notes):
-            return size
-        return (size := self.pixel_size()) and size * magnification
+        return self._size(self._detector) or ((size := self.pixel_size()) and size * magnification)
+
+    @property
+    def size_at_sample(self) -> float | None:
+        """The pixel size that the file gives at the sample, if it gives one there."""
+        return hdf5_values.length(self._entry, *(f"{s}/x_pixel_size" for s in self._samples))
 
     def distances(self) -> tuple[float | None, float | None]:
-        source = next(iter(_paths(self._entry, "source")), "source")
-        names = f"{source}/distance", f"{self._detector}/distance"
-        return hdf5.distances(self._entry, *names, self.notes)
+        names = f"{self._source}/distance", f"{self._detector}/distance"
+        return hdf5_values.distances(self._entry, *names, self.notes)
+
+    def recorded(self) -> Recorded:
+        return self._recorded
+
+    @functools.cached_property
+    def _recorded(self) -> Recorded:
+        entry, detector, is_view = self._entry, self._detector, self._keys == _PROJECTION
+        if motion := nxtomo_geometry.sideways_motion(entry, is_view, self._voxel_size()):
+            self.notes.append(motion)
+        flipped_columns, flipped_rows = nxtomo_geometry.flips(entry, detector, self.notes)
+        return Recorded(
+            center=nxtomo_geometry.center(entry, detector, self._frames.shape[2], self.notes),
+            half_acquisition=hdf5_values.is_set(entry, f"{detector}/half_acquisition")
+            or hdf5_values.words(entry, f"{detector}/field_of_view") == ["half"],
+            flipped_columns=flipped_columns,
+            flipped_rows=flipped_rows,
+            sideways_motion=motion,
+            energy=self._energy(),
+            distance=hdf5_values.length(entry, f"{detector}/distance"),
+            flat_positions=tuple(np.cumsum(is_view)[self._keys == _FLAT].tolist()) or None,
+        )
+
+    def _voxel_size(self) -> float | None:
+        """Return the pixel size at the sample, without the notes and refusals of ``pixel_size``."""
+        names = (f"{self._source}/distance", f"{self._detector}/distance")
+        to_axis, to_detector = hdf5_values.distances(self._entry, *names, [])
+        pitch = hdf5_values.length(self._entry, f"{self._detector}/x_pixel_size")
+        if pitch and to_axis and to_detector:
+            pitch *= to_axis / to_detector
+        return self.size_at_sample or pitch
+
+    def _energy(self) -> float | None:
+        if {"neutron", "electron"} & set(hdf5_values.words(self._entry, f"{self._source}/probe")):
+            return None
+        names = (
+            f"{home}/{name}"
+            for kind, fields in _ENERGIES.items()
+            for home in nexus.paths(self._entry, kind)
+            for name in fields
+        )
+        return hdf5_values.energy(self._entry, names)

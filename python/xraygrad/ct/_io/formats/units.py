@@ -1,4 +1,4 @@
-"""The units of angles and lengths, as files and users spell them."""
+"""The units of angles, lengths and energies, as files and users spell them."""
 
 import math
 import re
@@ -7,7 +7,10 @@ import numpy as np
 
 from xraygrad.ct._scan import Floats, ScanError
 
-_MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "um": 1e-3, "nm": 1e-6}
+_MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "um": 1e-3, "nm": 1e-6, "pm": 1e-9, "å": 1e-7}
+_KEV = {"ev": 1e-3, "kev": 1.0, "j": 6.241509e15}
+#: A photon's energy times its wavelength, in keV mm.
+_HC = 1.23984198e-6
 _SPELLINGS = (
     (r"met(er|re)s?$", "m"),
     (r"microns?$", "um"),
@@ -15,18 +18,37 @@ _SPELLINGS = (
     ("^milli", "m"),
     ("^centi", "c"),
     ("^nano", "n"),
+    ("^pico", "p"),
+    ("^kilo", "k"),
+    (r"^(a|[aå]ngstr(o|oe|ö)ms?)$", "å"),
+    (r"electron[ _]?volts?$", "ev"),
+    (r"^joules?$", "j"),
 )
 NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 
 
-def millimetres(value: float, unit: str) -> float | None:
-    """Convert a length to millimetres. Return None unless it is positive and in a metric unit."""
+class OblongPixels(ScanError):
+    """The file records a pixel's height as different from its width."""
+
+
+def _convert(value: float, unit: str, factors: dict[str, float]) -> float | None:
     unit = unit.strip().lower()
     for long, short in _SPELLINGS:
         unit = re.sub(long, short, unit)
-    if unit not in _MILLIMETRES or not 0 < value < math.inf:
+    if unit not in factors or not 0 < value < math.inf:
         return None
-    return float(f"{value * _MILLIMETRES[unit]:.7g}")
+    return float(f"{value * factors[unit]:.7g}")
+
+
+def millimetres(value: float, unit: str) -> float | None:
+    """Convert a length to millimetres. Return None unless it is positive and in a metric unit."""
+    return _convert(value, unit, _MILLIMETRES)
+
+
+def kiloelectronvolts(value: float, unit: str) -> float | None:
+    """Convert a photon's energy or wavelength to keV. Return None unless it is clearly either."""
+    wavelength = millimetres(value, unit)
+    return _HC / wavelength if wavelength else _convert(value, unit, _KEV)
 
 
 def parse_length(size: float | str, what: str = "pixel size") -> float | None:
