@@ -58,6 +58,7 @@ def _create_tiff(path: Path, shape: tuple[int, ...], scale: Scale) -> int:
     import tifffile
 
     per_cm = 10 / (scale.pixel_size * scale.factor) if scale.pixel_size else None
+    imagej = f"ImageJ=1.11a\nimages={shape[0]}\nslices={shape[0]}\nunit=cm\n"
     written = tifffile.imwrite(
         path,
         shape=shape,
@@ -65,12 +66,21 @@ def _create_tiff(path: Path, shape: tuple[int, ...], scale: Scale) -> int:
         bigtiff=_FLOAT.itemsize * math.prod(shape) > 2**32 - 2**25 - 512 * shape[0],
         photometric="minisblack",
         software="xraygrad",
+        description=f"{imagej}spacing={1 / per_cm:.9g}\n" if per_cm else None,
         resolution=(per_cm, per_cm) if per_cm else None,
         resolutionunit="centimeter" if per_cm else None,
         metadata={"axes": "ZYX", "format": _FORMAT, **scale.labels},
         returnoffset=True,
     )
     assert written is not None
+    if per_cm:
+        # ImageJ takes a voxel's depth from the last description, and tifffile's and libtiff's users
+        # take the labels from the first. tifffile writes the two only in the other order.
+        with tifffile.TiffFile(path, mode="r+") as file:
+            first, last = file.pages.first.tags.getall("ImageDescription") or []
+            depth, labels = first.value, last.value
+            first.overwrite(labels)
+            last.overwrite(depth)
     return int(written[0])
 
 
