@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scan_files import write
+from scan_files import contents, write, write_tiffs
 from xraygrad import ct
 
 DEGREES = np.arange(24) * 7.25 - 20
@@ -22,6 +22,12 @@ def read(tmp_path_factory):
 
 def lines(form, values=DEGREES):
     return "".join(form.format(k=k, a=a) + "\n" for k, a in enumerate(values))
+
+
+def shuffled(form):
+    order = np.random.default_rng(3).permutation(24)
+    rows = (form.format(line=line, k=k, n=k + 1, a=DEGREES[k]) for line, k in enumerate(order))
+    return "".join(row + "\n" for row in rows)
 
 
 @given(
@@ -89,9 +95,59 @@ def test_a_title_in_another_script_does_not_matter(read, encoding):
         (lines("{a}").replace("16.25", "nan"), "line 6, 'nan', is not one"),
         ("index,angle\n" + lines("{k},"), "headed 'index'"),
         (lines("{a},{k}", range(0, 168, 7)), "'7,1' may be a decimal number"),
+        (shuffled("{k},{n}5"), "may be a decimal number, or an index"),
+        (shuffled("p{k}.tif,{a}"), "not those of the views"),
+        ("frame;angle\n" + shuffled("{k};{a}").replace("\n7;", "\n8;"), "repeats a number"),
+        ("no;frame;angle\n" + shuffled("{line};{k};{a}"), "in different orders"),
         ("degrees\n" + lines("{a}", np.radians(DEGREES)), "spans only"),
     ],
 )
 def test_an_unclear_list_is_refused_with_the_cause(read, text, message):
     with pytest.raises(ct.ScanError, match=f"list.csv.*{message}"):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        shuffled("{k},{a}"),
+        shuffled("{n} {a}"),
+        ",angle\n" + shuffled("{k},{a}"),
+        ",Frame no.,theta\n" + shuffled("{line},{n}0,{a}"),
+        "angle;Index;state\n" + shuffled("{a};{k};ok"),
+        "frame,angle,counts\n" + shuffled("{k},{a},{line}"),
+        lines('"p{k}.tif","{a}"'),
+        lines("'p{k}.tif', '{a}'"),
+        "file,angle,remark\n" + lines("p{k}.tif,{a},fine"),
+        lines("p_{k} {a} fine"),
+    ],
+)
+def test_a_column_of_indices_gives_the_order_and_text_is_passed_over(read, text):
+    np.testing.assert_allclose(read(text), DEGREES)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_tiffs(tmp_path_factory.mktemp("views"), contents())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        shuffled("proj_{k}.tif,{a}"),
+        shuffled("{a} proj_{k}.tif"),
+        shuffled('"PROJ_{k}.TIF","{a}"'),
+        "file,angle,remark\n" + shuffled('proj_{k},{a},"good, sharp"'),
+        "nr;file;angle\n" + shuffled("{line};D:\\my scans\\proj_{k}.tif;{a}"),
+        "flat_0.tif,0\n" + shuffled("raw/proj_{k}.tif,{a}") + "flat_1.tif,0\n",
+    ],
+)
+def test_a_column_of_file_names_pairs_the_angles_with_the_views(folder, text):
+    (folder / "angles.txt").write_text(text)
+    np.testing.assert_allclose(np.degrees(ct.open_scan(folder).angles), DEGREES)
+
+
+def test_a_view_that_is_named_twice_is_refused(folder):
+    (folder / "angles.txt").write_text(lines("proj_{k}.tif,{a}").replace("_8.", "_7."))
+    with pytest.raises(ct.ScanError, match="not those of the views, one each"):
+        ct.open_scan(folder)

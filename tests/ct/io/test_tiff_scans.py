@@ -156,3 +156,36 @@ def test_a_measured_sinogram(data):
     read = ct.open_scan(path, flat=46950, angles="0..360").read()
     np.testing.assert_array_equal(read.counts, tifffile.imread(path)[:, None])
     assert read.angles[-1] == pytest.approx(2 * np.pi)
+
+
+@pytest.mark.parametrize("samples", [3, 4])
+def test_views_in_colour_planes_are_refused(tmp_path, samples):
+    write_tiffs(tmp_path, PLAIN)
+    for k, view in enumerate(PLAIN["data"]):
+        planes = np.stack([view] * samples)
+        tifffile.imwrite(tmp_path / f"proj_{k}.tif", planes, photometric="rgb", planarconfig=2)
+    with pytest.raises(ct.ScanError, match=r"proj_0\.tif is a colour image"):
+        ct.open_scan(tmp_path, angles="0:180")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ({"PhysicalSizeX": 2.75}, 0.00275),
+        ({"PhysicalSizeX": 0.4, "PhysicalSizeY": 0.4, "PhysicalSizeXUnit": "µm"}, 0.0004),
+        ({"PhysicalSizeX": 37, "PhysicalSizeXUnit": "nm", "PhysicalSizeY": 0.037}, 37e-6),
+        ({"PhysicalSizeX": 0.2, "PhysicalSizeXUnit": "mm"}, 0.2),
+        ({"PhysicalSizeX": 1, "PhysicalSizeXUnit": "pixel"}, None),
+        ({}, None),
+    ],
+)
+def test_an_ome_tiff_gives_its_pixel_size(tmp_path, sizes, expected):
+    write_tiffs(tmp_path, as_type("u2"), STACKS, ome=True, metadata=sizes)
+    assert ct.open_scan(tmp_path).pixel_size == expected
+
+
+def test_oblong_pixels_are_refused(tmp_path):
+    sizes = {"PhysicalSizeX": 3, "PhysicalSizeY": 6}
+    write_tiffs(tmp_path, as_type("u2"), STACKS, ome=True, metadata=sizes)
+    with pytest.raises(ct.ScanError, match="not square"):
+        ct.open_scan(tmp_path)

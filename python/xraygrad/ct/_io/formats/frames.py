@@ -3,6 +3,7 @@
 import abc
 import copy
 import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from xraygrad._util.errors import one_line
+from xraygrad.ct._io.formats.units import OblongPixels
 from xraygrad.ct._scan import Indices, ScanError, require_real
 
 #: A header that claims more bytes than this, which its file does not hold, is taken as damaged.
@@ -70,6 +72,12 @@ def damaged(failure: Exception, subject: str = "") -> ScanError:
     return ScanError(f"{subject}cannot be read, and may be truncated or damaged: {reason}")
 
 
+def require_square(width: float, height: float) -> None:
+    """Refuse pixels whose sides, in millimetres, differ by more than 1%."""
+    if not math.isclose(width, height, rel_tol=0.01):
+        raise OblongPixels(f"the pixels are {width:g} mm wide and {height:g} mm high, not square")
+
+
 class Uniform(Frames):
     """One frame of one value."""
 
@@ -109,8 +117,16 @@ class Joined(Frames):
         super().__init__(name, shape, dtype, max(part.band for part in parts))
         self.files = {path for part in parts for path in part.files}
 
+    def owners(self) -> Indices:
+        """Return the number of the stack that holds each frame."""
+        return np.searchsorted(self._starts, np.asarray(self._chosen), side="right") - 1
+
+    def names(self) -> list[str]:
+        """Return the name of the stack that holds each frame."""
+        return [self._parts[k].name for k in self.owners()]
+
     def _fill(self, out: npt.NDArray[Any], frames: Indices, rows: Indices) -> None:
-        owners = np.searchsorted(self._starts, frames, side="right") - 1
+        owners = self.owners()
         for k in np.unique(owners):
             out[owners == k] = self._parts[k].pick(frames[owners == k] - self._starts[k]).read(rows)
 

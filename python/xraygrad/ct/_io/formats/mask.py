@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from xraygrad.ct._io.formats.frames import damaged
+from xraygrad.ct._io.formats.png import open_png
 from xraygrad.ct._scan import Bools, ScanError
 
 
@@ -35,10 +36,9 @@ def _tiff(path: Path) -> npt.NDArray[Any]:
 
 def _png(path: Path) -> npt.NDArray[Any]:
     import imagecodecs  # Pillow keeps only the upper 8 bits of a colour
-    from PIL import Image
 
     painted = _painted(np.atleast_3d(imagecodecs.png_decode(path.read_bytes())))
-    with Image.open(path) as image:
+    with open_png(path) as image:
         # Some programs mean the stored numbers, and others the colours that they stand for.
         if image.mode == "P" and not np.array_equal(np.asarray(image) != 0, painted):
             raise ScanError(

@@ -4,12 +4,20 @@ import math
 import struct
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import numpy.typing as npt
 import tifffile
 
-from xraygrad.ct._io.formats.frames import MAX_UNSTORED_BYTES, Frames, Raw, Stretch, damaged
+from xraygrad.ct._io.formats.frames import (
+    MAX_UNSTORED_BYTES,
+    Frames,
+    Raw,
+    Stretch,
+    damaged,
+    require_square,
+)
 from xraygrad.ct._io.formats.units import millimetres
 from xraygrad.ct._scan import Indices, ScanError
 
@@ -50,14 +58,17 @@ def _declared(file: Any, first: Any) -> tuple[int, tuple[int, ...]]:
     return 1, frame
 
 
-def _pages(file: Any, size: int) -> list[Any]:
+def _pages(file: Any, size: int, views: bool) -> list[Any]:
     """Return the full-size pages, after checking that all are complete and alike."""
     pages = [page for page in file.pages if not page.is_reduced]
     file.filehandle.seek(file.pages.next_page_offset)
     if not pages or any(file.filehandle.read(file.tiff.offsetsize)):
         raise ScanError(f"is truncated or damaged after {len(pages)} pages")
     for page in pages:
-        if page.samplesperpixel > 1 and page.planarconfig == tifffile.PLANARCONFIG.CONTIG:
+        interleaved = page.planarconfig == tifffile.PLANARCONFIG.CONTIG
+        grey = page.photometric <= tifffile.PHOTOMETRIC.MINISBLACK
+        # Unless told otherwise, tifffile saves three or four flats as the planes of a colour image.
+        if page.samplesperpixel > 1 and (interleaved or (views and not grey)):
             raise ScanError("is a colour image, not a detector's readings")
         if (page.shape, page.dtype) != (pages[0].shape, pages[0].dtype) or page.dtype is None:
             raise ScanError(
@@ -77,9 +88,9 @@ def _pages(file: Any, size: int) -> list[Any]:
     return pages
 
 
-def _frames(path: Path, file: Any) -> Frames:
+def _frames(path: Path, file: Any, views: bool) -> Frames:
     size = path.stat().st_size
-    pages = _pages(file, size)
+    pages = _pages(file, size, views)
     first = pages[0]
     promised, frame = _declared(file, first)
     per_page, dtype = first.size // math.prod(frame), first.dtype.newbyteorder(file.byteorder)
@@ -95,11 +106,11 @@ def _frames(path: Path, file: Any) -> Frames:
     return Raw(path.name, Stretch(path, offsets, dtype), frame)
 
 
-def read_header(path: Path) -> Frames:
-    """Locate the frames of a single image or a stack."""
+def read_header(path: Path, views: bool) -> Frames:
+    """Locate the frames of a single image or a stack, which are views or else flats or darks."""
     try:
         with open_tiff(path) as file:
-            return _frames(path.resolve(), file)
+            return _frames(path.resolve(), file, views)
     except ScanError as refusal:
         raise ScanError(f"{path.name} {str(refusal).removeprefix(f'{path.name} ')}") from None
     except (OSError, ValueError, KeyError, IndexError, TypeError, struct.error) as failure:
@@ -115,9 +126,25 @@ def is_reconstruction(path: Path) -> bool:
         return False
 
 
+def _ome_pixel_size(description: str) -> float | None:
+    try:
+        pixels = ElementTree.fromstring(description).find(".//{*}Pixels")
+        sizes = {} if pixels is None else pixels.attrib
+        width, height = (
+            millimetres(float(sizes.get(name, 0)), sizes.get(f"{name}Unit", "um"))
+            for name in ("PhysicalSizeX", "PhysicalSizeY")
+        )
+    except (ElementTree.ParseError, ValueError) as failure:
+        raise damaged(failure, "the OME metadata ") from None
+    if width and height:
+        require_square(width, height)
+    return width
+
+
 def pixel_size(path: Path) -> float | None:
-    """Return ImageJ's pixel size in millimetres. A bare resolution tag is usually for printing."""
+    """Return ImageJ's or OME's pixel size in millimetres. A bare resolution is for printing."""
     with open_tiff(path) as file:
         unit = (file.imagej_metadata or {}).get("unit", "")
-        per_unit = file.pages[0].resolution[0]
-    return millimetres(1 / per_unit, str(unit)) if per_unit else None
+        page = file.pages[0]
+        size = millimetres(1 / page.resolution[0], str(unit)) if page.resolution[0] else None
+        return size or (_ome_pixel_size(page.description) if page.is_ome else None)
