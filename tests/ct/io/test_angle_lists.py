@@ -96,6 +96,7 @@ def test_a_title_in_another_script_does_not_matter(read, encoding):
         ("index,angle\n" + lines("{k},"), "headed 'index'"),
         (lines("{a},{k}", range(0, 168, 7)), "'7,1' may be a decimal number"),
         (shuffled("{k},{n}5"), "may be a decimal number, or an index"),
+        ("index;angle\n" + lines("{k};{a}").replace("67.0", "(67)"), r"line 14 has '\(67\)'"),
         (shuffled("p{k}.tif,{a}"), "not those of the views"),
         ("frame;angle\n" + shuffled("{k};{a}").replace("\n7;", "\n8;"), "repeats a number"),
         ("no;frame;angle\n" + shuffled("{line};{k};{a}"), "in different orders"),
@@ -112,6 +113,8 @@ def test_an_unclear_list_is_refused_with_the_cause(read, text, message):
     [
         shuffled("{k},{a}"),
         shuffled("{n} {a}"),
+        shuffled("{k:.18e} {a:.18e}"),
+        lines("p{k}.tif,{a:e},fine"),
         ",angle\n" + shuffled("{k},{a}"),
         ",Frame no.,theta\n" + shuffled("{line},{n}0,{a}"),
         "angle;Index;state\n" + shuffled("{a};{k};ok"),

@@ -154,12 +154,21 @@ def test_views_may_be_renamed_and_lack_the_closing_one(tmp_path, suffix):
     assert_understood(ct.open_scan(tmp_path), suffix)
 
 
+def test_views_may_be_gathered_in_a_stack(tmp_path):
+    scan(tmp_path, "pca", frames=[FRAMES], name="all.tif")
+    assert_understood(ct.open_scan(tmp_path), "pca")
+
+
 @pytest.mark.parametrize("suffix", VENDORS)
 def test_flags_override_the_header(tmp_path, suffix):
     header = scan(tmp_path, suffix)
     opened = ct.open_scan(header, flat=50000, source_to_axis=60, pixel_size=0.5, center_row=1)
     assert (opened.cone, opened.pixel_size) == (ct.Cone(60, 202, 1), 0.5)
     assert (opened.read().flat == 50000).all()
+    tifffile.imwrite(tmp_path / "bright.tif", FRAMES[0] + 20000)
+    np.testing.assert_array_equal(
+        ct.open_scan(header, flat=tmp_path).read().flat, FRAMES[0] + 20000
+    )
     opened = ct.open_scan(header, source_to_axis="none")
     assert (opened.cone, opened.pixel_size) == (None, pytest.approx(0.1))
 
@@ -190,6 +199,14 @@ def test_a_folder_that_has_its_own_angles_does_without_a_header_that_does_not_fi
     opened = ct.open_scan(tmp_path)
     assert_holds(opened, contents())
     assert "header is not used" in opened.notes[0]
+
+
+def test_a_list_beside_the_header_gives_the_angles_but_a_samples_name_makes_no_list(tmp_path):
+    scan(tmp_path, "log").rename(tmp_path / "triangle.log")
+    (tmp_path / "triangle_TS.csv").write_text("1,0.5,0.25")
+    assert_understood(ct.open_scan(tmp_path), "log")
+    np.savetxt(tmp_path / "triangle_angles.txt", 29 * np.arange(13))
+    np.testing.assert_allclose(np.degrees(ct.open_scan(tmp_path).angles), 29 * np.arange(13))
 
 
 def test_files_that_are_no_scanners_header_are_ignored(tmp_path):
@@ -233,7 +250,7 @@ def test_a_scan_that_cannot_be_read_is_refused_with_the_cause(tmp_path, suffix, 
 
 def test_missing_views_and_a_helical_header_are_refused(tmp_path):
     header = scan(tmp_path, "xtekct", frames=[])
-    with pytest.raises(ct.ScanError, match="no views beside it, such as pièce 2_0001"):
+    with pytest.raises(ct.ScanError, match="no views beside it named like pièce 2_0001"):
         ct.open_scan(tmp_path)
     scan(tmp_path, "xtekct")
     (tmp_path / "pièce 2_0005.tif").unlink()
@@ -299,7 +316,7 @@ def test_nikons_measured_angles_are_used_if_they_are_complete(tmp_path, name, ti
     (tmp_path / name).write_text("\r\n".join(rows[:8]))
     opened = ct.open_scan(scan(tmp_path, "xtekct"))
     assert_understood(opened, "xtekct")
-    assert f"{name} lacks the angles" in opened.notes[0]
+    assert f"{name} is not used, as it lists" in opened.notes[0]
 
 
 def test_a_real_nikon_header_agrees_with_its_own_voxel_size(data):

@@ -29,6 +29,11 @@ _INDEX = re.compile(
     r"[\W_]*(file|frame|image|img|view|proj|projection)?[\W_]*(index|idx|number|num|no|nr|id)?\W*",
     re.I,
 )
+#: A line that starts or ends with a number, or has one between commas.
+_DATA_LINE = re.compile(
+    r"[\s\"'\[,]*[-+.]?\d|.*\d\s*$|[^#].*,[\s\"'“‘]*[-+]?[\d.]+(e[-+]?\d+)?(°|[\s\"'”’]*(,|$))",
+    re.I,
+)
 _IMAGE_SUFFIX = re.compile(r"\.(tiff?|btf|png)$", re.I)
 
 
@@ -70,8 +75,7 @@ def _holds_numbers(row: _Row, labelled: bool) -> bool:
 
 def _commas_separate_cells(lines: list[str]) -> bool:
     """Return whether commas separate cells, rather than mark decimals."""
-    data = r"[\s\"'\[,]*[-+.]?\d|.*\d\s*$|[^#].*,[\s\"'“‘]*[-+]?[\d.]+(°|[\s\"'”’]*(,|$))"
-    numeric = [line.strip() for line in lines if re.match(data, line)]
+    numeric = [line.strip() for line in lines if _DATA_LINE.match(line)]
     numeric = numeric[len(numeric) // 4 :]  # past any title
     if not any("," in line for line in numeric):
         return False
@@ -123,10 +127,10 @@ def _parse(rows: list[_Row], column: int) -> tuple[Floats, str]:
 
 def _column(heading: list[str], rows: list[_Row]) -> int:
     """Find the one column that can hold the angles."""
-    cells = rows[len(rows) // 2].cells
-    columns = [k for k, cell in enumerate(cells) if _VALUE.fullmatch(cell)]
+    found = [sum(bool(_VALUE.fullmatch(cell)) for cell in cells) for cells in _columns(rows)]
+    columns = [k for k, numbers in enumerate(found) if 2 * numbers >= max(found)]
     if len(columns) > 1 and heading:
-        named = [k for k in columns if _HEADING.search(heading[k])]
+        named = [k for k in columns if k < len(heading) and _HEADING.search(heading[k])]
         columns = [k for k in named if not _COUNTER.search(heading[k])] or named or columns
     if len(columns) > 1:
         values = {k: _parse(rows, k)[0] for k in columns}
@@ -174,9 +178,10 @@ def _by_index(heading: list[str], rows: list[_Row], angle: int) -> list[_Row]:
     """Put the rows in the order of a column that numbers the views, if there is one."""
     orders = set()
     for k, cells in enumerate(_columns(rows)):
-        if k == angle or not all(map(str.isdecimal, cells)):
+        if k == angle or not all(map(_VALUE.fullmatch, cells)):
             continue
-        numbers = list(map(int, cells))
+        if not all(map(float.is_integer, numbers := _parse(rows, k)[0].tolist())):
+            continue
         distinct, shuffled = len(set(numbers)) == len(rows), numbers != sorted(numbers)
         if k < len(heading) and heading[k] and _INDEX.fullmatch(heading[k]):
             if shuffled and not distinct:
@@ -218,6 +223,18 @@ def _angles(text: str, counts: Frames) -> tuple[Floats, str]:
     nearest = heading[column] if width > 1 and heading else title
     stated = {found[0].lower()[:3].replace("°", "deg") for found in _UNIT.finditer(nearest)}
     return values, unit.lower() or (stated.pop() if len(stated) == 1 else "")
+
+
+def read_table(path: Path) -> Floats:
+    """Return the angles in a scanner's table, whose rows may be written ``2: 0.115``."""
+    text = re.sub(r"(?m)^(\s*\d+):", r"\1 ", _text(path))
+    words, rows = _table(text)
+    title = next((row for row in reversed(words) if "angle" in str(row.cells).lower()), _Row(0, []))
+    if not (rows := [row for row in rows if row.line > title.line]):
+        raise ScanError("there are no angles in it")
+    heading = title.cells if len(title.cells) == len(rows[0].cells) else []
+    column = _column(heading, rows)
+    return _parse(_by_index(heading, rows, column), column)[0]
 
 
 def lists_angles(path: Path, counts: Frames) -> bool:

@@ -51,7 +51,7 @@ def _folder_reader(folder: Path, angles: "GivenAngles") -> ScanReader:
     try:
         return ScannerFolder(folder, headers, angles)
     except ScanError as refusal:
-        if angles is None and not angle_lists(folder):
+        if angles is None and not angle_lists(folder, headers[0].path.stem):
             raise
         reader = TiffScan(folder)
         reader.notes.append(f"the scanner's header is not used, as {refusal}")

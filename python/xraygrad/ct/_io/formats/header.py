@@ -26,7 +26,7 @@ class Header:
         settings = (line for line in lines if re.match(r"\[.+\]|[^=]+=", line))
         parser.read_file(["[before any section]", *settings])
         self._values = {
-            (section.strip().lower(), key): value
+            (section.strip().lower(), key): value.strip('"')
             for section in parser.sections()
             for key, value in parser[section].items()
         }

@@ -1,14 +1,14 @@
 """Nikon (X-Tek) scans: an ``.xtekct`` header, and perhaps a table of the measured angles."""
 
-import re
+import csv
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from xraygrad._util.text import decode
+from xraygrad.ct._io.formats.angle_list import read_table
 from xraygrad.ct._io.formats.frames import require_square
 from xraygrad.ct._io.formats.header import Acquisition, Header
-from xraygrad.ct._io.formats.units import NUMBER, millimetres
+from xraygrad.ct._io.formats.units import millimetres
 from xraygrad.ct._scan import Floats, ScanError
 
 NAME, SUFFIXES = "Nikon", (".xtekct", ".xtekhelixct")
@@ -28,15 +28,11 @@ def _table(header: Header, name: str) -> Path | None:
     return next(filter(Path.is_file, (header.path.parent / name for name in names)), None)
 
 
-def _measured(table: Path, views: int, step: float) -> Floats | None:
-    """Return each view's degrees from the first, if lines such as ``2: 0.115`` give them all."""
-    text = decode(table.read_bytes()).replace(",", ".")
-    rows = (re.match(rf"\s*(\d+)[:;\s]+({NUMBER})([;\s]|$)", line) for line in text.splitlines())
-    angles = {int(row[1]): float(row[2]) for row in rows if row}
-    degrees = np.array([angles.get(number, np.nan) for number in range(1, views + 1)])
-    if not np.isfinite(degrees).all() or not np.ptp(degrees):
-        return None
-    turned = np.unwrap(degrees - degrees[0], period=360)
+def _measured(table: Path, views: int, step: float) -> Floats:
+    """Return each view's degrees from the first. The table may also list the closing view."""
+    if len(degrees := read_table(table)) not in (views, views + 1):
+        raise ScanError(f"it lists {len(degrees)} angles, but there are {views} views")
+    turned = np.unwrap(degrees[:views] - degrees[0], period=360)
     return turned if turned[-1] * step >= 0 else -turned  # the two tables count in opposite senses
 
 
@@ -67,20 +63,23 @@ def describe(header: Header) -> Acquisition:
     name = header.text(_SECTION, "InputName") or header.text(_SECTION, "Name") or header.path.stem
     folder = PureWindowsPath(header.text(_SECTION, "InputFolderName"))
     step, table = header.number(_SECTION, "AngularStep"), _table(header, name)
-    measured = _measured(table, views, step) if table else None
-    notes = []
-    if table and measured is None:
-        notes.append(f"{table.name} lacks the angles of views 1 to {views}, so it is not used")
+    turned, notes = step * np.arange(views), []
+    if table:
+        try:
+            turned = _measured(table, views, step)
+        except (ScanError, csv.Error) as fault:
+            notes.append(f"{table.name} is not used, as {fault}")
+            table = None
     return Acquisition(
         prefix=(folder / name).as_posix() + (header.text(_SECTION, "InputSeparator") or "_"),
         frame=(rows, columns),
-        degrees=-(start + (step * np.arange(views) if measured is None else measured)),
+        degrees=-(start + turned),
         source_to_axis=mm * to_axis,
         source_to_detector=mm * to_detector,
         pitch=mm * pitch,
         white_level=header.number(_SECTION, "WhiteLevel", 0),
         center=(columns - 1) / 2 + offset / pitch if offset else None,  # 0 until it is measured
         center_row=(rows - 1) / 2 + up / pitch,
-        angle_table=None if measured is None else table,
+        angle_table=table,
         notes=tuple(notes),
     )

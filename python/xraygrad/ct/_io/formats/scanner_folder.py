@@ -73,27 +73,28 @@ class ScannerFolder(TiffScan):
         try:
             super().__init__(header.parent)
         except NoImages:
-            raise NoImages(f"{header.name} has no views beside it, such as {self._named}") from None
+            raise NoImages(self._no_views) from None
         self.format = f"{_vendor(headers[0]).NAME}, {header.name}"
         self.files |= {header, *([scan.angle_table] if scan.angle_table else [])}
         self.notes += scan.notes
         if scan.parts > 1:
             self.notes.append(f"this is one of {scan.parts} parts of a tall scan")
-        own = (header.stem, Path(scan.prefix).name)  # a sample's name may hold "angle"
-        lists = [p for p in angle_lists(header.parent) if not p.name.startswith(own)]
+        lists = angle_lists(header.parent, header.stem)
         self._list = lists[0] if len(lists) == 1 else None
         self._choose_views(self._list if angles is None else angles)
 
     @property
-    def _named(self) -> str:
-        return f"{self._scan.prefix}0001.tif"
+    def _no_views(self) -> str:
+        return f"{self._header.name} has no views beside it named like {self._scan.prefix}0001.tif"
 
     def _numbered_files(self) -> list[Path]:
         """Return the files named as the header says, or the only series if they were renamed."""
         name = re.compile(rf"{re.escape(self._scan.prefix)}\d+", re.IGNORECASE)
         files = (path for paths in self._series.values() for path in paths if is_tiff(path))
         if not (named := [p for p in files if name.fullmatch(p.with_suffix("").as_posix())]):
-            self.notes.append(f"no view is named like {self._named}, so the only series is read")
+            if len(self._kinds["views"]) > 1:
+                raise ScanError(self._no_views)
+            self.notes.append(f"{self._no_views}, so the only series is read")
             return self._only_series(set())
         if self._scan.white_level > 0:  # any flats and darks here have been applied already
             self._kinds |= {kind: {} for kind in KINDS}
@@ -116,18 +117,17 @@ class ScannerFolder(TiffScan):
             )
         if angles is None:
             self.require_even_steps()
-        if (
-            found == views + 1 == len(self._order)
-        ):  # scanners end with a view that checks for motion
-            without = self.counts.pick(
-                np.arange(views), f"{self._order[0]} to {self._order[-2].name}"
-            )
+        if found == views + 1:  # scanners end with a view that checks for motion
+            without = self.counts.pick(np.arange(views), f"{self.counts.name}, except the last")
             if _fit(angles, without):
-                self.notes.append(f"{self._order.pop().name} closes the scan, and is left out")
+                self.notes.append("the last view closes the scan, and is left out")
                 self.counts = without
 
     def leave_out(self, files: set[Path]) -> None:
         """The header has chosen the views."""
+
+    def as_field(self, kind: str) -> Frames:
+        return TiffScan(self._folder).as_field(kind)
 
     def field(self, kind: str) -> Frames:
         level = self._scan.white_level

@@ -29,10 +29,10 @@ def is_tiff(path: Path) -> bool:
     return path.suffix.lower() in (".tif", ".tiff", ".btf") and not path.name.startswith(".")
 
 
-def angle_lists(folder: Path) -> list[Path]:
-    """Return the files in a folder that are named like a list of angles."""
+def angle_lists(folder: Path, sample: str = "") -> list[Path]:
+    """Return the files named like a list of angles, apart from a sample's name such as triangle."""
     files = (path for path in folder.iterdir() if not path.name.startswith("."))
-    return sorted(path for path in files if _ANGLE_LIST.fullmatch(path.name))
+    return sorted(path for path in files if _ANGLE_LIST.fullmatch(path.name.removeprefix(sample)))
 
 
 def _listed(folder: Path) -> tuple[Series, Series]:

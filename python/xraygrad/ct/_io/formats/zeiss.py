@@ -26,7 +26,7 @@ def _open(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as stream, olefile.OleFileIO(stream) as file:
             yield file
-    except (IndexError, OverflowError, RecursionError, struct.error) as failure:
+    except (IndexError, OverflowError, RecursionError, TypeError, struct.error) as failure:
         raise damaged(failure) from None
 
 
