@@ -178,6 +178,7 @@ def test_flags_override_the_header(tmp_path, suffix):
     [
         ("0..360", 13),
         ("360:0", 12),
+        ("0..330", 12),
         ("0:390", 13),
         (TURN, 12),
         (range(13), 13),

@@ -1,6 +1,5 @@
 """A laboratory scanner's folder: a TIFF for each view, and a header that describes the cone."""
 
-import math
 import os
 import re
 from pathlib import Path
@@ -42,14 +41,15 @@ def _vendor(header: Header) -> ModuleType:
     return _VENDORS[header.path.suffix.lower()]
 
 
-def _fit(angles: GivenAngles, views: Frames) -> bool:
-    """Return whether the caller's angles are meant for these views, and not for more."""
+def _fit(angles: GivenAngles, views: Frames, degrees: Floats) -> bool:
+    """Return whether the caller's angles are meant for the header's views, and not for more."""
     count = views.shape[0]
     if not isinstance(angles, str | os.PathLike):
         return angles is None or np.size(angles) == count
     if (even := angle_range(str(angles), count)) is None:
         return lists_angles(Path(angles), views)
-    return math.isclose(np.ptp(even) * count, 2 * math.pi * (count - 1))  # a turn without its end
+    span = np.ptp(degrees)
+    return bool(abs(np.degrees(np.ptp(even)) - span) < span / count / 2)  # within half a step
 
 
 class ScannerFolder(TiffScan):
@@ -119,7 +119,7 @@ class ScannerFolder(TiffScan):
             self.require_even_steps()
         if found == views + 1:  # scanners end with a view that checks for motion
             without = self.counts.pick(np.arange(views), f"{self.counts.name}, except the last")
-            if _fit(angles, without):
+            if _fit(angles, without, degrees):
                 self.notes.append("the last view closes the scan, and is left out")
                 self.counts = without
 
