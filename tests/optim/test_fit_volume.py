@@ -144,6 +144,9 @@ def test_only_the_watched_slices_must_settle():
         for slices in (slice(1), slice(-1, None))
     )
     assert first.iterations == 2 < second.iterations
+    box = np.s_[:1, 2:6, 1:]
+    boxed = xg.fit_volume(put(start), geometry, *poisson(counts, 300), watched_slices=box)
+    assert boxed.iterations == 2
 
 
 @pytest.mark.parametrize("limit", [0, 1, 5])
@@ -181,6 +184,7 @@ def test_the_callback_can_stop_it():
         (lambda: {"offset_prior": squares(1)}, "without offsets"),
         (lambda: {"rtol": -1}, "rtol"),
         (lambda: {"watched_slices": slice(1, 3)}, "some of the volume's 1 slices"),
+        (lambda: {"watched_slices": (slice(1), slice(0))}, r"some of the volume's \d+ rows"),
         (lambda: {"watched_slices": 0}, "must be a slice"),
     ],
 )

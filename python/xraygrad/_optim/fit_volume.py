@@ -60,16 +60,20 @@ def _require_problem(problem: Problem) -> dict[str, Array]:
     return unknowns
 
 
-def _watched_part(volume: Array, slices: slice | None) -> Array:
-    if slices is None:
+def _watched_part(volume: Array, watched: slice | tuple[slice, ...] | None) -> Array:
+    if watched is None:
         return volume
-    chosen = range(len(volume))[slices] if isinstance(slices, slice) else range(0)
-    if not chosen or chosen.step != 1:
-        raise ContractError(
-            f"watched_slices={slices!r} must be a slice with no step, "
-            f"which takes some of the volume's {len(volume)} slices"
-        )
-    return volume[chosen.start : chosen.stop]
+    parts = watched if isinstance(watched, tuple) and 0 < len(watched) <= 3 else (watched,)
+    box = []
+    for part, length, name in zip(parts, volume.shape, ("slices", "rows", "columns"), strict=False):
+        chosen = range(length)[part] if isinstance(part, slice) else range(0)
+        if not chosen or chosen.step != 1:
+            raise ContractError(
+                f"watched_slices={watched!r} must be a slice with no step, "
+                f"which takes some of the volume's {length} {name}"
+            )
+        box.append(slice(chosen.start, chosen.stop))
+    return volume[tuple(box)]
 
 
 def _root_mean_square(values: np.ndarray) -> float:
@@ -127,7 +131,7 @@ def fit_volume(
     max_iterations: int = 100,
     rtol: float = 0.005,
     atol: float = 0.0,
-    watched_slices: slice | None = None,
+    watched_slices: slice | tuple[slice, ...] | None = None,
     callback: Callable[[int, float], object] | None = None,
     workspace: Workspace | None = None,
 ) -> MinimizeResult:
@@ -158,7 +162,8 @@ def fit_volume(
         rtol: The fit ends when 48 steps change the volume by less than this fraction (in L2).
         atol: It also ends when they change its voxels by less than this (root mean square).
         watched_slices: The slices to which ``rtol`` and ``atol`` apply; all by default. Leave out
-            any that will be dropped, as slices that few rays cross are slow to settle.
+            any that will be dropped, as slices that few rays cross are slow to settle. A tuple of
+            slices also chooses their rows and columns.
         callback: Called as ``callback(iteration, loss)`` for each pass. It may raise
             ``StopIteration`` to end the run.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.

@@ -83,7 +83,7 @@ def _total(name: str, terms: object) -> float:
 def sample_voxels(volume: Array) -> npt.NDArray[np.float64]:
     """Return all of a small volume's voxels, or some that are spread evenly through it."""
     stride = next_coprime(ceil_div(volume.size, _MOST_SAMPLED_VOXELS), volume.size)
-    return volume.flatten()[::stride].contiguous().numpy().astype(np.float64)
+    return volume.contiguous().flatten()[::stride].contiguous().numpy().astype(np.float64)
 
 
 class SubsetSolver:
