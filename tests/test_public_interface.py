@@ -15,7 +15,10 @@ PINNED = Path(__file__).with_name("public_interface.txt")
 
 def signature(function):
     found = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in found.parameters.values()]
+    callers_give = (
+        p for p in found.parameters.values() if p.name[0] != "_" or p.default is p.empty
+    )
+    bare = [p.replace(annotation=p.empty) for p in callers_give]
     return str(found.replace(parameters=bare, return_annotation=found.empty))
 
 

@@ -4,7 +4,7 @@ import pytest
 import warp as wp
 from test_cuda_compiles import ptx  # noqa: F401
 
-from xraygrad_kernels.ct import objective, readings
+from xraygrad_kernels.ct import faults, objective, paganin, readings, resampling, stripes
 from xraygrad_kernels.optim import subsets
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -16,6 +16,10 @@ def test_the_solvers_kernels_do_not_spill(name, ptx):  # noqa: F811
 
 
 def test_the_readings_are_corrected_with_no_atomics(tmp_path):
-    for kernel in (readings.to_paths, objective.gain_prior, *readings.stored_kernels(wp.uint16)):
+    one_of_each_module = (
+        readings.to_paths, objective.gain_prior, faults.find_zingers, stripes.running_median,
+        resampling.resample, paganin.pack, *readings.stored_kernels(wp.uint16),
+    )  # fmt: skip
+    for kernel in one_of_each_module:
         (path,) = wp.compile_aot_module(kernel.module, arch=90, use_ptx=True, module_dir=tmp_path)
         assert "atom." not in path.read_text()

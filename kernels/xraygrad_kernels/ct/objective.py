@@ -32,8 +32,9 @@ def likelihood_curvature(counts: Stack, dark: Frame, factor: float, curvature: S
 
 @wp.kernel
 def gain_prior(
-    start: Frame,
     change: Frame,
+    start: Frame,
+    held: wp.array2d[bool],
     stiffness: float,
     delta: float,
     local: float,
@@ -57,5 +58,8 @@ def gain_prior(
         pull += (1.0 - wp.abs(float(column) - peak) / spacing) * total * local / spacing
     own = start[row, column] + change[row, column]
     clipped = wp.clamp(own, -delta, delta)
-    gradient[row, column] = stiffness * clipped + pull
-    terms[row, column] = stiffness * clipped * (own - clipped / 2.0) + pull * own / 2.0
+    excess = change[row, column] - wp.clamp(change[row, column], -delta, delta)
+    hold = wp.where(held[row, column], local * change[row, column], 0.0)
+    gradient[row, column] = stiffness * (clipped + excess) + pull + hold
+    losses = clipped * (own - clipped / 2.0) + excess * excess / 2.0
+    terms[row, column] = stiffness * losses + (pull * own + hold * change[row, column]) / 2.0

@@ -21,13 +21,15 @@ def stored_kernels(dtype: Any) -> tuple[wp.Kernel, wp.Kernel]:
 
     @wp.kernel(module="unique", enable_backward=False)
     def inspect_pixels(stored: wp.array3d[dtype], found: wp.array3d[int]) -> None:
-        """Count each pixel's readings that are not finite, are negative, or are not its first."""
+        """Count each pixel's readings that are not finite, are negative, or have changed."""
         row, column = wp.tid()
-        first, tally = float(stored[0, row, column]), wp.vec3i()
+        before, tally = float(stored[0, row, column]), wp.vec3i()
         for view in range(stored.shape[0]):
             value = float(stored[view, row, column])
             finite = wp.isfinite(value)
-            tally += wp.vec3i(int(not finite), int(finite and value < 0.0), int(value != first))
+            changed = view > 0 and value != before
+            tally += wp.vec3i(int(not finite), int(finite and value < 0.0), int(changed))
+            before = value
         for kind in range(3):
             found[kind, row, column] = tally[kind]
 
@@ -62,7 +64,7 @@ def mask_outliers(
     dispersion: float,
     found: wp.array2d[int],
 ) -> None:
-    """Mask the readings that are far above the open beam (zingers), and count each pixel's."""
+    """Mask the readings that are far above the open beam, and count each pixel's."""
     row, column = wp.tid()
     level, number = dark[row, column], int(0)
     for view in range(counts.shape[0]):
@@ -160,12 +162,16 @@ def subtract_from_measured(
     exposure: PerView,
     least: float,
     gain_depth: Frame,
+    dispersion: float,
     depth: Stack,
-    squares: wp.array2d[wp.vec2d],
+    squares: wp.array2d[wp.vec3d],
 ) -> None:
-    """Turn fitted line integrals into residuals. Sum their squares, and the measured ones'."""
+    """Turn fitted line integrals into residuals.
+
+    Sum their squares, the squares of the measured ones, and the variances of those.
+    """
     row, column = wp.tid()
-    total = wp.vec2d()
+    total = wp.vec3d()
     for view in range(counts.shape[0]):
         open_beam = beam[row, column] * exposure[view]
         measured = _line_integral(counts[view, row, column], open_beam, dark[row, column], least)
@@ -173,5 +179,7 @@ def subtract_from_measured(
         residual = measured - depth[view, row, column]
         depth[view, row, column] = residual
         if not wp.isnan(measured):
-            total += wp.vec2d(wp.vec2(residual * residual, measured * measured))
+            signal = wp.max(counts[view, row, column] - dark[row, column], least * open_beam)
+            variance = wp.min(dispersion / signal * (signal + dark[row, column]) / signal, 1.0)
+            total += wp.vec3d(wp.vec3(residual * residual, measured * measured, variance))
     squares[row, column] = total

@@ -31,7 +31,13 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     )
     add_device(command)
     add("--center", type=float, metavar="X", help="the rotation centre's column (default: find it)")
-    add("--size", type=int, metavar="N", help="voxels a side (default: the detector's width)")
+    add(
+        "--tilt",
+        type=float,
+        metavar="DEGREES",
+        help="the axis's lean, positive if its column grows with the row (default: find it)",
+    )
+    add("--size", type=int, metavar="N", help="voxels a side (default: the field of view)")
     add("--slices", type=_slices, metavar="A:B", help="detector rows A to B-1 (default: all)")
     add(
         "--iterations",
@@ -54,15 +60,21 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         "--no-instrument",
         dest="instrument",
         action="store_false",
-        help="trust the flat field, rather than fit the beam's drift and the pixels' gains",
+        help="leave drift, gains, stripes, zingers, tilt and the sense of rotation uncorrected",
     )
     add(
         "--fit",
         metavar="LIST",
         default=(),
-        help="also fit any of center,angles,hardening; --center is then only the start",
+        help="also fit any of center,angles,hardening,shifts; a fitted --center is only the start",
     )
     add_scan_options(command)
+    add = command.add_argument_group("phase retrieval").add_argument
+    add("--paganin", type=float, metavar="DELTA_OVER_BETA", help="use Paganin's filter")
+    add("--energy", metavar="ENERGY", help="the beam's, such as 20keV (default: the file's)")
+    add(
+        "--distance", metavar="LENGTH", help="from the sample to the detector (default: the file's)"
+    )
     add = command.add_argument_group("large scans").add_argument
     add("--slab", type=int, metavar="N", help="slices at a time (default: to suit the device)")
     add("--workers", type=int, metavar="N", help="share the slabs among N local Dask workers")
@@ -118,7 +130,9 @@ def _reconstruct(scan: Any, options: argparse.Namespace) -> Any:
     for note in report["notes"]:
         if note not in scan.notes:
             print(note)
-    print(f"Rotation centre: column {report['center']:.2f}")
+    row = scan.cone.center_row if scan.cone else (scan.shape[1] - 1) / 2
+    on_row = f" of row {row:g}" if report["tilt"] else ""
+    print(f"Rotation centre: column {report['center']:.2f}{on_row}")
     if report["angles"]:
         changes = np.degrees(np.subtract(report["angles"], scan.angles))
         print(f"Angles: moved by {changes.std():.3f}° rms, and {abs(changes).max():.3f}° at most")
@@ -130,7 +144,8 @@ def _reconstruct(scan: Any, options: argparse.Namespace) -> Any:
     slabs = f"the largest of {len(report['slabs'])} slabs" if report["slabs"][1:] else "one slab"
     memory = f"up to {report['memory'] / 2**20:,.0f} MiB of arrays on {report['device']}"
     print(f"Memory: {memory}, for {slabs}")
-    print(f"Residual: {report['relative_residual']:.2%} of the measured line integrals")
+    noise = f", and the noise is {report['relative_noise']:.2%}" if report["relative_noise"] else ""
+    print(f"Residual: {report['relative_residual']:.2%} of the measured line integrals{noise}")
     return report
 
 
@@ -144,3 +159,5 @@ def run(options: argparse.Namespace) -> None:
         print(scan := open_scan(options))
         report = _reconstruct(scan, options)
     print("Wrote {} (unit: {unit}), {} and {}".format(*outputs, unit=report["unit"]))
+    if report["verdict"]:
+        print(f"Warning: {report['verdict']}")

@@ -6,7 +6,10 @@ from typing import Any
 
 import xraygrad as xg
 
-SCAN = "an NXtomo, Data Exchange or MATLAB file, a TIFF folder or stack, or a quoted pattern with *"
+SCAN = (
+    "an NXtomo, Data Exchange, MATLAB or .txrm file, a TIFF stack or sinogram, a scanner's folder, "
+    "or TIFFs or PNGs in a folder or by a quoted pattern with *"
+)
 
 
 def add_scan_options(command: argparse.ArgumentParser) -> None:
@@ -29,6 +32,8 @@ def add_scan_options(command: argparse.ArgumentParser) -> None:
     add("--source-to-axis", metavar="LENGTH", help="for a cone or fan beam; 'none' for parallel")
     add("--source-to-detector", metavar="LENGTH", help="for a cone or fan beam")
     add("--center-row", type=float, metavar="Y", help="the central ray's row (default: the middle)")
+    add("--transpose", action="store_true", help="the rotation axis runs along the detector's rows")
+    add("--mask", metavar="FILE", help="an image that is non-zero where a pixel is bad")
 
 
 def keywords_for(function: Any, options: argparse.Namespace) -> dict[str, Any]:

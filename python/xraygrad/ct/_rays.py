@@ -24,17 +24,19 @@ class ScanRays(NamedTuple):
     center: float
     #: The distance from the source to the axis.
     distance: float = math.inf
+    #: The row in a cone's source's plane, or a parallel beam's middle row. A tilted axis crosses
+    #: this row at the column ``center``.
     center_row: float = 0.0
 
     @classmethod
     def of(cls, scan: Scan | ScanFile, rows: range | None = None, factor: int = 1) -> "ScanRays":
         """Describe all of a scan's rows or some, after binning, with the axis in the middle."""
-        views, height, columns = scan.shape
-        rows = rows or range(height)
+        views, all_rows, columns = scan.shape
+        rows = rows or range(all_rows)
         _, height, columns = binned_shape((views, len(rows), columns), factor)
         rays = cls(scan.angles, height, columns, to_binned((scan.shape[2] - 1) / 2, factor))
         if scan.cone is None or scan.pixel_size is None:
-            return rays
+            return rays._replace(center_row=to_binned((all_rows - 1) / 2 - rows.start, factor))
         row = scan.cone._from_row(rows.start + (factor - 1) / 2, factor).center_row
         distance = scan.cone.source_to_detector / scan.pixel_size / factor
         return rays._replace(distance=distance, center_row=row or 0.0)
@@ -53,6 +55,29 @@ class ScanRays(NamedTuple):
         order = np.sort(self.angles % (2 * np.pi))
         gaps = np.diff(order, prepend=order[-1] - 2 * np.pi)
         return (self.angles % (2 * np.pi) - order[np.argmax(gaps)]) % (2 * np.pi), gaps.max()
+
+    @property
+    def is_whole_turn(self) -> bool:
+        return bool(self.arc()[1] <= max(4 * np.pi / len(self.angles), np.radians(5)))
+
+    @property
+    def step(self) -> float:
+        """The mean angle between neighbouring views."""
+        return float(np.ptp(self.angles)) / max(len(self.angles) - 1, 1)
+
+    @property
+    def offset(self) -> float:
+        """How far the axis lies to the right of the detector's middle."""
+        return self.center - (self.columns - 1) / 2
+
+    @property
+    def reach(self) -> float:
+        """The distance from the axis to the farther side of the detector."""
+        return self.columns / 2 + abs(self.offset)
+
+    def axis_columns(self, rows: Indices, tilt: float) -> Floats:
+        """Return where the axis crosses these rows, if it leans by an angle in radians."""
+        return self.center + math.tan(tilt) * (rows - self.center_row)
 
     def central_row(self, factor: int) -> "ScanRays":
         """Return the fan or parallel beam in the source's plane, with its columns binned."""
@@ -84,14 +109,14 @@ class ScanRays(NamedTuple):
 
     def band(self, first: int, end: int) -> "ScanRays":
         """Return the rays of some of the rows."""
-        return self._replace(rows=end - first, center_row=self.is_cone * (self.center_row - first))
+        return self._replace(rows=end - first, center_row=self.center_row - first)
 
     def rows_that_see(self, start: int, stop: int, size: int) -> tuple[int, int]:
         """Return the first and the end of the rows whose rays cross some slices, in any view."""
         # A corner of the grid is magnified most when it is nearest the source.
         reach = min(size / math.sqrt(2) / self.distance, 0.99)
         shadows = [
-            self.center_row + (edge - self.center_row) / (1 + side * reach)
+            edge - (edge - self.center_row) * side * reach / (1 + side * reach)
             for edge in (start, stop - 1)
             for side in (-1, 1)
         ]

@@ -16,7 +16,7 @@ from xraygrad.ct._schedule.driver import run
 from xraygrad.ct._schedule.job import Job, SlabPlan
 from xraygrad.ct._schedule.split import SlabBounds
 from xraygrad.ct._schedule.workers import this_thread
-from xraygrad.ct._settings import ITERATIONS, check_settings
+from xraygrad.ct._settings import ITERATIONS, check_settings, paganin_length
 from xraygrad.ct._solve.objective import Callback
 from xraygrad.ct._solve.slab import Slab
 
@@ -52,13 +52,15 @@ class _InMemory:
         self.plan: SlabPlan | None = None
         self.finished: dict[int, dict[str, Any]] = {}
 
-    def prepare(self, job: Job, slabs: list[SlabBounds]) -> Job:
+    def decode(self, job: Job, slabs: list[SlabBounds]) -> Job:
+        return job
+
+    def prepare(self, job: Job) -> None:
         shapes = job.shape, job.scan.shape, job.scan.shape[1:]
         what = "a volume of {} × {} × {} voxels, with its residual,".format(*job.shape)
         needed = 4 * sum(map(math.prod, shapes))
         require_host_memory(what, needed, "take fewer slices, or use reconstruct_to")
         self.volume, self.residual, self.gain = (np.empty(shape, np.float32) for shape in shapes)
-        return job
 
     def begin(self, plan: SlabPlan) -> None:
         self.plan = plan
@@ -66,7 +68,9 @@ class _InMemory:
     def finish(self, index: int, slab: Slab) -> None:
         assert self.plan is not None
         rows = slice(self.plan.slabs[index].start, self.plan.slabs[index].stop)
-        self.volume[rows], self.gain[rows], self.residual[:, rows], self.finished[index] = slab
+        slices = self.plan.slices(index)
+        self.volume[slices.start : slices.stop] = slab.volume
+        _, self.gain[rows], self.residual[:, rows], self.finished[index] = slab
 
 
 def reconstruct(
@@ -80,6 +84,10 @@ def reconstruct(
     method: str = "fit",
     instrument: bool = True,
     fit: str | Sequence[str] = (),
+    tilt: float | None = None,
+    paganin: float | None = None,
+    energy: float | str | None = None,
+    distance: float | str | None = None,
     callback: Callback = None,
 ) -> Reconstruction:
     """Reconstruct a scan in memory, by Poisson likelihood with total-variation regularisation.
@@ -94,16 +102,25 @@ def reconstruct(
         device: Warp's current device by default, which is a GPU if there is one.
         center: The centre of rotation as a detector column, with pixel centres at integers. By
             default it is found as by :func:`find_center`.
-        size: Voxels along each side of a slice; the detector's width by default.
+        size: Voxels along each side of a slice. By default it is the detector's width, or the
+            wider field that a half acquisition sweeps.
         iterations: The most passes over the views. The fit ends sooner once the volume has
             stopped changing.
         tv: The weight of total variation, as a multiple of the one chosen from the noise; 0 for
             no regularisation.
         method: ``"fit"``, or ``"fbp"`` to stop at the filtered backprojection.
-        instrument: Whether to fit each view's exposure and each pixel's gain too, which corrects
-            beam drift and ring artefacts.
-        fit: What to calibrate first, on one slice: any of ``"center"``, ``"angles"`` and
-            ``"hardening"``. A ``center`` that is given is then only the starting value.
+        instrument: Whether to correct what the scan itself shows of the instrument: the beam's
+            drift, the pixels' gains, stripes, zingers, the tilt and a cone's sense of rotation.
+        fit: What to calibrate first, on one slice: any of ``"center"``, ``"angles"``,
+            ``"hardening"`` and ``"shifts"``. A given ``center`` that is fitted is only the start.
+        tilt: The axis's lean in the detector's plane in degrees, positive if its column grows with
+            the row. With it, ``center`` is on the detector's middle row, or a cone's central one.
+            It is found by default.
+        paganin: The material's δ/β, to retrieve the phase by Paganin's method.
+        energy: For that, the beam's energy: keV, or text such as ``"20keV"``. By default it is the
+            file's.
+        distance: For that, the distance from the sample to the detector: millimetres, or text such
+            as ``"5cm"``. By default the cone's, or the file's.
         callback: Called as ``callback(iteration, loss)`` for each pass of each slab. It may raise
             ``StopIteration`` to end that slab's fit.
 
@@ -114,9 +131,11 @@ def reconstruct(
     Raises:
         ScanError: A setting is out of range, the centre cannot be found, or memory is too small.
     """
-    _, rows, columns = scan.shape
-    settings = check_settings(columns, 1, center, size, iterations, tv, method, instrument, fit)
-    job, store = Job(scan, range(rows), 1, settings, slab=None, to_file=False), _InMemory()
+    phase_length = paganin_length(scan, paganin, energy, distance)
+    settings = check_settings(
+        scan, 1, center, size, iterations, tv, method, instrument, fit, tilt, phase_length
+    )
+    job, store = Job(scan, range(scan.shape[1]), 1, settings, slab=None, to_file=False), _InMemory()
     report = run(job, store, this_thread(device), callback=callback)
     outcome = xg.MinimizeResult(*(report[f.name] for f in dataclasses.fields(xg.MinimizeResult)))
     voxel, center = job.scale.pixel_size, report["center"]

@@ -16,7 +16,7 @@ from xraygrad.ct._schedule.checkpoint import Checkpoint
 from xraygrad.ct._schedule.driver import run
 from xraygrad.ct._schedule.job import Job
 from xraygrad.ct._schedule.workers import start_workers
-from xraygrad.ct._settings import ITERATIONS, check_settings
+from xraygrad.ct._settings import ITERATIONS, check_settings, paganin_length
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -42,6 +42,10 @@ def reconstruct_to(
     method: str = "fit",
     instrument: bool = True,
     fit: str | Sequence[str] = (),
+    tilt: float | None = None,
+    paganin: float | None = None,
+    energy: float | str | None = None,
+    distance: float | str | None = None,
     slices: slice | None = None,
     bin: int = 1,
     slab: int | None = None,
@@ -64,14 +68,24 @@ def reconstruct_to(
         scan: From :func:`open_scan`, or a :class:`Scan` in memory.
         device: Warp's current device by default, which is a GPU if there is one.
         center: The centre of rotation as an unbinned detector column; found by default.
-        size: Voxels along each side of a slice; the binned detector's width by default.
+        size: Voxels along each side of a slice. By default it is the binned detector's width, or
+            the wider field that a half acquisition sweeps.
         iterations: The most passes over the views for each slab.
         tv: The weight of total variation, as a multiple of the one chosen from the noise; 0 for
             no regularisation.
         method: ``"fit"``, or ``"fbp"`` to stop at the filtered backprojection (FDK for a cone).
-        instrument: Whether to fit each view's exposure and each pixel's gain too, which corrects
-            beam drift and ring artefacts.
-        fit: What to calibrate first: any of ``"center"``, ``"angles"`` and ``"hardening"``.
+        instrument: Whether to correct what the scan itself shows of the instrument: the beam's
+            drift, the pixels' gains, stripes, zingers, the tilt and a cone's sense of rotation.
+        fit: What to calibrate first: any of ``"center"``, ``"angles"``, ``"hardening"`` and
+            ``"shifts"``.
+        tilt: The axis's lean in the detector's plane in degrees, positive if its column grows with
+            the row. With it, ``center`` is on the detector's middle row, or a cone's central one.
+            It is found by default.
+        paganin: The material's δ/β, to retrieve the phase by Paganin's method.
+        energy: For that, the beam's energy: keV, or text such as ``"20keV"``. By default it is the
+            file's.
+        distance: For that, the distance from the sample to the detector: millimetres, or text such
+            as ``"5cm"``. By default the cone's, or the file's.
         slices: The unbinned detector rows to take; all by default.
         bin: Average squares of ``bin`` × ``bin`` pixels. A voxel is as wide as one square.
         slab: The slices to finish at a time; by default, as many as suit the device. A cone's slab
@@ -90,9 +104,11 @@ def reconstruct_to(
     paths = output_paths(path, scan._files)
     require_binning(bin, scan.shape[2])
     require_whole(slab=slab)
-    _, height, columns = scan.shape
-    settings = check_settings(columns, bin, center, size, iterations, tv, method, instrument, fit)
-    rows = range(height)[choose_rows(slices, height)]
+    phase_length = paganin_length(scan, paganin, energy, distance)
+    settings = check_settings(
+        scan, bin, center, size, iterations, tv, method, instrument, fit, tilt, phase_length
+    )
+    rows = range(scan.shape[1])[choose_rows(slices, scan.shape[1])]
     job = Job(scan, rows, int(bin), settings, slab and int(slab), to_file=True)
     checkpoint = Checkpoint(paths[0], job)
     try:

@@ -1,6 +1,6 @@
 """What a scan's file says about the instrument, besides its frames, angles and distances."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 
 class Recorded(NamedTuple):
@@ -21,5 +21,14 @@ class Recorded(NamedTuple):
     energy: float | None = None
     #: The distance from the sample to the detector, in millimetres.
     distance: float | None = None
+    #: The magnification of a cone so narrow that it counts as a parallel beam.
+    magnification: float = 1.0
     #: For each flat frame, the number of views that were taken before it.
     flat_positions: tuple[int, ...] | None = None
+
+    def transposed(self) -> Self:
+        """Return what still holds once rows and columns are swapped."""
+        swapped = self._replace(
+            flipped_columns=self.flipped_rows, flipped_rows=self.flipped_columns
+        )
+        return swapped._replace(center=None, center_row=None)

@@ -9,20 +9,17 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
-from numpy.lib.stride_tricks import sliding_window_view
 
 import xraygrad as xg
+from xraygrad.ct._flat_series import FlatSeries, flat_series
+from xraygrad.ct._flaws import UNWRAPPED, assess_pixels, flaw_notes, is_wrapped
+from xraygrad.ct._recorded import Recorded
 
 Floats: TypeAlias = npt.NDArray[np.floating[Any]]
 Bools: TypeAlias = npt.NDArray[np.bool_]
 Indices: TypeAlias = npt.NDArray[np.integer[Any]]
-#: The corrections that a pixel or a reading may need, in the words of the notes.
-FLAWS = (
-    "dead pixels masked",
-    "non-finite readings masked",
-    "negative readings raised to 0",
-    "readings far above the open beam masked",
-)
+#: A detector with a larger fraction of dead pixels is taken for a mistake.
+_MOST_DEAD = 0.9
 
 
 class ScanError(xg.ContractError):
@@ -37,11 +34,6 @@ def require_whole(**counts: object) -> None:
     for name, count in counts.items():
         if count is not None and (not isinstance(count, numbers.Integral) or int(count) < 1):
             raise ScanError(f"{name}={count!r} must be a whole number above 0")
-
-
-def flaw_notes(flaws: Sequence[int]) -> list[str]:
-    """Return a note for each kind of flaw that was found."""
-    return [f"{what}: {number}" for what, number in zip(FLAWS, flaws, strict=True) if number]
 
 
 def choose_rows(slices: slice | None, rows: int) -> slice:
@@ -68,6 +60,10 @@ def _numbers(name: str, values: npt.ArrayLike) -> npt.NDArray[Any]:
     return array
 
 
+def _unsigned(frames: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    return frames.astype(np.uint16) if frames.dtype.newbyteorder("=") == np.int16 else frames
+
+
 def check_angles(angles: npt.ArrayLike, views: int) -> Floats:
     """Return the angles as float64, if there is one finite angle for each view."""
     radians = _numbers("angles", angles).astype(np.float64)
@@ -90,21 +86,36 @@ def mean_frame(name: str, frames: npt.ArrayLike, shape: tuple[int, ...]) -> Floa
     return mean.astype(np.float32)
 
 
-def assess_pixels(
-    views: int, flat: Floats, dark: Floats, non_finite: Indices, negative: Indices, varying: Indices
-) -> tuple[Bools, Indices]:
-    """Find the dead pixels, and the number of flaws of each kind in each row.
+def mean_fields(
+    flats: npt.ArrayLike,
+    darks: npt.ArrayLike,
+    shape: tuple[int, ...],
+    positions: Sequence[int] | None,
+) -> tuple[Floats, Floats, FlatSeries | None]:
+    """Return the mean flat field, the mean dark field, and what those means miss."""
+    flat, dark = mean_frame("flat", flats, shape), mean_frame("dark", darks, shape)
+    return flat, dark, flat_series(np.asarray(flats), np.asarray(darks), flat, dark, positions)
 
-    The last three arguments count each pixel's readings that are not finite, that are negative,
-    and that differ from its first.
-    """
-    constant = varying == 0
-    windows = sliding_window_view(np.pad(constant, ((0, 0), (7, 7)), "reflect"), 15, axis=1)
-    # A stuck pixel reads the same in every view, while most of its neighbours vary.
-    stuck = constant & (windows.sum(axis=-1) <= 4) & (views >= 16)
-    dead = ~(flat > dark) | (non_finite == views) | stuck
-    flaws = np.stack([dead, non_finite * ~dead, negative * ~dead, np.zeros_like(dead)])
-    return dead, flaws.sum(axis=-1, dtype=np.int64)
+
+def _check_flat_positions(positions: npt.ArrayLike, flats: int, views: int) -> tuple[int, ...]:
+    numbers = _numbers("flat_positions", positions)
+    if numbers.shape != (flats,) or not np.isin(numbers, np.arange(views + 1)).all():
+        raise ScanError(
+            f"flat_positions must have a whole number from 0 to {views} for each of the {flats} "
+            "flat frames"
+        )
+    return tuple(numbers.astype(int).tolist())
+
+
+def check_mask(name: str, mask: npt.ArrayLike, shape: tuple[int, ...]) -> Bools:
+    """Return where an image of the detector's shape is non-zero, unless nearly all of it is."""
+    image = np.asarray(mask)
+    bad: Bools = image if image.dtype == bool else _numbers(name, image) != 0
+    if bad.shape != shape:
+        raise ScanError(f"{name} has shape {bad.shape}, but each view has shape {shape}")
+    if bad.mean() > _MOST_DEAD:
+        raise ScanError(f"{name} marks {bad.mean():.0%} of the pixels: non-zero means bad")
+    return bad
 
 
 def least_transmission(measured: Floats) -> float:
@@ -118,6 +129,7 @@ class StoredRows(NamedTuple):
     counts: npt.NDArray[Any]
     flat: Floats
     dark: Floats
+    series: FlatSeries | None
     #: What ``assess_pixels`` returns, if it is known.
     assessment: tuple[Bools, Indices] | None = None
 
@@ -173,13 +185,16 @@ class Scan:
         notes: What a reader had to assume.
         pixel_size: A pixel's width in millimetres: at the sample, or for a cone on the detector.
         cone: The source, unless the beam is parallel. With one row, it is a fan.
+        dead: An image (rows, columns) that is non-zero where a pixel is known to be bad.
+        flat_positions: For each frame of ``flat``, the number of views that were taken before it.
+            A reconstruction then interpolates the flat field for each view.
 
     Attributes:
         counts: float32, with negative readings raised to 0.
         angles: float64 radians.
         flat: The mean flat frame.
         dark: The mean dark frame.
-        dead: (rows, columns), true for a pixel that sees no beam or is stuck.
+        dead: (rows, columns), true for a pixel that sees no beam, is stuck or was given as bad.
         mask: Like ``counts``, true for a reading that is finite and not from a dead pixel.
         notes: What was assumed, masked or changed, a sentence each.
         pixel_size: In millimetres, or None.
@@ -189,6 +204,8 @@ class Scan:
     cone: Cone | None = None
     #: The files that it was read from, which no output may replace.
     _files: frozenset[Path] = frozenset()
+    _recorded = Recorded()
+    _series: FlatSeries | None = None
 
     def __init__(
         self,
@@ -200,10 +217,12 @@ class Scan:
         notes: Sequence[str] = (),
         pixel_size: float | None = None,
         cone: Cone | None = None,
+        dead: npt.ArrayLike | None = None,
+        flat_positions: npt.ArrayLike | None = None,
     ) -> None:
         if pixel_size is not None and not 0 < pixel_size < np.inf:
             raise ScanError(f"pixel_size={pixel_size} must be finite and positive")
-        self._assess(counts, angles, flat, dark, notes, pixel_size)
+        self._assess(counts, angles, flat, dark, notes, pixel_size, dead, flat_positions)
         self.cone = cone and cone._for_detector(self.shape[1], pixel_size)
         self._require_beam()
 
@@ -222,20 +241,30 @@ class Scan:
         dark: npt.ArrayLike | None,
         notes: Sequence[str],
         pixel_size: float | None,
+        dead: npt.ArrayLike | None = None,
+        flat_positions: npt.ArrayLike | None = None,
     ) -> None:
-        self.counts: Floats = _numbers("counts", counts).astype(np.float32, order="C")
+        counts, flat = _numbers("counts", counts), _numbers("flat", flat)
+        if is_wrapped(counts) or is_wrapped(flat):
+            counts, flat, notes = _unsigned(counts), _unsigned(flat), [*notes, UNWRAPPED]
+        self.counts: Floats = counts.astype(np.float32, order="C")
         if self.counts.ndim != 3 or self.counts.size == 0:
             raise ScanError(f"counts has shape {self.counts.shape}, not (views, rows, columns)")
         views, frame = len(self.counts), self.counts.shape[1:]
         self.angles = check_angles(angles, views)
-        self.flat = mean_frame("flat", flat, frame)
-        self.dark = mean_frame("dark", np.zeros(frame) if dark is None else dark, frame)
+        positions = None
+        if flat_positions is not None:
+            flats = len(flat) if flat.ndim == 3 else 1
+            positions = _check_flat_positions(flat_positions, flats, views)
+        dark = np.zeros(frame) if dark is None else dark
+        self.flat, self.dark, self._series = mean_fields(flat, dark, frame, positions)
+        if dead is not None:
+            self.flat[check_mask("dead", dead, frame)] = np.nan
 
         finite = np.isfinite(self.counts)
         negative = finite & (self.counts < 0)
-        tallies = (
-            found.sum(axis=0) for found in (~finite, negative, self.counts != self.counts[0])
-        )
+        changes = self.counts[1:] != self.counts[:-1]
+        tallies = (found.sum(axis=0) for found in (~finite, negative, changes))
         #: The flaws are the number of each kind in each row.
         self.dead, self._flaws = assess_pixels(views, self.flat, self.dark, *tallies)
         self.mask: Bools = finite & ~self.dead
@@ -244,7 +273,7 @@ class Scan:
         self.pixel_size = pixel_size
 
     def _require_beam(self) -> None:
-        if self.dead.mean() > 0.9:
+        if self.dead.mean() > _MOST_DEAD:
             raise ScanError(
                 "the flat field is no brighter than the dark, or the counts are not finite, in "
                 f"{self.dead.sum()} of {self.dead.size} pixels: are flat and dark swapped?"
@@ -264,12 +293,14 @@ class Scan:
         vars(scan).update(attributes)
         return scan
 
-    def _stored(self, rows: Indices) -> StoredRows:
-        """Return a copy of some rows, with NaN for each masked reading."""
-        counts = self.counts.take(rows, axis=1)
-        counts[~self.mask.take(rows, axis=1)] = np.nan
+    def _stored(self, rows: Indices, views: Indices | None = None) -> StoredRows:
+        """Return a copy of some rows, in all views or some, with NaN for each masked reading."""
+        chosen = slice(None) if views is None else views
+        counts = self.counts[chosen].take(rows, axis=1)
+        counts[~self.mask[chosen].take(rows, axis=1)] = np.nan
+        series = self._series and self._series.of_rows(rows)
         assessment = self.dead[rows], self._flaws[:, rows]
-        return StoredRows(counts, self.flat[rows], self.dark[rows], assessment)
+        return StoredRows(counts, self.flat[rows], self.dark[rows], series, assessment)
 
     def transmission(self) -> Floats:
         """Correct the counts for the flat and dark fields: (counts − dark) / (flat − dark).

@@ -117,21 +117,23 @@ def test_an_interrupted_run_keeps_its_slabs_for_the_same_request_alone():
     assert not Path("out.tif.partial").exists()
 
 
-def test_a_folder_stored_in_format_1_resumes_and_a_later_format_is_left_alone():
-    stored = Path(__file__).with_name("format-1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_folder_stored_in_an_earlier_format_resumes_and_a_later_one_is_left_alone(version):
+    stored = Path(__file__).with_name(f"format-{version}")
+    shutil.copy(stored.with_name("format-1") / "scan.h5", ".")
     shutil.copytree(stored, ".", dirs_exist_ok=True)
     first, plan = (
         tifffile.imread("out.tif.partial/volume.tif")[:2],
         Path("out.tif.partial/plan.json"),
     )
-    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format": 3}))
-    with pytest.raises(ct.ScanError, match="is in format 3"):
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format": 4}))
+    with pytest.raises(ct.ScanError, match="is in format 4"):
         run()
     shutil.copy(stored / plan, plan)
     seen = []
     report = run(progress=lambda *counts: seen.append(counts))
     assert seen[0] == (1, 2)
-    assert "the rest come from the present solver" in report["notes"][-1]
+    assert ("the rest come from the present solver" in report["notes"][-1]) == (version == 1)
     survey = json.loads((stored / plan).read_text())["survey"]
     assert (report["center"], report["exposure"]) == (survey["center"], survey["exposure"])
     assert np.array_equal(tifffile.imread("out.tif")[:2], first)

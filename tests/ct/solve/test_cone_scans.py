@@ -88,16 +88,16 @@ def test_the_command_takes_a_band_of_a_cone_with_distances_from_the_file_or_flag
 
 
 @pytest.mark.parametrize(
-    ("recorded", "options", "note"),
+    ("recorded", "options", "size", "note"),
     [
-        ({"source": -145}, {}, "the source is far"),
-        ({"unit": ""}, {}, "source/distance has no known unit"),
-        ({}, {"source_to_axis": "none"}, ""),
+        ({"source": -145}, {}, 145 / 145.05, "the source is far"),
+        ({"unit": ""}, {}, 1, "source/distance has no known unit"),
+        ({}, {"source_to_axis": "none"}, 1, ""),
     ],
 )
-def test_a_beam_stays_parallel_for_a_reason_that_is_given(recorded, options, note, tmp_path):
+def test_a_beam_stays_parallel_for_a_reason_that_is_given(recorded, options, size, note, tmp_path):
     scan = ct.open_scan(cone_file(tmp_path / "a.nx", **recorded), **options)
-    assert (scan.cone, scan.pixel_size) == (None, 1)
+    assert (scan.cone, scan.pixel_size) == (None, pytest.approx(size))
     assert note in str(scan)
 
 

@@ -1,22 +1,27 @@
 """Opening a scan: choosing its reader, and adding what the caller supplies."""
 
+import dataclasses
 import numbers
 import os
 import re
 from pathlib import Path
 
+import numpy as np
 import numpy.typing as npt
 
 from xraygrad._util.files import PathLike
+from xraygrad.ct._flaws import UNWRAPPED, is_wrapped
 from xraygrad.ct._io.formats.angle_list import read_angles
 from xraygrad.ct._io.formats.choice import open_reader
+from xraygrad.ct._io.formats.derived import Transposed, Unsigned
 from xraygrad.ct._io.formats.frames import Frames, Uniform
+from xraygrad.ct._io.formats.mask import read_mask
 from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._io.formats.units import NUMBER, angle_range
 from xraygrad.ct._io.optics import optics
-from xraygrad.ct._io.scan_file import ScanFile, blaming
+from xraygrad.ct._io.scan_file import ScanFile, blaming, sample_frames
 from xraygrad.ct._memory import require_host_memory
-from xraygrad.ct._scan import Floats, Scan, ScanError, check_angles
+from xraygrad.ct._scan import Bools, Floats, Scan, ScanError, check_angles, check_mask
 
 
 def _given(field: PathLike | float | None, kind: str) -> Frames | float | None:
@@ -32,6 +37,7 @@ def _given(field: PathLike | float | None, kind: str) -> Frames | float | None:
 def _fields(
     reader: ScanReader, flat: Frames | float | None, dark: Frames | float | None
 ) -> list[Frames]:
+    flat, dark = (reader.adapt(f) if isinstance(f, Frames) else f for f in (flat, dark))
     try:
         flat = reader.field("flat") if flat is None else flat
     except Missing as lack:
@@ -72,6 +78,25 @@ def _angles(reader: ScanReader, angles: PathLike | npt.ArrayLike | None) -> Floa
     return even
 
 
+def _unwrapped(frames: tuple[Frames, ...], notes: list[str]) -> tuple[Frames, ...]:
+    """Read int16 frames as unsigned, if the views or the flats show that they are."""
+    if not any(f.dtype == np.int16 and is_wrapped(sample_frames(f)) for f in frames[:2]):
+        return frames
+    notes.append(UNWRAPPED)
+    return tuple(Unsigned(f) if f.dtype == np.int16 else f for f in frames[:2]) + frames[2:]
+
+
+def _mask(mask: PathLike | npt.ArrayLike, reader: ScanReader, frame: tuple[int, ...]) -> Bools:
+    name = "the mask"
+    if isinstance(mask, str | os.PathLike):
+        reader.files.add(Path(mask))
+        with blaming(name := f"--mask {mask}"):
+            mask = read_mask(Path(mask))
+    bad = check_mask(name, mask, frame)
+    reader.notes.append(f"pixels that the mask marks as dead: {bad.sum()}")
+    return bad
+
+
 def open_scan(
     path: PathLike,
     *,
@@ -84,6 +109,8 @@ def open_scan(
     source_to_axis: float | str | None = None,
     source_to_detector: float | str | None = None,
     center_row: float | None = None,
+    transpose: bool = False,
+    mask: PathLike | npt.ArrayLike | None = None,
 ) -> ScanFile:
     """Read a scan's headers, and leave its frames on disk.
 
@@ -91,8 +118,8 @@ def open_scan(
     where each format keeps its parts.
 
     Args:
-        path: An NXtomo, Data Exchange or MATLAB file, a folder of TIFFs, a TIFF stack, or a
-            pattern with ``*``.
+        path: An NXtomo, Data Exchange, MATLAB or ``.txrm`` file; a TIFF stack or sinogram; a
+            laboratory scanner's folder; or TIFFs or PNGs, as a folder or a pattern with ``*``.
         entry: The NXtomo entry or MATLAB struct to read, if there are several.
         flat: The flat field: TIFFs named as for ``path``, another HDF5 scan, or one number for
             every pixel.
@@ -106,6 +133,10 @@ def open_scan(
             in the same forms. ``"none"`` makes the beam parallel.
         source_to_detector: The distance from the source to the detector, in the same forms.
         center_row: The detector row in the source's plane; the middle by default.
+        transpose: The rotation axis runs along the detector's rows, so every frame is transposed.
+            Rows and columns are then counted in the transposed frames, the mask's too.
+        mask: An image that is non-zero where a pixel is bad: a TIFF, PNG or ``.npy`` file, or an
+            array (rows, columns).
 
     Returns:
         A :class:`ScanFile`. Print it to see what was understood, load rows with its ``read``, or
@@ -115,7 +146,7 @@ def open_scan(
         ScanError: With the file's name, the cause, and the flag that would supply what is missing.
     """
     given = _given(flat, "flat"), _given(dark, "dark")
-    with blaming(path), open_reader(Path(path), entry) as reader:
+    with blaming(path), open_reader(Path(path), entry, angles) as reader:
         if (logged := logged or reader.logged) and (flat is not None or dark is not None):
             raise ScanError("logged data take no flat or dark field")
         reader.leave_out({p for field in given if isinstance(field, Frames) for p in field.files})
@@ -124,11 +155,21 @@ def open_scan(
         least = 16 * max(sum(stack.shape[0] for stack in frames), rows) * columns
         require_host_memory(f"a row or a view of a scan of shape {shape}", least, "is that right?")
         radians = _angles(reader, angles)
-        size, cone = optics(reader, pixel_size, source_to_axis, source_to_detector, center_row)
-        reader.counts.files |= {file.resolve() for file in (Path(path), *reader.files)}
-        recorded = reader.recorded()
+        frames, recorded = _unwrapped(frames, reader.notes), reader.recorded()
+        if logged or flat is not None:
+            recorded = recorded._replace(flat_positions=None)
+        if transpose:
+            frames, recorded = tuple(map(Transposed, frames)), recorded.transposed()
+        frame = frames[0].shape[1:]
+        lengths = pixel_size, source_to_axis, source_to_detector
+        size, cone, magnification = optics(reader, *lengths, center_row)
+        recorded = recorded._replace(magnification=magnification)
+        if transpose and cone and center_row is None:
+            cone = dataclasses.replace(cone, center_row=(frame[0] - 1) / 2)
+        bad = None if mask is None else _mask(mask, reader, frame)
+        frames[0].files |= {file.resolve() for file in (Path(path), *reader.files)}
         return ScanFile(
-            str(path), radians, size, reader.notes, reader.format, frames, cone, recorded
+            str(path), radians, size, reader.notes, reader.format, frames, cone, recorded, bad
         )
 
 
@@ -138,8 +179,8 @@ def read_scan(path: PathLike, *, slices: slice | None = None) -> Scan:
     See :doc:`/your-data`.
 
     Args:
-        path: An NXtomo, Data Exchange or MATLAB file, a folder of TIFFs, a TIFF stack, or a
-            pattern with ``*``.
+        path: An NXtomo, Data Exchange, MATLAB or ``.txrm`` file; a TIFF stack or sinogram; a
+            laboratory scanner's folder; or TIFFs or PNGs, as a folder or a pattern with ``*``.
         slices: The detector rows to load, such as ``slice(0, 2)``; all by default.
 
     Returns:

@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from xraygrad._util.files import PathLike
 from xraygrad.ct._io.formats.frames import Frames, Uniform, damaged
@@ -13,6 +15,7 @@ from xraygrad.ct._memory import require_host_memory
 from xraygrad.ct._preprocess.binning import binned
 from xraygrad.ct._recorded import Recorded
 from xraygrad.ct._scan import (
+    Bools,
     Cone,
     Floats,
     Indices,
@@ -20,11 +23,15 @@ from xraygrad.ct._scan import (
     ScanError,
     StoredRows,
     choose_rows,
-    mean_frame,
+    mean_fields,
 )
+from xraygrad_kernels.math.integers import ceil_div
 
 #: No line integral that a detector can measure comes near this.
 _MAX_LINE_INTEGRAL = 30
+#: A few views are corrected with at most this many of the flats, and of the darks.
+_FEW_FIELDS = 10
+_NOTHING_RECORDED = Recorded()
 
 
 @contextlib.contextmanager
@@ -36,6 +43,16 @@ def blaming(path: PathLike) -> Iterator[None]:
         raise ScanError(f"{path}: {refusal}") from None
     except (OSError, KeyError, RuntimeError, ValueError) as failure:  # h5py's, for damaged files
         raise ScanError(f"{path}: {damaged(failure)}") from None
+
+
+def sample_frames(stack: Frames) -> npt.NDArray[Any]:
+    """Read a stack's first, middle and last frame."""
+    count, rows, _ = stack.shape
+    return stack.pick(np.unique([0, count // 2, count - 1])).read(np.arange(rows))
+
+
+def _few(stack: Frames) -> Frames:
+    return stack.pick(np.arange(0, stack.shape[0], ceil_div(stack.shape[0], _FEW_FIELDS)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,7 +75,9 @@ class ScanFile:
     _frames: tuple[Frames, ...]
     #: None for a parallel beam.
     cone: Cone | None = None
-    _recorded: Recorded = Recorded()  # noqa: RUF009 - it is immutable
+    _recorded: Recorded = _NOTHING_RECORDED
+    #: The pixels that the caller has marked as bad.
+    _mask: Bools | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,33 +107,39 @@ class ScanFile:
             frames = sum(stack.shape[0] for stack in self._frames)
             needed = 16 * frames * (rows.stop - rows.start) * self.shape[2]
             require_host_memory("reading it", needed, "take fewer slices (--slices A:B)")
-        counts, flat, dark, _ = self._stored(np.arange(rows.start, rows.stop))
+        counts, flat, dark, series, _ = self._stored(np.arange(rows.start, rows.stop))
         cone = self.cone and self.cone._from_row(rows.start)
         with blaming(self.path):
             scan = Scan(
                 counts, self.angles, flat, dark, notes=self.notes, pixel_size=self.pixel_size,
                 cone=cone,
             )  # fmt: skip
-        return binned(scan._replace(_files=self._files), bin)
+        return binned(
+            scan._replace(_files=self._files, _recorded=self._recorded, _series=series), bin
+        )
 
-    def _stored(self, rows: Indices) -> StoredRows:
+    def _stored(self, rows: Indices, views: Indices | None = None) -> StoredRows:
+        """Read some rows, in all views or in a few."""
+        stacks, positions = self._frames, self._recorded.flat_positions
+        if views is not None:
+            stacks, positions = (stacks[0].pick(views), *map(_few, stacks[1:])), None
         with blaming(self.path):
-            counts, *fields = (stack.read(rows) for stack in self._frames)
+            counts, *fields = (stack.read(rows) for stack in stacks)
             frame = counts.shape[1:]
             if not fields:
                 counts, fields = _to_transmission(counts), [np.ones(frame), np.zeros(frame)]
-            flat, dark = fields
-            return StoredRows(
-                counts, mean_frame("flat", flat, frame), mean_frame("dark", dark, frame)
-            )
+            flat, dark, series = mean_fields(fields[0], fields[1], frame, positions)
+        if self._mask is not None:
+            flat[self._mask[rows]] = np.nan
+        return StoredRows(counts, flat, dark, series)
 
     def _sample_frames(self) -> Iterator[Floats]:
-        """Yield the first, middle and last frame of each stack."""
+        """Yield the first, middle and last frame of each stack, and any mask."""
         for stack in self._frames:
-            for index in sorted({0, stack.shape[0] // 2, stack.shape[0] - 1}):
-                with blaming(self.path):
-                    frame = stack.pick(np.array([index])).read(np.arange(self.shape[1]))
-                yield frame.astype(np.float32)
+            with blaming(self.path):
+                yield sample_frames(stack).astype(np.float32)
+        if self._mask is not None:
+            yield self._mask.astype(np.float32)
 
     def __str__(self) -> str:
         views, *fields = self._frames

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from xraygrad.ct._flat_series import FlatSeries
 from xraygrad.ct._scan import Bools, Floats, Indices, Scan, ScanError, require_whole
 from xraygrad_kernels.math.integers import ceil_div
 
@@ -49,9 +50,15 @@ def binned_frames(flat: Floats, dark: Floats, dead: Bools, factor: int) -> tuple
     return _means(flat, ~dead, live, factor), _means(dark, ~dead, live, factor), live
 
 
+def binned_series(series: FlatSeries, dead: Bools, factor: int) -> FlatSeries:
+    """Average the changes to the flat and dark fields as the fields themselves are."""
+    flats, dark, _ = binned_frames(series.flats, series.dark, dead, factor)
+    return FlatSeries(series.positions, flats, dark, binned_flaws(series.zingers, factor))
+
+
 def binned_flaws(flaws: Indices, factor: int) -> Indices:
     """Add up the numbers of flaws in the rows that are binned together."""
-    return np.add.reduceat(flaws, np.arange(0, flaws.shape[1], factor), axis=1)
+    return np.add.reduceat(flaws, np.arange(0, flaws.shape[-1], factor), axis=-1)
 
 
 def binned(scan: Scan, factor: int) -> Scan:
@@ -60,6 +67,7 @@ def binned(scan: Scan, factor: int) -> Scan:
     if factor == 1:
         return scan
     flat, dark, live = binned_frames(scan.flat, scan.dark, scan.dead, factor)
+    center = scan._recorded.center
     return scan._replace(
         counts=_means(scan.counts, scan.mask, live, factor),
         flat=flat,
@@ -69,4 +77,6 @@ def binned(scan: Scan, factor: int) -> Scan:
         pixel_size=scan.pixel_size and scan.pixel_size * factor,
         cone=scan.cone and scan.cone._from_row((factor - 1) / 2, factor),
         _flaws=binned_flaws(scan._flaws, factor),
+        _series=scan._series and binned_series(scan._series, scan.dead, factor),
+        _recorded=scan._recorded._replace(center=center and to_binned(center, factor)),
     )

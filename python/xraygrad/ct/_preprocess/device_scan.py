@@ -9,9 +9,10 @@ import warp as wp
 
 from xraygrad._util.errors import allocating
 from xraygrad._util.threads import ForkSafeLock
-from xraygrad.ct._preprocess.binning import binned_flaws, binned_frames, binned_shape
-from xraygrad.ct._scan import Bools, Floats, Indices, Scan, StoredRows, assess_pixels
-from xraygrad_kernels.ct import readings
+from xraygrad.ct._flaws import FLAWS, assess_pixels
+from xraygrad.ct._preprocess.binning import binned_flaws, binned_frames, binned_series, binned_shape
+from xraygrad.ct._scan import Bools, Floats, Indices, Scan, StoredRows
+from xraygrad_kernels.ct import faults, readings
 from xraygrad_kernels.math.integers import ceil_div, next_coprime
 
 Array: TypeAlias = "wp.array[Any, Any]"
@@ -55,8 +56,9 @@ class DeviceScan:
         counts: float32 (views, rows, columns), and NaN where masked.
         beam: The flat field less the dark, (rows, columns).
         dark: The dark field.
+        stripe_depth: On the host: the -log(gain) of steady stripes, which ``beam`` includes.
         dead: On the host: the pixels that are masked in every view.
-        flaws: On the host: the number of flaws of each kind in each row.
+        flaws: On the host: the number of flaws in each row, by their kind.
     """
 
     def __init__(self, stored: StoredRows, views: Indices, factor: int, device: wp.Device) -> None:
@@ -76,18 +78,49 @@ class DeviceScan:
         flat, dark, live = binned_frames(stored.flat, stored.dark, dead, factor)
         self.beam, self.dark = self.array(flat - dark), self.array(dark)
         self.dead: Bools = live == 0
-        self.flaws = binned_flaws(flaws, factor)
+        self.flaws = {kind: np.zeros(len(live), np.int64) for kind in FLAWS}
+        self.flaws.update(zip(FLAWS, binned_flaws(flaws, factor), strict=False))
+        self.stripe_depth: Floats = np.zeros(live.shape, np.float32)
+        self._views = views
+        self._series = stored.series and binned_series(stored.series, dead, factor)
 
     def array(self, values: Any, dtype: type = wp.float32) -> Array:
         """Copy host values to the scan's device."""
         return wp.array(values, dtype=dtype, device=self.device)
 
+    def follow_flats(self) -> int:
+        """Leave the zingers out of the flats and darks, and give each view the flat of its time.
+
+        The readings are rescaled from that flat to the mean one, which then serves every view.
+
+        Returns:
+            The number of sets of flats, each of which was taken at one time.
+        """
+        if self._series is None:
+            return 1
+        positions, flat_changes, dark_change, self.flaws["flat_zingers"] = self._series
+        beams = self.beam.numpy() + flat_changes - dark_change
+        self.beam = self.array(beams.mean(axis=0))
+        self.dark = self.array(self.dark.numpy() + dark_change)
+        if len(positions) > 1:
+            places = self.array(np.interp(self._views + 0.5, positions, range(len(positions))))
+            fields = self.counts, self.beam, self.dark, self.array(beams), places
+            launch(faults.follow_flats, self.counts.shape, *fields)
+        return len(positions)
+
+    def mask(self, marked: Array) -> Indices:
+        """Mask readings, and return each pixel's number. Blocks of views may share their marks."""
+        masked = wp.empty(self.dead.shape, dtype=int, device=self.device)
+        launch(faults.mask_marked, masked.shape, self.counts, marked, masked)
+        numbers: Indices = masked.numpy()
+        return numbers
+
     def mask_outliers(self, exposure: Floats, dispersion: float) -> None:
-        """Mask the readings that are far above the open beam (zingers)."""
+        """Mask the readings that are far above the open beam."""
         found = wp.empty(self.dead.shape, dtype=int, device=self.device)
         fields = self.counts, self.beam, self.dark, self.array(exposure)
         launch(readings.mask_outliers, found.shape, *fields, dispersion, found)
-        self.flaws[-1] = found.numpy().sum(axis=1)
+        self.flaws["outliers"] = found.numpy().sum(axis=1)
 
     def signal(self, columns: Indices) -> Floats:
         """Add up each view's counts above the dark in some columns, and the open beam's there."""
@@ -106,17 +139,17 @@ class DeviceScan:
         return depth
 
     def subtract_from_measured(
-        self, depth: Array, exposure: Floats, least: float, gain_depth: Floats
+        self, depth: Array, exposure: Floats, least: float, gain_depth: Floats, dispersion: float
     ) -> Floats:
         """Turn fitted line integrals into residuals, in place.
 
         Returns:
-            Each row's sums of the squared residuals and of the squared measurements, (rows, 2).
+            Each row's sums of the squared residuals, the squared measurements and their variances.
         """
-        squares = wp.empty(self.dead.shape, dtype=wp.vec2d, device=self.device)
+        squares = wp.empty(self.dead.shape, dtype=wp.vec3d, device=self.device)
         fields = self.counts, self.beam, self.dark, self.array(exposure), least
-        gain = self.array(gain_depth)
-        launch(readings.subtract_from_measured, squares.shape, *fields, gain, depth, squares)
+        others = self.array(gain_depth), dispersion, depth, squares
+        launch(readings.subtract_from_measured, squares.shape, *fields, *others)
         sums: Floats = squares.numpy().sum(axis=1)
         return sums
 

@@ -21,12 +21,12 @@ from xraygrad.ct._io.volume_file import VolumeFile
 from xraygrad.ct._scan import Floats, ScanError
 from xraygrad.ct._schedule.job import Job, SlabPlan
 from xraygrad.ct._schedule.split import SlabBounds
+from xraygrad.ct._solve.estimates import Survey
 from xraygrad.ct._solve.slab import Slab
-from xraygrad.ct._solve.survey import Survey
 
-#: The version of the folder's layout. Format 1 has the same files, but its cones are in one slab,
-#: and its slabs come from another solver and another filtered backprojection.
-_FORMAT = 2
+#: The version of the folder's layout. Earlier ones have the same files, with fewer estimates. In
+#: format 1 a cone is one slab, and the slabs come from another solver and another backprojection.
+_FORMAT = 3
 _MIXED_METHODS = (
     "an earlier xraygrad began this run: its finished slabs are kept, and the rest come from the "
     "present solver, with the same centre, exposures and corrections"
@@ -57,7 +57,7 @@ class Checkpoint:
     def __init__(self, output: Path, job: Job) -> None:
         self.folder = output.with_name(f"{output.name}.partial")
         self._draft, self._request = self.folder / f"volume{output.suffix}", job.request()
-        self._shape = job.shape
+        self._shape, self._width = job.shape, job.scan.shape[2] // job.factor
         #: What the report should say about the resumed run.
         self.notes: list[str] = []
         self.plan: SlabPlan | None = None
@@ -121,12 +121,15 @@ class Checkpoint:
         stored, records = _load(self.folder / "plan.json"), self._records()
         if not stored:
             return
-        if stored.get("format") not in (1, _FORMAT):
+        if stored.get("format") not in range(1, _FORMAT + 1):
             raise ScanError(
                 f"{self.folder} is in format {stored.get('format')}, and this xraygrad reads up "
                 f"to {_FORMAT}: upgrade it, or delete the folder to start anew"
             )
-        changed = [k for k, value in self._request.items() if stored["request"].get(k) != value]
+        request = self._request
+        if stored["format"] < 3:  # These stored the detector's width if no size was given.
+            request = request | {"size": request["size"] or self._width}
+        changed = [k for k, value in request.items() if stored["request"].get(k) != value]
         if changed and records:
             raise ScanError(
                 f"{self.folder} holds {len(records)} finished slabs of a run with another "
@@ -135,21 +138,23 @@ class Checkpoint:
         if changed:
             return
         slabs = [SlabBounds(*bounds) for bounds in stored["slabs"]]
-        self.plan = SlabPlan(slabs, Survey.from_json(stored["survey"]), stored["device"])
+        self._shape = tuple(stored["shape"])
+        survey = Survey.from_json(stored["survey"], self._shape[-1])
+        self.plan = SlabPlan(slabs, survey, stored["device"])
         if self._draft.is_file() and self._draft.stat().st_size == stored["bytes"]:
-            self.volume = VolumeFile(self._draft, tuple(stored["shape"]), stored["offset"])
-            for index, bounds in enumerate(slabs):
+            self.volume = VolumeFile(self._draft, self._shape, stored["offset"])
+            for index in range(len(slabs)):
                 record = _load(self._record(index))
-                if record and record["crc32"] == self._read_back(bounds):
+                if record and record["crc32"] == self._read_back(self.plan.slices(index)):
                     self.finished[index] = record
         if stored["format"] == 1 and self.finished:
             self.notes.append(_MIXED_METHODS)
 
-    def _read_back(self, bounds: SlabBounds) -> int:
+    def _read_back(self, slices: range) -> int:
         """Add a stored slab to the picture's sections, and return its checksum."""
         assert self.volume is not None
         checksum = 0
-        for index in range(bounds.start, bounds.stop):
+        for index in slices:
             image = self.volume.read(index)
             self.sections.add(index, image[None])
             checksum = zlib.crc32(image.data, checksum)
@@ -158,10 +163,14 @@ class Checkpoint:
     def _record(self, index: int) -> Path:
         return self.folder / f"slab-{index:05}.json"
 
-    def prepare(self, job: Job, slabs: list[SlabBounds]) -> Job:
-        """Create the volume's file unless the run is being resumed, and decode the frames."""
-        self.volume = self.volume or VolumeFile.create(self._draft, job.shape, job.scale)
+    def decode(self, job: Job, slabs: list[SlabBounds]) -> Job:
+        """Decode the frames, unless every slab is finished."""
         return job.decoded(slabs, self.folder) if len(self.finished) < len(slabs) else job
+
+    def prepare(self, job: Job) -> None:
+        """Create the volume's file, unless the run is being resumed."""
+        self._shape = job.shape
+        self.volume = self.volume or VolumeFile.create(self._draft, job.shape, job.scale)
 
     def begin(self, plan: SlabPlan) -> None:
         assert self.volume is not None
@@ -174,7 +183,7 @@ class Checkpoint:
         """Store a slab. Its record is written last, and marks it as finished."""
         assert self.volume is not None
         assert self.plan is not None
-        start = self.plan.slabs[index].start
+        start = self.plan.slices(index).start
         with ThreadPoolExecutor(1) as writer:
             checksum = writer.submit(self.volume.write, start, slab.volume)
             self.sections.add(start, slab.volume)

@@ -1,5 +1,6 @@
 """Taking a job from its plan to its report, whether the slabs go to a file or stay in memory."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable
@@ -24,8 +25,11 @@ class Store(Protocol):
     #: The summary of each finished slab, by its number.
     finished: dict[int, dict[str, Any]]
 
-    def prepare(self, job: Job, slabs: list[SlabBounds]) -> Job:
-        """Make room for the result, and return the job as it is best run."""
+    def decode(self, job: Job, slabs: list[SlabBounds]) -> Job:
+        """Return the job as it is best run in about these slabs."""
+
+    def prepare(self, job: Job) -> None:
+        """Make room for the result."""
 
     def begin(self, plan: SlabPlan) -> None:
         """Keep the plan, before the first slab is finished."""
@@ -55,7 +59,7 @@ def _fill(
             while waiting and len(running) < max(workers.threads(), 1):
                 index = waiting.pop()
                 watch = functools.partial(step, index) if workers.in_process else None
-                running[workers.submit(job.reconstruct, plan, index, watch)] = index
+                running[workers.submit(job.reconstruct, plan.slabs[index], watch)] = index
             done = wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done
             while done:  # store the slabs that succeeded first, so that a failure loses none
                 future = min(done, key=lambda future: future.exception() is not None)
@@ -77,15 +81,25 @@ def run(
 ) -> dict[str, Any]:
     """Plan the job unless it is being resumed, put its slabs in the store, and report."""
     stored = store.plan
-    slabs, device = workers.submit(job.slabs, workers.local, stored and stored.slabs).result()
-    job = store.prepare(job, slabs)
-    plan = stored or SlabPlan(slabs, workers.submit(job.survey).result(), device)
+
+    def split(job: Job) -> tuple[list[SlabBounds], str]:
+        slabs: tuple[list[SlabBounds], str]
+        slabs = workers.submit(job.slabs, workers.local, stored and stored.slabs).result()
+        return slabs
+
+    # What cannot fit is refused before the scan is read, though the survey may yet widen it.
+    job = store.decode(job, split(job)[0])
+    survey = stored.survey if stored else workers.submit(job.make_survey).result()
+    job = dataclasses.replace(job, survey=survey)
+    slabs, device = split(job)
+    store.prepare(job)
+    plan = stored or SlabPlan(slabs, survey, device)
     if not store.finished:
         store.begin(plan)
     _fill(job, plan, store, workers, progress or (lambda *_: None), callback)
     summaries = [store.finished[k] for k in range(len(slabs))]
     report = make_report(
-        plan.survey, job.settings, summaries, job.scan, job.shape[0], job.factor, plan.device
+        survey, job.settings, summaries, job.scan, job.shape[0], job.factor, plan.device
     )
-    spans = [[bounds.start, bounds.stop] for bounds in slabs]
+    spans = [[slices.start, slices.stop] for slices in map(plan.slices, range(len(slabs)))]
     return report | {"slabs": spans, "memory": max(map(job.needs.on_device, slabs))}

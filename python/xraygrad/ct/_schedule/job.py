@@ -14,13 +14,18 @@ from xraygrad.ct._io.formats.frames import Frames, Raw, Stretch
 from xraygrad.ct._io.scan_file import ScanFile
 from xraygrad.ct._io.volume_file import Scale, require_space
 from xraygrad.ct._preprocess.device_scan import exclusive_device
+from xraygrad.ct._preprocess.field_of_view import FieldOfView
+from xraygrad.ct._preprocess.resampling import Resampling
+from xraygrad.ct._preprocess.tilt import MOST_TILT
 from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import Indices, Scan, StoredRows, at_the_axis
 from xraygrad.ct._schedule.split import MemoryNeeds, SlabBounds, into_slabs
 from xraygrad.ct._settings import Settings
+from xraygrad.ct._solve.estimates import Survey
 from xraygrad.ct._solve.objective import Callback
-from xraygrad.ct._solve.slab import Slab, reconstruct_slab
-from xraygrad.ct._solve.survey import Survey, survey
+from xraygrad.ct._solve.slab import Slab, SlabRows, reconstruct_slab
+from xraygrad.ct._solve.survey import survey
+from xraygrad_kernels.math.integers import ceil_div
 
 _BYTES_AT_ONCE = 2**27
 
@@ -32,6 +37,14 @@ class SlabPlan:
     slabs: list[SlabBounds]
     survey: Survey
     device: str
+
+    def slices(self, index: int) -> range:
+        """Return where a slab's slices go in the volume, which flipped rows turn upside down."""
+        _, start, stop, _ = self.slabs[index]
+        height = self.slabs[-1].stop
+        return (
+            range(height - stop, height - start) if self.survey.flipped_rows else range(start, stop)
+        )
 
 
 def _decoded(stack: Frames, rows: range, path: Path) -> Frames:
@@ -61,11 +74,33 @@ class Job:
     slab: int | None
     #: Whether the result goes to a file, which keeps only the middle slice's residual.
     to_file: bool
+    #: What the slabs share. Until that is known, the job's sizes are only the likeliest ones.
+    survey: Survey | None = None
+
+    @property
+    def _field(self) -> FieldOfView:
+        size = self.settings.size or self._rays.columns
+        return self.survey.field if self.survey else FieldOfView(size, size)
+
+    @property
+    def _extra_rows(self) -> int:
+        """The binned rows that resampling needs beyond each end of a slab."""
+        if self.survey is None:
+            return 0
+        resampling = self.survey.resampling(self.settings.paganin, slice(None))
+        return resampling.extra_rows(self._rays._replace(center=self.survey.center))
+
+    def _widened(self, first: int, end: int, extra: int) -> tuple[int, int]:
+        """Add binned rows on each side as far as the detector goes, which may be beyond the job."""
+        if not extra:
+            return first, end
+        last = ceil_div(self.scan.shape[1] - self.rows.start, self.factor)
+        return max(first - extra, -(self.rows.start // self.factor)), min(end + extra, last)
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """The volume's shape."""
-        return self._rays.rows, self.settings.size, self.settings.size
+        return self._rays.rows, self._field.size, self._field.size
 
     @property
     def _rays(self) -> ScanRays:
@@ -98,11 +133,15 @@ class Job:
     def needs(self) -> MemoryNeeds:
         scan = self.scan
         stored = scan.counts if isinstance(scan, Scan) else scan._frames[0]
-        return MemoryNeeds(self._rays, self.settings, stored.dtype.itemsize * self.factor**2)
+        return MemoryNeeds(
+            self._rays, self.settings, stored.dtype.itemsize * self.factor**2, self._field,
+            self._extra_rows, ceil_div(scan.shape[1], self.factor),
+        )  # fmt: skip
 
-    def _read(self, slices: Indices) -> StoredRows:
+    def _read(self, slices: Indices, views: Indices | None = None) -> StoredRows:
         rows = (self.rows.start + slices[:, None] * self.factor + np.arange(self.factor)).ravel()
-        return self.scan._stored(rows[rows < self.rows.stop])
+        stop = self.scan.shape[1] if self._extra_rows else self.rows.stop
+        return self.scan._stored(rows[rows < stop], views)
 
     def slabs(
         self, device: wp.Device, sharing: int, stored: list[SlabBounds] | None
@@ -117,34 +156,44 @@ class Job:
         if isinstance(self.scan, Scan) or len(slabs) < 3:
             return self
         height = self.factor * math.ceil(self.shape[0] / len(slabs))
+        # The tilt is not known yet, so this allows for the largest, about an axis at the side.
+        tilt = max(MOST_TILT, math.radians(abs(self.settings.tilt or 0)))
+        extra = Resampling(tilt, None, self.settings.paganin).extra_rows(
+            self._rays._replace(center=0)
+        )
+        first, end = (
+            self.rows.start + k * self.factor for k in self._widened(0, self.shape[0], extra)
+        )
+        rows = range(first, min(end, self.scan.shape[1]))
         stacks = tuple(
-            _decoded(stack, self.rows, folder / f"frames-{k}.raw") if stack.band > height else stack
+            _decoded(stack, rows, folder / f"frames-{k}.raw") if stack.band > height else stack
             for k, stack in enumerate(self.scan._frames)
         )
         return dataclasses.replace(self, scan=dataclasses.replace(self.scan, _frames=stacks))
 
-    def survey(self, device: wp.Device) -> Survey:
-        stored = self._read(self._rays.sample_rows())
+    def make_survey(self, device: wp.Device) -> Survey:
         with exclusive_device():
-            return survey(stored, self._rays, self.settings, self.factor, device)
+            recorded = self.scan._recorded
+            return survey(self._read, self._rays, recorded, self.settings, self.factor, device)
 
-    def reconstruct(
-        self, device: wp.Device, plan: SlabPlan, index: int, callback: Callback
-    ) -> Slab:
+    def reconstruct(self, device: wp.Device, bounds: SlabBounds, callback: Callback) -> Slab:
         """Read and reconstruct a slab. If it goes to a file, convert it to the file's unit."""
-        first, start, stop, end = plan.slabs[index]
-        kept = residual_rows = slice(start - first, stop - first)
+        assert self.survey is not None
+        first, start, stop, end = bounds
+        kept = residual = slice(start - first, stop - first)
         if self.to_file:
-            middle = self.shape[0] // 2
-            residual_rows = slice(max(middle, start) - first, min(middle + 1, stop) - first)
+            middle = (self.shape[0] - self.survey.flipped_rows) // 2
+            residual = slice(max(middle, start) - first, max(min(middle + 1, stop) - first, 0))
+        lowest, beyond = self._widened(first, end, self._extra_rows)
+        rows = SlabRows(slice(first - lowest, end - lowest), kept, residual)
         with ThreadPoolExecutor(1) as helper:
             # Page faults would slow the copy from the device, so a thread fills its target first.
             volume = helper.submit(np.ones, (stop - start, *self.shape[1:]), np.float32)
-            stored, rays = self._read(np.arange(first, end)), self._rays.band(first, end)
+            stored, rays = self._read(np.arange(lowest, beyond)), self._rays.band(lowest, beyond)
             with exclusive_device():
                 slab = reconstruct_slab(
-                    stored, rays, kept, residual_rows, plan.survey, self.settings, self.factor,
-                    device, callback, volume,
+                    stored, rays, rows, self.survey, self.settings, self.factor, device, callback,
+                    volume,
                 )  # fmt: skip
         if self.to_file:
             self.scale.apply(slab.volume, out=slab.volume)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import warp as wp
 
 from xraygrad.ct._memory import host_memory, require_host_memory, require_memory
+from xraygrad.ct._preprocess.field_of_view import FieldOfView
 from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._scan import ScanError
 from xraygrad.ct._settings import Settings
@@ -40,37 +41,56 @@ class MemoryNeeds(NamedTuple):
     settings: Settings
     #: The bytes in which the scan stores what becomes one binned reading.
     stored_bytes: int
+    field: FieldOfView
+    #: The rows that are read beyond each end of a slab, to resample its views.
+    extra_rows: int
+    #: The detector's rows, after binning.
+    all_rows: int
 
     def bounds(self, start: int, stop: int) -> SlabBounds:
         """Return the slab that keeps these slices: it takes every row whose rays cross them."""
         halo = HALO if self.settings.couples_slices else 0
-        first, end = self.rays.rows_that_see(start - halo, stop + halo, self.settings.size)
+        first, end = self.rays.rows_that_see(start - halo, stop + halo, self.field.grid)
         return SlabBounds(first, start, stop, end)
 
     def shape(self, slab: SlabBounds) -> tuple[int, int, int]:
         """Return the shape of the volume that a slab fits."""
-        return self.rays.band(slab.first, slab.end).volume_shape(self.settings.size)
+        return self.rays.band(slab.first, slab.end).volume_shape(self.field.grid)
 
     def _readings(self, slab: SlabBounds, columns: int | None = None) -> int:
         return len(self.rays.angles) * (slab.end - slab.first) * (columns or self.rays.columns)
 
+    def _read(self, slab: SlabBounds) -> int:
+        """Return the number of readings that are read for a slab."""
+        rows = min(slab.end - slab.first + 2 * self.extra_rows, self.all_rows)
+        return len(self.rays.angles) * rows * self.rays.columns
+
+    def _continued(self, slab: SlabBounds) -> int:
+        """Return the number of line integrals, with those that continue a truncated scan."""
+        return self._readings(slab, self.rays.columns + 2 * self.field.overhang)
+
     def _filtered(self, slab: SlabBounds) -> int:
         """Return the size of the filtered projections, which span the grid's diagonal."""
-        return self._readings(slab, math.ceil(1.5 * self.settings.size))
+        return self._readings(slab, math.ceil(1.5 * self.field.grid))
 
     def on_device(self, slab: SlabBounds) -> int:
         voxels, readings = math.prod(self.shape(slab)), self._readings(slab)
-        loading = (self.stored_bytes + 4) * readings
-        filtering = 12 * voxels + 12 * readings + 4 * self._filtered(slab)
+        correcting = max(self.stored_bytes + 4, 12) * self._read(slab)
+        filtering = 12 * voxels + 12 * self._continued(slab) + 4 * self._filtered(slab)
         fitting = 32 * voxels + 12 * readings if self.settings.method == "fit" else 0
-        return max(loading, filtering, fitting)
+        return max(correcting, filtering, fitting)
 
     def on_host(self, slab: SlabBounds) -> int:
-        kept = (slab.stop - slab.start) * self.settings.size**2
-        return 2 * self.stored_bytes * self._readings(slab) + 4 * kept
+        kept = (slab.stop - slab.start) * self.field.size**2
+        return 2 * self.stored_bytes * self._read(slab) + 4 * kept
 
     def _elements(self, slab: SlabBounds) -> int:
-        return max(math.prod(self.shape(slab)), self._readings(slab), self._filtered(slab))
+        return max(
+            math.prod(self.shape(slab)),
+            self._read(slab),
+            self._continued(slab),
+            self._filtered(slab),
+        )
 
     def fits(self, slab: SlabBounds, device: wp.Device, device_bytes: float) -> bool:
         """Return whether a slab suits this much of a GPU's memory, and the host's."""
@@ -123,6 +143,7 @@ def into_slabs(
     tallest = slices  # A cone's slabs overlap widely, so the fewer of them the better.
     if to_file and not needs.rays.is_cone:
         tallest = _MAX_HEIGHT["cuda" if device.is_cuda else "cpu", needs.settings.method]
+        tallest = max(tallest, 2 * needs.extra_rows)  # or most of what is read would be dropped
     # The memory installed decides, so that every run splits alike, unless others hold much of it.
     usable = min(0.8 * device.total_memory, 0.95 * device.free_memory) if device.is_cuda else 0
     return _tallest_slabs(

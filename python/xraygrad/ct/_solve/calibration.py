@@ -24,11 +24,14 @@ _ANGLE_ERROR = math.radians(1)
 #: A fit ends once five iterations together lower the loss by less than this fraction.
 _TOLERANCE = 2e-5
 _ITERATIONS = 60
+#: Fitted angles are kept only if each explains this many times a ray's share of the misfit (an
+#: F-test). An angle that only follows the noise explains one share, and the voxel grid adds to it.
+_BETTER_ANGLES = 2.5
 _FIRST_SPECTRUM = Spectrum([0.45, 0.45, 0.1], [0.8, 1.1, 2.0])
 
 
-def _minimize(model: CountModel, coarse: CoarseSlice, depth: Array) -> None:
-    """Fit the slice and the model's other unknowns, given its predicted line integrals."""
+def _minimize(model: CountModel, coarse: CoarseSlice, depth: Array) -> float:
+    """Fit the slice and the model's other unknowns, and return the mean squared residual."""
     scan, prior, losses = coarse.scan, coarse.prior, list[float]()
     # The background keeps the rate positive in deep shadow.
     model.add_loss(
@@ -47,6 +50,7 @@ def _minimize(model: CountModel, coarse: CoarseSlice, depth: Array) -> None:
         max_iterations=_ITERATIONS, callback=stop_once_settled, workspace=model.workspace,
     )  # fmt: skip
     model()  # the last evaluation may have been of a trial step that the line search rejected
+    return float(np.average((depth.numpy() - coarse.depth) ** 2, weights=scan.counts))
 
 
 def _step_unit(effect: Floats, unknowns: int = 1) -> float:
@@ -63,8 +67,8 @@ def _fit_scanner(
     recorded: Floats,
     spectrum: Spectrum | None,
     wanted: Collection[str],
-) -> dict[str, Floats]:
-    """Fit the centre or the angles if they are wanted, and any spectrum's weights and mu."""
+) -> tuple[dict[str, Floats], float]:
+    """Fit the centre or the angles if they are wanted, and any spectrum. Add the misfit."""
     depth, rays, volume = coarse.depth, coarse.rays, coarse.volume
     per_column, arrays = np.gradient(depth, axis=-1), {}
     if "center" in wanted:
@@ -86,8 +90,8 @@ def _fit_scanner(
         mu = model.launch(attenuations, 3, weights, excess, typical)
         arrays |= {"weights": weights, "mu": mu}
         predicted = model.apply(xg.transmit_spectral, predicted, weights, mu, logged=True)
-    _minimize(model, coarse, predicted)
-    return {name: array.numpy().astype(np.float64) for name, array in arrays.items()}
+    misfit = _minimize(model, coarse, predicted)
+    return {name: array.numpy().astype(np.float64) for name, array in arrays.items()}, misfit
 
 
 def calibrate(
@@ -98,10 +102,16 @@ def calibrate(
     *coarser, finest = sorted({ceil_div(rays.columns, most) for most in _STAGES}, reverse=True)
     # The angles are fitted last, as on a coarse grid they would absorb the discretisation error.
     early = set(wanted) - {"angles"}
-    for factor, free in [*((k, early) for k in coarser if early), (finest, set(wanted))]:
+    stages = [*((factor, early) for factor in coarser if early), (finest, early)]
+    if "angles" in wanted:
+        stages.append((finest, set(wanted)))
+    misfit = math.inf
+    for factor, free in stages:
         model = CountModel(xg.Workspace(device))
         coarse = coarse_slice(sinogram, rays, factor, widen, spectrum, model.workspace)
-        found = _fit_scanner(model, coarse, recorded, spectrum, free)
+        before, (found, misfit) = misfit, _fit_scanner(model, coarse, recorded, spectrum, free)
+        if "angles" in free and (before - misfit) * coarse.rays.columns < _BETTER_ANGLES * misfit:
+            break
         if "center" in found:
             rays = rays._replace(center=from_binned(float(found["center"][0]), factor))
         if "angles" in found:  # a shift common to all angles would only rotate the volume

@@ -40,7 +40,7 @@ def coarse_slice(
     kept = sinogram[:, : rays.columns * factor]
     depth = kept.reshape(len(kept), 1, rays.columns, factor).mean(axis=-1)
     scan = Scan._unchecked(np.exp(-depth), rays.angles, np.ones((1, rays.columns)), None, (), None)
-    size = round(2 * widen * max(rays.center + 1, rays.columns - rays.center))
+    size = round(2 * widen * (rays.reach + 0.5))
     paths = np.interp(depth, *spectrum.table()) if spectrum else depth
     volume = filtered_backprojection(
         wp.array(paths, dtype=wp.float32, device=workspace.device), rays, size, workspace

@@ -14,9 +14,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import xraygrad as xg
 from xraygrad.ct._preprocess.device_scan import Array, DeviceScan, launch
-from xraygrad.ct._scan import Floats
+from xraygrad.ct._scan import Bools, Floats
 from xraygrad.ct._settings import Settings
-from xraygrad.ct._solve.survey import Survey
+from xraygrad.ct._solve.estimates import Survey
 from xraygrad_kernels.ct import objective as kernels
 
 Callback: TypeAlias = Callable[[int, float], object] | None
@@ -25,20 +25,17 @@ Callback: TypeAlias = Callable[[int, float], object] | None
 _LEAST_CHANGE = 0.1
 
 
-def initial_gain_depths(mean_view: Floats) -> Floats:
-    """Estimate -log(gain) for each pixel from the sinogram's stripes, which would give rings."""
-    neighbours = sliding_window_view(np.pad(mean_view, ((0, 0), (2, 2)), "edge"), 5, axis=1)
-    return mean_view - np.sort(neighbours, axis=-1)[..., 2]
-
-
 class GainPrior(NamedTuple):
     """Holds each pixel's -log(gain) near 0, and the mean of every few neighbours more tightly.
 
-    With a weaker prior, the gains would absorb real features that are centred on the axis.
+    It also holds each within a few times the gains' spread of its first estimate. With a weaker
+    prior, the gains would absorb real features that are centred on the axis.
     """
 
     #: The first estimates, to which the solver adds its offsets.
     start: Array
+    #: The pixels near a round feature, whose offsets are held at 0 as tightly as the local means.
+    held: Array
     #: The curvature of a Huber loss on each, and the size at which that turns linear.
     stiffness: float
     delta: float
@@ -46,15 +43,16 @@ class GainPrior(NamedTuple):
     local: float
 
     @classmethod
-    def of(cls, start: Array, survey: Survey) -> "GainPrior":
-        dispersion, pull, _ = survey.prior
-        spread = max(survey.gain_error, 1 / pull)
+    def of(cls, scan: DeviceScan, start: Floats, is_feature: Bools, survey: Survey) -> "GainPrior":
+        (dispersion, pull, _), spread = survey.prior, survey.gain_spread
         stiffness = pull / spread + 1 / spread**2
-        return cls(start, dispersion * stiffness, 2 * spread, dispersion * 2 * pull**2)
+        held = sliding_window_view(np.pad(is_feature, ((0, 0), (2, 2))), 5, axis=1).any(axis=-1)
+        arrays = scan.array(start), scan.array(held, wp.bool)
+        return cls(*arrays, dispersion * stiffness, 2 * spread, dispersion * 2 * pull**2)
 
     def __call__(self, offsets: Array, out_grad: Array) -> Array:
         terms: Array = wp.empty_like(offsets)
-        launch(kernels.gain_prior, offsets.shape, self.start, offsets, *self[1:], out_grad, terms)
+        launch(kernels.gain_prior, offsets.shape, offsets, *self, out_grad, terms)
         return terms
 
 
@@ -115,7 +113,7 @@ class Likelihood:
 
 def fit_counts(
     volume: Array,
-    kept: slice,
+    kept: tuple[slice, ...],
     geometry: Any,
     likelihood: Likelihood,
     gain_prior: GainPrior | None,
@@ -124,7 +122,7 @@ def fit_counts(
     callback: Callback,
     workspace: xg.Workspace,
 ) -> tuple[xg.MinimizeResult, "Array | None"]:
-    """Fit the volume in place, until the slices that will be kept have stopped changing.
+    """Fit the volume in place, until the voxels that will be kept have stopped changing.
 
     Returns the result, and any change in each pixel's -log(gain).
     """
@@ -132,7 +130,7 @@ def fit_counts(
     gains: dict[str, Any] = {}
     if gain_prior is not None:
         gains["offsets"], gains["offset_prior"] = wp.zeros_like(gain_prior.start), gain_prior
-        gains["offset_curvature"] = gain_prior.stiffness + gain_prior.local
+        gains["offset_curvature"] = 2 * (gain_prior.stiffness + gain_prior.local)
 
     def report(iteration: int, loss: float) -> None:
         if callback is not None:

@@ -39,6 +39,11 @@ class ScanReader(abc.ABC):
     def pixel_size(self) -> float | None:
         """Return a pixel's width at the sample in millimetres, if it is recorded."""
 
+    @property
+    def size_at_sample(self) -> float | None:
+        """The pixel size that the file gives at the sample, if it gives one there."""
+        return None
+
     def distances(self) -> tuple[float | None, float | None]:
         """Return the source's distances to the axis and the detector in millimetres, if known."""
         return None, None
@@ -50,6 +55,10 @@ class ScanReader(abc.ABC):
     def recorded(self) -> Recorded:
         """Return what else the file says about the instrument."""
         return Recorded()
+
+    def adapt(self, field: Frames) -> Frames:
+        """Return a flat or dark field that the caller names, as this scan's frames are read."""
+        return field
 
     def as_field(self, kind: str) -> Frames:
         """Return the frames to use as another scan's ``"flat"`` or ``"dark"``."""
