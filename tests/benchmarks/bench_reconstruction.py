@@ -126,6 +126,22 @@ def whole_job(report, device, scan, foam, views, limits):
     return run
 
 
+def corrections(report, device, scan, foam):
+    """Time the default corrections against none, and then those that resample the views."""
+    out, beam = scan.with_name("other.tif"), "cone" if foam.convergence else "parallel"
+    flags = ["--method=fbp", "--tilt=0.5", "--paganin=2000", "--energy=20keV", "--distance=1000mm"]
+    command(scan, out, device, *flags, "--slices=0:4")  # This compiles the kernels.
+    runs = {
+        "--no-instrument": command(scan, out, device, flags[0], "--no-instrument"),
+        "the defaults": command(scan, out, device, flags[0]),
+        "--tilt and --paganin": command(scan, out, device, *flags),
+    }
+    for name, run in list(runs.items())[1:]:
+        work = f"fbp, {beam}, {foam.size}² × {foam.rows}, with {name}"
+        report.add(work, run.seconds, "--no-instrument", runs["--no-instrument"].seconds)
+        check("  memory over its estimate", run.device_bytes / run.report["memory"], 1)
+
+
 def in_slabs(device, scan, whole):
     """Fit a cone again, with a third of the memory that it took whole."""
     out, split = scan.with_name("out.tif"), scan.with_name("slabs.tif")
@@ -151,6 +167,8 @@ def cuda(report, device):
             run = whole_job(report, device, scan, foam, views, limits)
             if foam.size == 512:
                 in_slabs(device, scan, run)
+            if "fbp" in limits:
+                corrections(report, device, scan, foam)
 
 
 def growth(report, device, folder):
