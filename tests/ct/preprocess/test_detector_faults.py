@@ -62,6 +62,12 @@ def test_a_stripe_is_found_counted_and_mostly_removed(specimen, counts, kind, me
     assert left < 0.4 * before
 
 
+def test_a_stripe_is_found_where_one_of_its_edges_mirrors_another_stripes(counts):
+    counts[..., 70:76] *= 0.88
+    counts[..., 41:45] *= 1.15
+    assert corrections(reconstructed(counts, "fbp")) == {"steady_stripes": 10}
+
+
 def test_a_steady_stripes_gain_is_measured(counts):
     counts[:, :, 28:34] *= 0.9
     assert reconstructed(counts, "fit").gain[0, 26:36] == pytest.approx(
@@ -72,6 +78,7 @@ def test_a_steady_stripes_gain_is_measured(counts):
 ROUND_FEATURES = {
     "a wire": [(8, 0, 0, 0.8)],
     "a rod": [(2, 0, 0, 5)],
+    "a rod in a tube": [(3.3, 0, 0, 1.9), (2.7, 0, 0, 12.7), (-2.7, 0, 0, 8.9)],
     "a pore": [(-1, 0, 0, 2)],
     "a thin tube": [(4, 0, 0, 20), (-4, 0, 0, 18.8)],
     "a tube off the axis": [(3, 1.2, -0.7, 47), (-3, 1.2, -0.7, 45)],

@@ -34,7 +34,7 @@ def test_resampling_is_exact_for_a_polynomial():
     assert found == pytest.approx(np.array(expected), abs=1e-5)
 
 
-@pytest.mark.parametrize(("tilt", "rows"), [(2.4, 160), (-1.3, 300)])
+@pytest.mark.parametrize(("tilt", "rows"), [(2.4, 250), (-1.7, 340)])
 def test_a_thin_pin_is_as_sharp_at_the_ends_as_in_the_middle(tilt, rows):
     specimen, angles = Specimen(56, [(0.02, 1, 0, 19), (0.4, 7, -5, 0.8)]), half_turn(64)
     counts = counted(specimen.transmission(angles, rows, 28.3, tilt), PHOTONS)

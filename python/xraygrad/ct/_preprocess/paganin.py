@@ -8,12 +8,11 @@ import math
 import warp as wp
 
 from xraygrad._util.fft import Signals, fast_length, plan_fft
+from xraygrad.ct._io.formats.units import HC
 from xraygrad.ct._preprocess.device_scan import Array, launch
 from xraygrad_kernels.ct import paganin as kernels
 from xraygrad_kernels.math.integers import ceil_div
 
-#: A photon's wavelength times its energy, in mm·keV.
-_HC = 1.2398419843e-6
 #: The filter's response falls by a factor of e in each length, and is cut off after this many.
 _LENGTHS = 8
 _PIXELS_AT_ONCE = 2**22
@@ -21,7 +20,7 @@ _PIXELS_AT_ONCE = 2**22
 
 def filter_length(delta_over_beta: float, energy: float, distance: float) -> float:
     """Return the filter's length in millimetres, for an energy in keV and a distance in mm."""
-    return math.sqrt(_HC / energy * distance * delta_over_beta / (4 * math.pi))
+    return math.sqrt(HC / energy * distance * delta_over_beta / (4 * math.pi))
 
 
 def filter_reach(length: float) -> int:

@@ -27,6 +27,13 @@ class CoarseSlice(NamedTuple):
     volume: Array
 
 
+def binned_sinogram(sinogram: Floats, rays: ScanRays, factor: int) -> tuple[ScanRays, Floats]:
+    """Bin a sinogram's columns. Return its rays, and its line integrals as (views, 1, columns)."""
+    rays = rays.central_row(factor)
+    kept = sinogram[:, : rays.columns * factor]
+    return rays, kept.reshape(len(kept), 1, rays.columns, factor).mean(axis=-1)
+
+
 def coarse_slice(
     sinogram: Floats,
     rays: ScanRays,
@@ -36,9 +43,7 @@ def coarse_slice(
     workspace: xg.Workspace,
 ) -> CoarseSlice:
     """Bin a sinogram's columns by ``factor``. The slice is ``widen`` times the field of view."""
-    rays = rays.central_row(factor)
-    kept = sinogram[:, : rays.columns * factor]
-    depth = kept.reshape(len(kept), 1, rays.columns, factor).mean(axis=-1)
+    rays, depth = binned_sinogram(sinogram, rays, factor)
     scan = Scan._unchecked(np.exp(-depth), rays.angles, np.ones((1, rays.columns)), None, (), None)
     size = round(2 * widen * (rays.reach + 0.5))
     paths = np.interp(depth, *spectrum.table()) if spectrum else depth

@@ -10,6 +10,7 @@ from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._recorded import Recorded
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._solve.estimates import Survey
+from xraygrad.ct._solve.overhang import with_possible_overhang
 from xraygrad.ct._solve.surveyor import Surveyor
 from xraygrad_kernels.math.integers import ceil_div
 
@@ -52,6 +53,9 @@ def survey(
         so_far.add_flicker()
         if not settings.fit:
             so_far.find_center_again()
+    field = choose_field_of_view(samples, so_far.rays, settings, recorded.half_acquisition)
+    if field.is_truncated:
+        field = with_possible_overhang(field, so_far.sinogram(), so_far.rays, device)
 
     zeros, shifts = np.zeros(len(rays.angles)), so_far.resampling.shifts
     sense = -1 if so_far.is_reversed != recorded.flipped_columns else 1
@@ -63,7 +67,7 @@ def survey(
         prior=so_far.prior(),
         least=so_far.least,
         notes=so_far.notes,
-        field=choose_field_of_view(samples, so_far.rays, settings, recorded.half_acquisition),
+        field=field,
         angles=angles if "angles" in settings.fitted else None,
         spectrum=spectrum,
         masks_outliers=settings.instrument,

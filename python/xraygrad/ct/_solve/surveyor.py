@@ -85,7 +85,7 @@ class Surveyor:
     def depth(self) -> "wp.array[float]":
         return self.scan.line_integrals(self.exposure, self.least)
 
-    def _sinogram(self) -> Floats:
+    def sinogram(self) -> Floats:
         return mean_along(1, self.depth())
 
     def prior(self) -> Prior:
@@ -113,7 +113,7 @@ class Surveyor:
     def find_air_and_axis(self) -> None:
         """Measure the beam in the air, and find the centre and a cone's sense of rotation."""
         self.exposure = np.ones(len(self.views))
-        sinogram = self._sinogram()
+        sinogram = self.sinogram()
         self.air = air_transmission(self.scan, sinogram)
         if self.settings.instrument and self.air is not None:
             self.exposure = self.air
@@ -188,7 +188,7 @@ class Surveyor:
 
     def find_center_again(self) -> None:
         if self.is_centred and not self.center_is_final:
-            self.rays = self._centred(self._sinogram(), self.rays) or self.rays
+            self.rays = self._centred(self.sinogram(), self.rays) or self.rays
 
     def calibrate(self) -> Spectrum | None:
         """Fit what the settings name: first the shifts, and then the rest together."""
@@ -200,7 +200,7 @@ class Surveyor:
         if "shifts" in wanted:
             keep_center = self.settings.center is not None and "center" not in wanted
             shifts, center = fit_shifts(
-                self._sinogram(), self.rays, self._widen, keep_center, self.device
+                self.sinogram(), self.rays, self._widen, keep_center, self.device
             )
             self.rays = self.rays._replace(center=center)
             self.resample(Resampling(shifts=shifts))
@@ -227,7 +227,7 @@ class Surveyor:
             self.notes.append(f"air transmits {self.air.mean():.3f}: the beam is scaled to match")
         if min(len(self.views), self.rays.columns) >= _MIN_SIZE:
             self.exposure, self.jitter = add_flicker(
-                self._sinogram(), self.exposure, self.rays, self._widen, self.device
+                self.sinogram(), self.exposure, self.rays, self._widen, self.device
             )
 
     def for_all_views(self, values: Floats, blank: Floats) -> list[float]:

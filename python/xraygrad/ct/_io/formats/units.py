@@ -10,7 +10,7 @@ from xraygrad.ct._scan import Floats, ScanError
 _MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "um": 1e-3, "nm": 1e-6, "pm": 1e-9, "å": 1e-7}
 _KEV = {"ev": 1e-3, "kev": 1.0, "j": 6.241509e15}
 #: A photon's energy times its wavelength, in keV mm.
-_HC = 1.23984198e-6
+HC = 1.23984198e-6
 _SPELLINGS = (
     (r"met(er|re)s?$", "m"),
     (r"microns?$", "um"),
@@ -48,7 +48,7 @@ def millimetres(value: float, unit: str) -> float | None:
 def kiloelectronvolts(value: float, unit: str) -> float | None:
     """Convert a photon's energy or wavelength to keV. Return None unless it is clearly either."""
     wavelength = millimetres(value, unit)
-    return _HC / wavelength if wavelength else _convert(value, unit, _KEV)
+    return HC / wavelength if wavelength else _convert(value, unit, _KEV)
 
 
 def parse_length(size: float | str, what: str = "pixel size") -> float | None:

@@ -93,9 +93,14 @@ class BlockMeans:
             return np.zeros(len(steps), bool)
         return has_image(self.clear_steps, rows, 2 * self.axis[rows] - 1 - columns, -steps, leeway)
 
+    def is_centred(self, row: int, first: int, last: int) -> bool:
+        """Return whether the run between two steps is its own mirror image, like a centred rod."""
+        return self.axis is not None and abs((first + last + 1) / 2 - self.axis[row]) < SHARP
+
     def take_out(self, depth: Floats) -> None:
         """Take more steady stripes out of the means."""
         self.depth += depth
+        self.clear_steps[np.diff(depth) != 0] = 0
         on_device = wp.array(depth, dtype=wp.float32, device=self.means.device)
         launch(kernels.subtract_frame, self.means.shape, self.means, on_device)
 

@@ -35,6 +35,16 @@ def _closed_runs(steps: Floats, significant: Bools, widest: int) -> list[Indices
     return sorted(runs, key=np.ptp)
 
 
+def _candidates(steps: Floats, significant: Bools, unmirrored: Bools, widest: int) -> list[Indices]:
+    """List the runs with no mirror image, and then the pairs of steps of which only one has.
+
+    By chance, one edge of a stripe may be the mirror image of another stripe's.
+    """
+    runs = _closed_runs(steps, significant, widest)
+    pairs = [run for run in runs if len(run) == 2 and unmirrored[run].sum() == 1]
+    return _closed_runs(steps, unmirrored, widest) + pairs
+
+
 def _measured(slopes: Floats, run: Indices, reach: int) -> Floats:
     """Return a run's steps in each block, against medians that leave out the run's own slopes."""
     around = np.arange(max(run[0] - reach, 0), min(run[-1] + reach + 1, slopes.shape[1]))
@@ -53,11 +63,14 @@ def find_steady(blocks: BlockMeans, reach: int) -> None:
     noise = blocks.noise(steps)
     significant = np.abs(steps) > _SIGNIFICANT * noise
     rows, places = np.nonzero(significant)
-    significant[rows, places] = ~blocks.is_mirrored(rows, places, steps[rows, places], reach)
+    unmirrored = np.zeros_like(significant)
+    unmirrored[rows, places] = ~blocks.is_mirrored(rows, places, steps[rows, places], reach)
     slopes, depth = on_device.numpy(), np.zeros_like(blocks.depth)
-    for row in np.flatnonzero(significant.sum(axis=1) > 1):
-        for run in _closed_runs(steps[row], significant[row], blocks.widest):
+    for row in np.flatnonzero(unmirrored.any(axis=1)):
+        for run in _candidates(steps[row], significant[row], unmirrored[row], blocks.widest):
             if not significant[row, run].all():  # A narrower run has taken one of its steps.
+                continue
+            if blocks.is_centred(row, run[0], run[-1]):
                 continue
             in_blocks, rising = _measured(slopes[:, row], run, reach), steps[row, run] > 0
             rises, falls = in_blocks[:, rising].sum(axis=1), -in_blocks[:, ~rising].sum(axis=1)
