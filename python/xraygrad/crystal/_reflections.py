@@ -67,14 +67,27 @@ class Reflections:
         return np.array(self.cell.calculate_1_d2_array(self.hkl), float) / 4
 
     @cached_property
-    def _centric(self) -> Mask:
+    def resolution(self) -> Floats:
+        """Each reflection's spacing d in Å. float64, (reflections,)."""
+        return 0.5 / np.sqrt(self._squares)
+
+    @cached_property
+    def centric(self) -> Mask:
+        """True where symmetry allows a reflection only two phases. bool, (reflections,)."""
         return np.array(self.space_group.operations().centric_flag_array(self.hkl))
 
     @cached_property
-    def _epsilon(self) -> Floats:
-        """Each reflection's ε, the factor by which symmetry raises its expected intensity."""
+    def epsilon(self) -> Floats:
+        """The factor ε by which symmetry raises a reflection's expected intensity.
+
+        Lattice centring is not counted, so ε is 1 for a general reflection in every space group.
+        float64, (reflections,).
+        """
         operations = self.space_group.operations()
         return np.array(operations.epsilon_factor_without_centering_array(self.hkl), float)
+
+    _centric = property(lambda self: self.centric)
+    _epsilon = property(lambda self: self.epsilon)
 
 
 def _cell_and_group(
@@ -142,13 +155,17 @@ def _from_table(table: Table, labels: Sequence[str], model: Model | None) -> Ref
         # Intensities may be negative, so the sigmas stand in for them while ε is looked up.
         provisional = Reflections(hkl, sigmas, sigmas, free, cell, group)
         values, sigmas = french_wilson(
-            values, sigmas, provisional._squares, provisional._epsilon, provisional._centric
+            values, sigmas, provisional._squares, provisional.epsilon, provisional.centric
         )
     return Reflections(hkl, values, sigmas, free, cell, group, notes)
 
 
 def read_reflections(
-    path: PathLike, labels: str | Sequence[str] | None = None, *, model: Model | None = None
+    path: PathLike,
+    labels: str | Sequence[str] | None = None,
+    *,
+    model: Model | None = None,
+    resolution: float | tuple[float, float] | None = None,
 ) -> Reflections:
     """Read merged reflections from an MTZ or structure-factor mmCIF file, which may be gzipped.
 
@@ -162,6 +179,7 @@ def read_reflections(
             free flags, as a list or as text such as ``"FP,SIGFP,FREE"``. By default they are found
             by their types.
         model: Supplies the cell and space group if the file has none.
+        resolution: The high-resolution limit in Å, or the high and the low limit.
 
     Returns:
         The unique reflections, sorted by index, with a note on each choice that was made.
@@ -178,4 +196,10 @@ def read_reflections(
         )
     table = read_table(path)
     with blaming(path):
-        return _from_table(table, names, model)
+        data = _from_table(table, names, model)
+        if resolution is None:
+            return data
+        high, low = sorted([*np.ravel(resolution), np.inf][:2])
+        kept = (high <= data.resolution) & (data.resolution <= low)
+        arrays = (values[kept] for values in (data.hkl, data.amplitudes, data.sigmas, data.free))
+        return Reflections(*arrays, data.cell, data.space_group, data.notes)
