@@ -26,21 +26,27 @@ def interpolate_shells(stol2: Floats, centres: Floats, values: Floats) -> Floats
 
 
 def french_wilson(
-    intensities: Floats, sigmas: Floats, stol2: Floats, epsilon: Floats, centric: Mask
+    intensities: Floats,
+    sigmas: Floats,
+    stol2: Floats,
+    epsilon: Floats,
+    centric: Mask,
+    outliers: Mask | None = None,
 ) -> tuple[Floats, Floats]:
     """Return each amplitude's posterior mean and standard deviation, from intensities of any sign.
 
-    The prior is Wilson's distribution, with the mean intensity of the reflection's shell. The
-    moments are integrated by Gauss-Legendre quadrature.
+    The prior is Wilson's distribution, with the mean intensity of the reflection's shell, in which
+    ``outliers`` do not count. The moments are integrated by Gauss-Legendre quadrature.
 
     References:
         S. French and K. Wilson, Acta Cryst. A34 (1978) 517.
     """
-    shell = shells_of(stol2, min_size=100, max_shells=60)
+    rows = slice(None) if outliers is None else ~outliers
+    shell = shells_of(stol2[rows], min_size=100, max_shells=60)
     # A shell with no signal may average below zero, so its mean is at least its standard error.
-    standard_errors = shell_means(shell, sigmas / epsilon) / np.sqrt(np.bincount(shell))
-    means = np.maximum(shell_means(shell, intensities / epsilon), standard_errors)
-    expected = epsilon * interpolate_shells(stol2, shell_means(shell, stol2), means)
+    standard_errors = shell_means(shell, (sigmas / epsilon)[rows]) / np.sqrt(np.bincount(shell))
+    means = np.maximum(shell_means(shell, (intensities / epsilon)[rows]), standard_errors)
+    expected = epsilon * interpolate_shells(stol2, shell_means(shell, stol2[rows]), means)
     # With F² in units of sigma, the posterior is exp(-(F² - z)²/2), times F if acentric.
     z = (intensities / sigmas - sigmas / (expected * (1 + centric)))[:, None]
     # Integrate over the F at which that exponent is within 7²/2 of its peak.

@@ -3,16 +3,15 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import gemmi
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad.crystal._choices import choose_free, choose_measured
-from xraygrad.crystal._columns import Table, read_table
+from xraygrad.crystal._columns import read_table
 from xraygrad.crystal._files import CrystalError, PathLike, blaming
-from xraygrad.crystal._intensities import french_wilson
+from xraygrad.crystal._merging import MIN_WORKING, Source, merge
 from xraygrad.crystal._model import Floats, Mask, Model
 
 
@@ -21,7 +20,7 @@ class Reflections:
     """Merged structure-factor amplitudes, as :func:`read_reflections` returns them.
 
     The arrays are copied and converted to the dtypes below. ``len()`` gives the number of
-    reflections. See :doc:`/refinement`.
+    reflections. See :doc:`/crystal-files`.
 
     Raises:
         CrystalError: An array has the wrong shape or an invalid value, or there are fewer than 20
@@ -42,6 +41,8 @@ class Reflections:
     space_group: gemmi.SpaceGroup
     #: A sentence for each choice that was made in reading the file.
     notes: Sequence[str] = ()
+    #: The whole file, for the output MTZ. It is no field, so a copy with other values lacks it.
+    _source: ClassVar[Source | None] = None
 
     def __post_init__(self) -> None:
         count = len(self.hkl)
@@ -55,7 +56,8 @@ class Reflections:
         finite = np.isfinite(self.amplitudes + self.sigmas)
         if not (finite & (self.amplitudes >= 0) & (self.sigmas > 0)).all():
             raise CrystalError("amplitudes must be finite and non-negative, and sigmas positive")
-        if (working := count - self.free.sum()) < 20 or not self.amplitudes[~self.free].any():
+        working = count - self.free.sum()
+        if working < MIN_WORKING or not self.amplitudes[~self.free].any():
             raise CrystalError(f"{working} usable working reflections are too few, or are all 0")
 
     def __len__(self) -> int:
@@ -89,75 +91,31 @@ class Reflections:
     _centric = property(lambda self: self.centric)
     _epsilon = property(lambda self: self.epsilon)
 
+    def _from(self, source: Source | None) -> "Reflections":
+        """Record the file that these new reflections were read from, and return them."""
+        vars(self)["_source"] = source
+        return self
 
-def _cell_and_group(
-    table: Table, model: Model | None, notes: list[str]
-) -> tuple[gemmi.UnitCell, gemmi.SpaceGroup]:
-    """Return the file's cell and space group, or the model's where the file lacks them."""
-    cell, group = table.cell, table.space_group
-    if (cell is None or group is None) and model is not None and model.structure.cell.is_crystal():
-        cell, group = cell or model.structure.cell, group or model.structure.find_spacegroup()
-        notes.append("The data lack a cell or space group, so the model's is used")
-    if cell is None or group is None:
-        raise CrystalError("the file gives no unit cell or no space group")
-    return cell, group
-
-
-def _random_free_set(count: int) -> Mask:
-    """Choose a repeatable free set: 5%, or 10% (up to 500) of a small set, and at most 2000."""
-    size = min(max(count // 20, min(count // 10, 500)), 2000)
-    return np.argsort(np.argsort(np.random.PCG64(0).random_raw(count))) < size
+    def _in_group(self, group: gemmi.SpaceGroup, note: str) -> "Reflections":
+        """Return the reflections that another space group of the same point group allows."""
+        kept = ~group.operations().systematic_absences(self.hkl)
+        arrays = self.hkl[kept], self.amplitudes[kept], self.sigmas[kept], self.free[kept]
+        notes = [*self.notes, f"{note}, without the {np.sum(~kept)} reflections that it forbids"]
+        source = self._source and self._source.keeping(kept)
+        return Reflections(*arrays, self.cell, group, notes)._from(source)
 
 
-def _from_table(table: Table, labels: Sequence[str], model: Model | None) -> Reflections:
-    """Choose the columns, drop unusable rows, average equivalents, and convert intensities."""
-    measured = choose_measured(table.columns, labels[:2])
-    notes = [measured.note]
-    cell, group = _cell_and_group(table, model, notes)
-    present = np.isfinite(measured.values)
-    absent = group.operations().systematic_absences(table.hkl) | ~table.hkl.any(axis=1)
-    rows = present & (measured.sigmas > 0) & ~absent
-    for reason, left_out in (
-        ("no measurement", ~present),
-        ("sigma 0", present & ~(measured.sigmas > 0)),
-        ("an index that symmetry forbids", present & (measured.sigmas > 0) & absent),
-    ):
-        if left_out.any():
-            notes.append(f"Left out {left_out.sum()} reflections with {reason}")
-    if not rows.any():
-        raise CrystalError("no reflection has a measurement with a sigma above 0")
-
-    asu, operations = gemmi.ReciprocalAsu(group), group.operations()
-    indices = [asu.to_asu(h, operations)[0] for h in table.hkl[rows].tolist()]
-    hkl, unique_row, counts = np.unique(
-        np.array(indices, np.int32), axis=0, return_inverse=True, return_counts=True
-    )
-    if counts.max() > 2:
+def _limits(resolution: float | Sequence[float] | None) -> tuple[float, float]:
+    """Return the finest and the coarsest spacing to use."""
+    if resolution is None:
+        return 0.0, np.inf
+    limits = np.ravel(resolution)
+    if limits.dtype.kind not in "iuf" or limits.size not in (1, 2) or not (limits >= 0).all():
         raise CrystalError(
-            f"reflection {hkl[counts.argmax()]} occurs {counts.max()} times: merge the data first"
+            f"resolution={resolution!r} must be a high limit in Å, or a high and a low one"
         )
-    unique_row = unique_row.ravel()
-    if counts.max() > 1:
-        notes.append(f"Averaged {np.sum(counts > 1)} pairs of equivalent reflections")
-    values = np.bincount(unique_row, measured.values[rows]) / counts
-    sigmas = np.sqrt(np.bincount(unique_row, measured.sigmas[rows] ** 2)) / counts
-
-    if chosen := choose_free(table.columns, labels[2] if len(labels) > 2 else None, rows):
-        flagged, flag = chosen
-        free = np.bincount(unique_row, flagged[rows]) > 0
-        notes.append(f"Free set: {flag}, {flagged.sum()} flagged and {free.sum()} usable")
-    else:
-        free = _random_free_set(len(hkl))
-        notes.append(
-            f"Free set: none found, so {free.sum()} reflections are chosen with a fixed seed"
-        )
-    if measured.are_intensities:
-        # Intensities may be negative, so the sigmas stand in for them while ε is looked up.
-        provisional = Reflections(hkl, sigmas, sigmas, free, cell, group)
-        values, sigmas = french_wilson(
-            values, sigmas, provisional._squares, provisional.epsilon, provisional.centric
-        )
-    return Reflections(hkl, values, sigmas, free, cell, group, notes)
+    high, low = sorted([*limits.tolist(), np.inf][:2])
+    return high, low
 
 
 def read_reflections(
@@ -170,36 +128,29 @@ def read_reflections(
     """Read merged reflections from an MTZ or structure-factor mmCIF file, which may be gzipped.
 
     Intensities are converted to amplitudes by the French-Wilson method, and Friedel mates are
-    averaged. Reflections that are unmeasured or systematically absent are left out. If the file has
-    no free set, a repeatable one is chosen. See :doc:`/refinement`.
+    averaged. Reflections that are unmeasured, systematically absent or gross outliers are left out.
+    If the file has no free set, a repeatable one is chosen. See :doc:`/crystal-files`.
 
     Args:
         path: The file. Its format is recognised from its contents.
         labels: The columns of the amplitudes or intensities, of their sigmas and optionally of the
-            free flags, as a list or as text such as ``"FP,SIGFP,FREE"``. By default they are found
+            free flags, as a list or as text such as ``"FP,SIGFP,FREE"``. One Friedel column, such
+            as ``"I(+)"``, stands for both mates and their sigmas. By default the columns are found
             by their types.
         model: Supplies the cell and space group if the file has none.
-        resolution: The high-resolution limit in Å, or the high and the low limit.
+        resolution: The high-resolution limit in Å, or the high and the low limit. A reflection's
+            amplitude and free flag do not depend on them.
 
     Returns:
         The unique reflections, sorted by index, with a note on each choice that was made.
 
     Raises:
-        CrystalError: The file is unreadable or unmerged, or has no usable measurements.
+        CrystalError: The file is unreadable or unmerged, has no usable measurements, or has a
+            Miller index far beyond the others.
     """
-    names = list(labels or ())
     if isinstance(labels, str):
-        names = [label.strip() for label in labels.split(",")]
-    if labels is not None and len(names) not in (2, 3):
-        raise CrystalError(
-            f"labels={labels!r} must name two or three columns: F,SIGF or F,SIGF,FREE"
-        )
-    table = read_table(path)
+        labels = labels.replace(",", " ").split()
+    limits, table = _limits(resolution), read_table(path)
     with blaming(path):
-        data = _from_table(table, names, model)
-        if resolution is None:
-            return data
-        high, low = sorted([*np.ravel(resolution), np.inf][:2])
-        kept = (high <= data.resolution) & (data.resolution <= low)
-        arrays = (values[kept] for values in (data.hkl, data.amplitudes, data.sigmas, data.free))
-        return Reflections(*arrays, data.cell, data.space_group, data.notes)
+        merged, source = merge(table, labels or (), model, limits)
+        return Reflections(*merged)._from(source)
