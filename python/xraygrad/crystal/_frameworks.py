@@ -74,6 +74,11 @@ def operators(array: AnyArray) -> Any:
     return xg
 
 
+def namespace(array: AnyArray) -> Any:
+    """Return ``torch`` or ``jax.numpy``, for one of that framework's arrays."""
+    return sys.modules["torch" if kind_of(array)[0] == "torch" else "jax.numpy"]
+
+
 def to_numpy(array: "AnyArray | npt.ArrayLike") -> npt.NDArray[np.float64]:
     """Return the values of any array on the host, without their gradient. This waits for them."""
     framework, values = _framework(array), array
@@ -95,6 +100,8 @@ class Rows(NamedTuple):
 def _upload(value: Any, kind: Kind) -> Any:
     """Return a NumPy array or ``Rows`` in a framework's own form, and anything else as it is."""
     framework, device, real = kind
+    if isinstance(value, dict):
+        return {name: _upload(item, kind) for name, item in value.items()}
     if isinstance(value, Rows):
         # Compiled code takes a new tensor as it comes, but is compiled again for a new Topology.
         if framework == "torch" and isinstance(value.indices, np.ndarray):
@@ -123,7 +130,8 @@ class Constants:
     Args:
         compute: Returns the values by name. It is called when the first copy is needed, so that
             may be inside ``jax.jit`` or ``torch.compile``. NumPy arrays are uploaded, with floats
-            in the float type of the kind; ``Rows`` become indices; anything else is passed on.
+            in the float type of the kind, and so are those in a dict; ``Rows`` become indices;
+            anything else is passed on.
     """
 
     def __init__(self, compute: Callable[[], Mapping[str, Any]]) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import gemmi
 
@@ -16,6 +17,16 @@ _HOW_TO_GET_ONE = (
     "github.com/MonomerLibrary/monomers, or in an older form as Debian's refmac-dictionary "
     f"({_DEBIAN})"
 )
+
+
+class AtomType(NamedTuple):
+    """What decides how near an atom may come to others. A radius that is not known is NaN."""
+
+    #: In Å: the van der Waals radius of the atom together with its hydrogens.
+    united_radius: float
+    ionic_radius: float
+    is_donor: bool
+    is_acceptor: bool
 
 
 def _folder(monomers: PathLike | None) -> Path:
@@ -79,3 +90,15 @@ def read_library(
         if not link_file and name in ("PRO", "HYP"):  # old libraries group these as plain peptides
             component.group = gemmi.ChemComp.Group.PPeptide
     return library, notes
+
+
+def read_atom_types(monomers: PathLike | None) -> dict[str, AtomType]:
+    """Read the library's types of atom, by the names that its dictionaries use, if it has any."""
+    path, types = _folder(monomers) / "ener_lib.cif", {}
+    tags = ["type", "hb_type", "vdwh_radius", "ion_radius"]
+    for block in parse_cif(as_text(read_bytes(path)), path) if path.is_file() else ():
+        for name, role, *radii in map(list, block.find("_lib_atom.", tags)):
+            united, ionic = map(gemmi.cif.as_number, radii)
+            # B stands for both a donor and an acceptor.
+            types[name] = AtomType(united, ionic, role in ("D", "B"), role in ("A", "B"))
+    return types

@@ -1,125 +1,174 @@
-"""Decides which residues are linked, and has gemmi list the restraints that follow."""
+"""Has gemmi list the restraints that follow from a model's residues and links."""
 
-import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import gemmi
+import numpy as np
 
+from xraygrad.crystal._atom_kinds import AtomKinds, kinds_of_elements, look_up_atoms
 from xraygrad.crystal._files import blaming
-from xraygrad.crystal._model import Model
-from xraygrad.crystal._terms import Term, list_terms
+from xraygrad.crystal._library import AtomType
+from xraygrad.crystal._links import (
+    Backbone,
+    Link,
+    connection,
+    find_links,
+    moved_residue,
+    numbered,
+    trace_backbone,
+)
+from xraygrad.crystal._model import Floats, Indices, Model
+from xraygrad.crystal._symmetry import cartesian, inverse
+from xraygrad.crystal._terms import Term, holding, list_terms, selected
 
-#: The atoms that link consecutive residues, and a distance in Å that gemmi accepts as their bond.
-_LINK_ATOMS = (("C", "N", 1.4), ("O3'", "P", 1.6))
-#: In Å. A link that is longer than this suggests missing residues, and not just a poor model.
-_STRETCHED = 3.0
+#: In Å: the usual distance from a metal to an oxygen that it binds.
+_METAL_TO_OXYGEN = {
+    "Li": 1.96, "Na": 2.41, "K": 2.81, "Mg": 2.07, "Ca": 2.39, "Mn": 2.19,
+    "Fe": 2.09, "Co": 2.09, "Ni": 2.07, "Cu": 2.0, "Zn": 2.03, "Cd": 2.3,
+}  # fmt: skip
+#: In Å. Such a distance varies with the metal's charge and its number of ligands.
+_METAL_SIGMA = 0.1
 
 
-def _coexist(a: gemmi.Atom, b: gemmi.Atom) -> bool:
-    """Return whether two atoms can belong to the same conformation."""
-    return a.altloc == b.altloc or not (a.has_altloc() and b.has_altloc())
+class Mates(NamedTuple):
+    """The atoms of symmetry mates that are linked to a model, which are numbered after its own."""
+
+    #: Each one's original in the model, and the fractional operation that moves it.
+    sources: Indices = np.zeros(0, np.intp)
+    operations: Floats = np.zeros((0, 3, 4))
+    #: The restraints that hold them, by operator.
+    terms: Mapping[str, Term] = {}
 
 
-def _consecutive(first: gemmi.Residue, second: gemmi.Residue, distance: float) -> bool:
-    """Return whether no residue is missing between two residues, by their numbers.
+class Chemistry(NamedTuple):
+    """What the library says of a model, beyond the restraints among its own atoms."""
 
-    label_seq is not enough on its own, because some programs count it straight through gaps.
+    kinds: AtomKinds
+    mates: Mates = Mates()
+    #: The links that the model has, but does not declare.
+    found: Sequence[Link] = ()
+    #: The bonds that are not restrained, (bonds, 2): from each riding hydrogen's parent to it.
+    riding: Indices = np.zeros((0, 2), np.intp)
+
+
+def chemistry_of_elements(model: Model) -> Chemistry:
+    """Return what can be said without a library."""
+    return Chemistry(kinds_of_elements(model))
+
+
+def _unlisted_bond(a: gemmi.Atom, b: gemmi.Atom) -> tuple[float, float]:
+    """Return the length and sigma in Å of a bond that the library does not describe."""
+    length = round(a.element.covalent_r + b.element.covalent_r, 3)
+    if not (a.element.is_metal or b.element.is_metal):
+        return length, 0.02
+    metal, donor = (a.element, b.element) if a.element.is_metal else (b.element, a.element)
+    if metal.name in _METAL_TO_OXYGEN and not donor.is_metal:
+        # A sulfur's bond is 0.27 Å longer, which is 0.7 of the covalent radii's difference.
+        larger = donor.covalent_r - gemmi.Element("O").covalent_r
+        length = _METAL_TO_OXYGEN[metal.name] + 0.7 * larger
+    # Files declare any polar atom within 3 Å or so, and those far off must not be dragged in.
+    return length, max(_METAL_SIGMA, (a.pos.dist(b.pos) - length) / 2)
+
+
+def _add_mates(
+    structure: gemmi.Structure, links: Sequence[Link]
+) -> tuple[list[Link], list[int], list[Floats]]:
+    """Add a chain with a copy of each mate's residue that is linked to the model.
+
+    A link across symmetry has two ends in the model, unless it joins an atom to its own mate
+    across a twofold axis, and each end gets a copy. Return the links within the larger structure,
+    and the original and the operation of each new atom.
     """
-    number, next_number = first.seqid.num or 0, second.seqid.num or 0
-    label, next_label = first.label_seq, second.label_seq
-    label_change = None if label is None or next_label is None else next_label - label
-    # Insertion codes repeat a number, and many files skip the number 0.
-    if next_number - number in (0, 1) or (number, next_number) == (-1, 1):
-        return label_change in (None, 1) or distance < _STRETCHED
-    return label_change == 1 and distance < _STRETCHED
+    sites, chain = list(structure[0].all()), gemmi.Chain("(mates)")
+    within, sources, operations = [link for link in links if link.operation is None], [], []
+
+    def add_copy(atom: int, operation: Floats) -> int:
+        residue = sites[atom].residue
+        copy = moved_residue(residue, cartesian(structure.cell, operation))
+        copy.seqid, copy.subchain = gemmi.SeqId(len(chain), " "), f"(mate {len(chain)})"
+        chain.add_residue(copy)
+        originals = [other.serial - 1 for other in residue]
+        index = len(sites) + len(sources) + originals.index(atom)
+        sources.extend(originals)
+        operations.extend([operation] * len(originals))
+        return index
+
+    for link in links:
+        if link.operation is not None:
+            within.append(link._replace(second=add_copy(link.second, link.operation)))
+            back = inverse(link.operation)
+            if link.first != link.second or not np.allclose(back, link.operation):
+                within.append(link._replace(first=add_copy(link.first, back)))
+    if len(chain):
+        structure[0].add_chain(chain)
+        structure.assign_serial_numbers()
+    return within, sources, operations
 
 
-def _shorten_links(structure: gemmi.Structure) -> list[str]:
-    """Move the linking atoms of consecutive residues together, since gemmi links by distance."""
-    notes = []
-    for chain in structure[0]:
-        # One position in the sequence may hold several alternative residues.
-        by_number = itertools.groupby(chain.get_polymer(), lambda residue: str(residue.seqid))
-        for here, there in itertools.pairwise([list(residues) for _, residues in by_number]):
-            for first, second, (tail, head, bond) in itertools.product(here, there, _LINK_ATOMS):
-                tails = [atom for atom in first if atom.name == tail]
-                heads = [atom for atom in second if atom.name == head]
-                for a, b in itertools.product(tails, heads):
-                    distance = a.pos.dist(b.pos)
-                    if distance > bond and _coexist(a, b) and _consecutive(first, second, distance):
-                        b.pos = gemmi.Position(a.pos + (b.pos - a.pos) * (bond / distance))
-                        if distance > _STRETCHED:
-                            notes.append(
-                                f"{chain.name}/{first.seqid} and {second.seqid} are linked by "
-                                f"their numbers, though {distance:.1f} Å apart: renumber them if "
-                                "residues are missing there"
-                            )
-    return notes
+def _mark_backbone(atoms: Sequence[gemmi.Atom], backbone: Backbone) -> None:
+    """Move the atoms of each bond together and those of each gap apart: gemmi links by distance."""
+    for pairs, wanted, sign in ((backbone.bonded, 1.6, 1), (backbone.declared_gaps, 5.0, -1)):
+        for a, b in ((atoms[tail], atoms[head]) for tail, head in pairs):
+            distance = a.pos.dist(b.pos)
+            if sign * (distance - wanted) > 0 and distance > 0:
+                b.pos = gemmi.Position(a.pos + (b.pos - a.pos) * (wanted / distance))
 
 
-def _add_disulfides(structure: gemmi.Structure) -> list[str]:
-    """Add a connection for each pair of close cysteine sulfurs that the file leaves unlinked."""
-    model = structure[0]
-    notes: list[str] = []
-    taken = {
-        str(model.find_cra(partner, True)).split(".")[0]
-        for link in structure.connections
-        for partner in (link.partner1, link.partner2)
-    }
-    sulfurs = [
-        site
-        for site in model.all()
-        if (site.residue.name, site.atom.name) == ("CYS", "SG")
-        and str(site).split(".")[0] not in taken
-    ]
-    for a, b in itertools.combinations(sulfurs, 2):
-        close = a.atom.pos.dist(b.atom.pos) < 2.5
-        if close and a.residue != b.residue and _coexist(a.atom, b.atom):
-            bridge = gemmi.Connection()
-            bridge.name, bridge.asu = f"bridge{len(notes)}", gemmi.Asu.Same
-            bridge.type = gemmi.ConnectionType.Disulf
-            bridge.partner1 = gemmi.make_address(a.chain, a.residue, a.atom)
-            bridge.partner2 = gemmi.make_address(b.chain, b.residue, b.atom)
-            structure.connections.append(bridge)
-            notes.append(f"{a} and {b} are taken to be a disulfide bridge")
-    return notes
-
-
-def _set_aside_symmetry_links(
-    structure: gemmi.Structure,
-) -> tuple[list[tuple[int, int]], list[str]]:
-    """Hide the links to symmetry mates from gemmi. Return their pairs of atoms, and notes."""
-    across, notes = [], []
-    for link in structure.connections:
-        a, b = (structure[0].find_cra(p, True) for p in (link.partner1, link.partner2))
-        if a.atom is None or b.atom is None or link.type == gemmi.ConnectionType.Hydrog:
-            continue
-        if not structure.cell.find_nearest_image(a.atom.pos, b.atom.pos, link.asu).same_asu():
-            link.type = gemmi.ConnectionType.Hydrog  # gemmi does not restrain hydrogen bonds
-            across.append((a.atom.serial - 1, b.atom.serial - 1))
-            notes.append(f"The link from {a} to a symmetry mate's {b} is not restrained")
-    return across, notes
+def _shared_with_mates(term: Term) -> Term:
+    """Halve the weight of restraints that each of two asymmetric units has in full."""
+    wider = {k: v * np.sqrt(2) for k, v in term.parameters.items() if k.startswith("sigmas")}
+    return Term(term.indices, term.parameters | wider)
 
 
 def apply_library(
-    model: Model, library: gemmi.MonLib
-) -> tuple[dict[str, Term], list[tuple[int, int]], list[str]]:
-    """Return a model's restraints, its pairs of atoms that are bonded across symmetry, and notes.
+    model: Model, library: gemmi.MonLib, types: Mapping[str, AtomType]
+) -> tuple[dict[str, Term], list[tuple[int, int]], Chemistry, list[str]]:
+    """Return a model's restraints, its pairs bonded across symmetry, its chemistry and notes.
 
-    gemmi works on a copy of the model, whose atoms may be moved or renamed to that end. Their
-    serial numbers count from 1 in the model's order.
+    gemmi works on a copy of the model, whose atoms may be moved or renamed to that end.
     """
-    structure = model.structure.clone()
-    structure.assign_serial_numbers()
-    structure.assign_label_seq_id()
-    for site in structure[0].all():
-        if site.atom.element.name == "D":  # which gemmi would merge with its hydrogen
-            site.atom.element, site.atom.name = gemmi.Element("H"), "H" + site.atom.name[1:]
-    across, notes = _set_aside_symmetry_links(structure)
-    notes += _add_disulfides(structure) + _shorten_links(structure)
+    structure = numbered(model)
+    backbone, notes = trace_backbone(structure)
+    links, remarks = find_links(model, structure, backbone, library)
+    within, copied, operations = _add_mates(structure, links)
+    sites = list(structure[0].all())
+    atoms = [site.atom for site in sites]
+    sources = np.array([*range(len(model)), *copied])
+    for atom in (atoms[k] for k in np.flatnonzero(model.elements[sources] == "D")):
+        # gemmi would merge it with its hydrogen.
+        atom.element, atom.name = gemmi.Element("H"), "H" + atom.name[1:]
+    structure.connections.clear()
+    unlisted = []
+    for first, second, name, *_ in within:
+        if name:
+            named = connection(sites[first], sites[second])
+            named.link_id = name
+            structure.connections.append(named)
+        else:
+            unlisted.append(((first, second), *_unlisted_bond(atoms[first], atoms[second])))
+    _mark_backbone(atoms, backbone)
     warnings: list[str] = []
     with blaming("the dictionaries do not fit the model"):
         topology = gemmi.prepare_topology(structure, library, warnings=warnings.append)
-    # list_terms restrains or refuses the atoms that have no definition.
-    notes += [text for text in warnings if "definition not found" not in text]
-    terms, remarks = list_terms(topology, model)
-    return terms, across, notes + remarks
+    # The atoms that have no definition are restrained or refused below.
+    notes += remarks + [text for text in warnings if "definition not found" not in text]
+    infos = [info for chain in topology.chain_infos for info in chain.res_infos]
+    infos = [info for info in infos if len(info.res) and info.res[0].serial <= len(model)]
+    kinds, undefined = look_up_atoms(infos, model, library, types)
+    for _, head in backbone.gaps:  # It is no terminus, so it has none of a terminus's hydrogens.
+        kinds.distinct.append(kinds.distinct[kinds.of_atoms[head]]._replace(hydrogens=()))
+        kinds.of_atoms[head] = len(kinds.distinct) - 1
+    terms, remarks = list_terms(topology, model, sources, unlisted, undefined)
+
+    mates, is_mate = Mates(), np.arange(len(sources)) >= len(model)
+    if copied:
+        crossing = {
+            name: _shared_with_mates(selected(t, holding(t, is_mate) & holding(t, ~is_mate)))
+            for name, t in terms.items()
+        }
+        mates = Mates(np.array(copied), np.array(operations), crossing)
+        terms = {name: selected(term, ~holding(term, is_mate)) for name, term in terms.items()}
+    across = [(link.first, link.second) for link in links if link.operation is not None]
+    found = [link for link in links if not link.is_declared]
+    return terms, across, Chemistry(kinds, mates, found), notes + remarks

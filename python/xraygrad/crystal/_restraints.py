@@ -1,8 +1,8 @@
 """A model's geometry restraints, as an objective to minimise and as statistics to report."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,35 +12,26 @@ import warp as wp
 import xraygrad as xg
 from xraygrad.crystal._contacts import Contacts
 from xraygrad.crystal._files import CrystalError, PathLike
-from xraygrad.crystal._library import read_library
-from xraygrad.crystal._linking import apply_library
+from xraygrad.crystal._frameworks import AnyArray, Constants, kind_of, shape_of, to_numpy
+from xraygrad.crystal._geometry import Geometry as Geometry
+from xraygrad.crystal._geometry import measure
+from xraygrad.crystal._library import read_atom_types, read_library
+from xraygrad.crystal._linking import Chemistry, apply_library, chemistry_of_elements
+from xraygrad.crystal._links import with_links
 from xraygrad.crystal._model import Floats, Model
-from xraygrad.crystal._terms import Term
+from xraygrad.crystal._restraint_loss import (
+    arguments,
+    mate_table,
+    padded,
+    total,
+    warp_mates,
+    with_mates,
+)
+from xraygrad.crystal._symmetry import IDENTITY, cartesian, transformed
+from xraygrad.crystal._terms import Term, joined
 
 WarpArray: TypeAlias = "wp.array[Any, Any]"
 Positions: TypeAlias = "npt.ArrayLike | WarpArray"
-
-
-@dataclasses.dataclass(frozen=True)
-class Geometry:
-    """A model's deviations from ideal geometry. See :doc:`/restraints`.
-
-    Atoms are named as :meth:`Model.label` names them.
-    """
-
-    #: The rms deviation of the bond lengths in Å, without the bonds to hydrogen.
-    bond_rmsd: float
-    #: The rms deviation of the bond angles in degrees, without those that involve hydrogen.
-    angle_rmsd: float
-    #: The rms Z-score (deviation over sigma) of those bonds or of those angles, whichever is
-    #: greater.
-    strain: float
-    #: The chiral centres that have the wrong hand.
-    inverted: list[str]
-    #: The nitrogens of the peptide bonds that are nearer to cis than to trans.
-    cis: list[str]
-    #: The bonds whose length is more than 0.3 Å from the ideal.
-    broken: list[str]
 
 
 def plan_term(name: str, xyz: Any, term: Term) -> Callable[[], Any]:
@@ -71,26 +62,125 @@ class Restraints:
     def __init__(
         self, model: Model, terms: dict[str, Term], across: list[tuple[int, int]], notes: list[str]
     ) -> None:
-        #: The arguments of each operator but ``repulsion_nll``, by its name.
+        #: The arguments of each operator but ``repulsion_nll``, by its name. The links to symmetry
+        #: mates are not among them. :meth:`nll` reads them at its first call.
         self.terms = terms
         #: A sentence for each assumption that was made in building them.
         self.notes = notes
-        self._model, self._across = model, across
-        self._contacts = Contacts(model, terms["bond_nll"].indices, across)
+        self._model, self._n_atoms, self._across = model, len(model), across
+        self._chemistry = chemistry_of_elements(model)
+        #: The contacts within the model and with its mates, once they have been listed.
+        self._listed: tuple[Term, Term] | None = None
+        self._padded_lengths = [0, 0]
+        self._bonded = Constants(self._bonded_arguments)
+        self._repelling = Constants(self._contact_arguments)
+        self._repelling_padded = Constants(self._padded_contact_arguments)
+
+    def _with(self, chemistry: Chemistry) -> "Restraints":
+        """Complete new restraints with what the library says."""
+        self._chemistry = chemistry
+        return self
 
     def _for(self, model: Model) -> "Restraints":
         """Return these restraints for a model with the same atoms, which may have another cell."""
         if not np.array_equal(model.elements, self._model.elements):
             raise CrystalError("the restraints were built for a model with other atoms")
-        return Restraints(model, self.terms, self._across, self.notes)
+        return Restraints(model, self.terms, self._across, self.notes)._with(self._chemistry)
 
-    def _positions(self, xyz: Positions) -> Floats:
-        positions = np.asarray(xyz.numpy() if isinstance(xyz, wp.array) else xyz, np.float64)
-        if positions.shape != self._model.xyz.shape:
-            raise CrystalError(f"xyz has shape {positions.shape}, not {self._model.xyz.shape}")
-        for atom in np.flatnonzero(~np.isfinite(positions).all(axis=1)):
+    def _with_links(self, model: Model) -> Model:
+        """Return a model of the same residues, with the links that were found declared in it."""
+        return with_links(model, self._model, self._chemistry.found)
+
+    @cached_property
+    def _contacts(self) -> Contacts:
+        return Contacts(self._model, self.terms, self._across, self._chemistry)
+
+    def _terms_with_mates(self) -> dict[str, Term]:
+        crossing = self._chemistry.mates.terms
+        return {k: joined(v, crossing[k]) if k in crossing else v for k, v in self.terms.items()}
+
+    def _mate_transforms(self) -> Floats:
+        return cartesian(self._model.structure.cell, self._chemistry.mates.operations)
+
+    def _mate_table(self) -> dict[str, Any]:
+        return mate_table(self._chemistry.mates.sources, self._mate_transforms(), self._n_atoms)
+
+    def _bonded_arguments(self) -> dict[str, Any]:
+        count = self._n_atoms + len(self._chemistry.mates.sources)
+        terms = {k: arguments(v, count) for k, v in self._terms_with_mates().items() if len(v[0])}
+        return {"terms": terms, "mates": self._mate_table()}
+
+    def _listed_contacts(self) -> tuple[Term, Term]:
+        self._listed = self._listed or self._contacts.terms(self._model.xyz[None])
+        return self._listed
+
+    def _contact_arguments(self) -> dict[str, Any]:
+        lists = zip(("within", "mates"), self._listed_contacts(), strict=True)
+        return {name: arguments(term, self._n_atoms) for name, term in lists if len(term.indices)}
+
+    def _padded_contact_arguments(self) -> dict[str, Any]:
+        """PyTorch compiles anew for each length of a list, so its lists only grow, in big steps."""
+        lists = {}
+        for k, term in enumerate(self._listed_contacts()):
+            if len(term.indices) > self._padded_lengths[k]:
+                self._padded_lengths[k] = len(term.indices) * 3 // 2 + 64
+            if len(term.indices):
+                lists[str(k)] = arguments(padded(term, self._padded_lengths[k]), self._n_atoms)
+        return lists
+
+    def _positions(self, xyz: Positions, batched: bool = False) -> Floats:
+        positions, shape = to_numpy(xyz), self._model.xyz.shape
+        if (positions.shape[-2:] if batched else positions.shape) != shape:
+            raise CrystalError(f"xyz has shape {positions.shape}, not {shape}")
+        for *_, atom in np.argwhere(~np.isfinite(positions).all(axis=-1)):
             raise CrystalError(f"the position of {self._model.label(atom)} is not finite")
         return positions
+
+    def nll(self, xyz: AnyArray) -> AnyArray:
+        """Evaluate all the restraints as one differentiable loss, a negative log-likelihood.
+
+        The contacts are those that :meth:`update` last listed, and at first those of the model.
+        Between updates the call can be traced by ``jax.jit`` and ``torch.compile``, and recorded on
+        a Warp tape. It validates nothing, and after its first time it does not wait for the device.
+
+        Args:
+            xyz: The positions in Å, as a Warp array, a tensor or a JAX array of float32 or float64:
+                (atoms, 3), or a batch of conformers, (batch, atoms, 3). Warp's ``vec3`` and
+                ``vec3d`` serve too.
+
+        Returns:
+            A new array of the same framework, with one value for each conformer. A tensor or JAX
+            array has the float type and the leading axes of ``xyz``. A Warp array is float64, and
+            (1,) or (batch,).
+        """
+        framework, shape = kind_of(xyz)[0], shape_of(xyz)
+        bonded = self._bonded.like(xyz)
+        if shape[-2:] != (self._n_atoms, 3) or (framework == "warp" and len(shape) > 3):
+            raise CrystalError(
+                f"xyz has shape {shape}, not ({self._n_atoms}, 3) or a batch of that"
+            )
+        contacts = (self._repelling_padded if framework == "torch" else self._repelling).like(xyz)
+        extended = with_mates(xyz, bonded["mates"])
+        calls = [(name, extended, keywords) for name, keywords in bonded["terms"].items()]
+        calls += [("repulsion_nll", xyz, keywords) for keywords in contacts.values()]
+        return total(xyz, calls)
+
+    def update(self, xyz: "AnyArray | npt.ArrayLike") -> None:
+        """List the contacts that :meth:`nll` uses again. This waits for the device.
+
+        The list is complete while every atom stays within 0.5 Å of ``xyz``. Code from
+        ``torch.compile`` follows the update. A function that ``jax.jit`` has traced, or a CUDA
+        graph, does not: trace or capture it again.
+
+        Args:
+            xyz: The positions in Å, (atoms, 3), as a NumPy array or any that :meth:`nll` takes. For
+                a batch, the list holds the near pairs of every conformer.
+        """
+        conformers = self._positions(xyz, batched=True).reshape(-1, self._n_atoms, 3)
+        if len(conformers):
+            self._listed = self._contacts.terms(conformers)
+            self._repelling.refresh()
+            self._repelling_padded.refresh()
 
     def repulsion(self, xyz: Positions) -> Term:
         """List the non-bonded contacts, including those with symmetry mates.
@@ -104,7 +194,9 @@ class Restraints:
                 their second atoms (pairs, 3, 4). The list is complete while every atom stays within
                 0.5 Å of ``xyz``.
         """
-        return self._contacts.term(self._positions(xyz))
+        within, mates = self._contacts.terms(self._positions(xyz)[None])
+        within.parameters["transforms"] = np.tile(IDENTITY, (len(within.indices), 1, 1))
+        return joined(within, mates)
 
     def objective(self, xyz: WarpArray) -> Callable[[], list[tuple[float, WarpArray]]]:
         """Make an objective for :func:`xraygrad.minimize` from all the restraints.
@@ -122,9 +214,16 @@ class Restraints:
         """
         if not isinstance(xyz, wp.array):
             raise CrystalError("xyz must be a Warp array: wp.array(model.xyz, dtype=wp.vec3)")
-        terms = self.terms | {"repulsion_nll": self.repulsion(xyz)}
-        runs = [plan_term(name, xyz, term) for name, term in terms.items()]
-        return lambda: [(1.0, run()) for run in runs]
+        repulsion = self.repulsion(xyz)
+        extended, place = warp_mates(xyz, Constants(self._mate_table).like(xyz))
+        runs = [plan_term(name, extended, term) for name, term in self._terms_with_mates().items()]
+        runs.append(plan_term("repulsion_nll", xyz, repulsion))
+
+        def evaluate() -> list[tuple[float, WarpArray]]:
+            place()
+            return [(1.0, run()) for run in runs]
+
+        return evaluate
 
     def geometry(self, xyz: Positions) -> Geometry:
         """Measure the deviations from ideal geometry.
@@ -133,42 +232,13 @@ class Restraints:
             xyz: The positions in Å, (atoms, 3), as a NumPy or Warp array.
 
         Returns:
-            The rms deviations of the bonds and angles, and lists of the gross faults.
+            The rms deviations of the bonds and angles, lists of the gross faults, and the worst
+            restraints.
         """
-        positions, model = self._positions(xyz), self._model
-        bonds, angles, centres, peptides = (
-            self.terms[f"{kind}_nll"] for kind in ("bond", "angle", "chiral", "omega")
-        )
-
-        def vectors_from(term: Term, start: int) -> npt.NDArray[np.float64]:
-            """Return the vectors from one atom of each restraint to each of its atoms."""
-            return (positions[term.indices] - positions[term.indices[:, [start]]]).swapaxes(0, 1)
-
-        def rms(term: Term, deviations: Floats) -> float:
-            heavy = deviations[~model._hydrogen[term.indices].any(axis=1)]
-            return float(np.sqrt(np.mean(heavy**2))) if heavy.size else 0.0
-
-        lengths = np.linalg.norm(vectors_from(bonds, 0)[1], axis=1)
-        bond_errors = lengths - bonds.parameters["references"]
-        a, _, b = vectors_from(angles, 1)
-        radians = np.arctan2(np.linalg.norm(np.cross(a, b), axis=1), (a * b).sum(axis=1))
-        angle_errors = np.degrees(radians) - angles.parameters["references_deg"]
-        bond_z = rms(bonds, bond_errors / bonds.parameters["sigmas"])
-        angle_z = rms(angles, angle_errors / angles.parameters["sigmas_deg"])
-        volumes = np.linalg.det(vectors_from(centres, 0)[1:].swapaxes(0, 1))
-        inverted = volumes * centres.parameters["references"] < 0
-        inverted &= ~centres.parameters["either_hand"]
-        a, _, axis, b = vectors_from(peptides, 1)
-        cis = (np.cross(a, axis) * np.cross(b, axis)).sum(axis=1) > 0
-        broken = np.abs(bond_errors) > 0.3
-        return Geometry(
-            bond_rmsd=rms(bonds, bond_errors),
-            angle_rmsd=rms(angles, angle_errors),
-            strain=max(bond_z, angle_z),
-            inverted=[model.label(atom) for atom in centres.indices[inverted, 0]],
-            cis=[model.label(atom) for atom in peptides.indices[cis, 2]],
-            broken=[" - ".join(map(model.label, pair)) for pair in bonds.indices[broken]],
-        )
+        positions, copied = self._positions(xyz), self._chemistry.mates.sources
+        mates = transformed(self._mate_transforms(), positions[copied])
+        positions = np.concatenate([positions, mates])
+        return measure(self._model, self._terms_with_mates(), self._contacts, positions, copied)
 
 
 def build_restraints(
@@ -177,8 +247,9 @@ def build_restraints(
     """Build a model's geometry restraints from a CCP4 monomer library.
 
     They cover bonds, angles, torsions, peptide ω angles, chiral volumes, planes and non-bonded
-    contacts. Consecutive residues are linked, and disulfide bridges are detected. See
-    :doc:`/restraints`.
+    contacts. Consecutive residues are linked. So are those that the file declares linked, and any
+    that lie as one of the library's links describes, such as a disulfide or a glycosidic bond, even
+    across symmetry. See :doc:`/restraints`.
 
     Args:
         model: The model to restrain.
@@ -194,5 +265,5 @@ def build_restraints(
     """
     paths = [ligands] if isinstance(ligands, str | os.PathLike) else ligands
     library, notes = read_library(model.structure[0].get_all_residue_names(), monomers, paths)
-    terms, across, remarks = apply_library(model, library)
-    return Restraints(model, terms, across, notes + remarks)
+    terms, across, chemistry, remarks = apply_library(model, library, read_atom_types(monomers))
+    return Restraints(model, terms, across, notes + remarks)._with(chemistry)

@@ -1,9 +1,8 @@
 """Converts gemmi's list of restraints into the arguments of the restraint operators."""
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import gemmi
@@ -11,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from xraygrad.crystal._files import CrystalError
-from xraygrad.crystal._model import Model
+from xraygrad.crystal._model import Indices, Mask, Model
 
 #: In Å³. Dictionaries give a chiral centre's hand, but no sigma for its volume.
 _CHIRAL_SIGMA = 0.2
@@ -41,21 +40,67 @@ class Term(NamedTuple):
     parameters: dict[str, npt.NDArray[Any]]
 
 
+def selected(term: Term, keep: Mask) -> Term:
+    """Return some of a term's restraints."""
+    parameters = {name: values[keep] for name, values in term.parameters.items()}
+    if isinstance(term.indices, np.ndarray):
+        return Term(term.indices[keep], parameters)
+    return Term([term.indices[k] for k in np.flatnonzero(keep)], parameters)
+
+
+def joined(first: Term, second: Term) -> Term:
+    """Return the restraints of two terms of one operator."""
+    parameters = {k: np.concatenate([v, second.parameters[k]]) for k, v in first.parameters.items()}
+    if isinstance(first.indices, np.ndarray):
+        return Term(np.concatenate([first.indices, second.indices]), parameters)
+    return Term([*first.indices, *second.indices], parameters)
+
+
+def members(term: Term) -> tuple[Indices, Indices]:
+    """Return the atoms of all a term's restraints, end to end, and the restraint of each."""
+    if isinstance(term.indices, np.ndarray):
+        rows, arity = term.indices.shape
+        return term.indices.ravel(), np.arange(rows).repeat(arity)
+    atoms = np.array([atom for row in term.indices for atom in row], np.intp)
+    return atoms, np.arange(len(term.indices)).repeat([len(row) for row in term.indices])
+
+
+def holding(term: Term, atoms: Mask) -> Mask:
+    """Return which of a term's restraints hold any of these atoms."""
+    held, rows = members(term)
+    return np.bincount(rows[atoms[held]], minlength=len(term.indices)) > 0
+
+
+def renumbered(term: Term, numbers: Indices) -> Term:
+    """Give a term's atoms new indices, or -1 to remove them with their restraints.
+
+    A plane stays for as long as it has four atoms.
+    """
+    if isinstance(term.indices, np.ndarray):
+        return selected(Term(numbers[term.indices], term.parameters), ~holding(term, numbers < 0))
+    new = numbers.tolist()
+    planes = [tuple(new[atom] for atom in row if new[atom] >= 0) for row in term.indices]
+    return selected(Term(planes, term.parameters), np.array([len(p) > 3 for p in planes], bool))
+
+
 def _atoms(restraint: Any) -> tuple[int, ...]:
-    return tuple(atom.serial - 1 for atom in restraint.atoms)
+    return tuple([atom.serial - 1 for atom in restraint.atoms])
 
 
 class _RestraintTable:
-    """Collects restraints by operator and atoms. Of two on the same atoms, the first is kept."""
+    """Collects restraints by operator and atoms. Of two on the same atoms, the first is kept.
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    Atoms beyond the model's own belong to symmetry mates, and ``sources`` has each one's original.
+    """
+
+    def __init__(self, model: Model, sources: Indices) -> None:
+        self._model, self.sources = model, sources
         self._rows: dict[str, dict[tuple[int, ...], tuple[Any, ...]]] = {k: {} for k in _COLUMNS}
         self.neighbours: dict[int, list[int]] = defaultdict(list)
 
     def add(self, name: str, atoms: tuple[int, ...], *values: float) -> None:
         if not all(map(math.isfinite, values)):
-            where = ", ".join(map(self._model.label, atoms))
+            where = ", ".join(map(self._model.label, self.sources[list(atoms)]))
             kind = name.removesuffix("_nll")
             raise CrystalError(f"the dictionary gives no {kind} target or sigma for {where}")
         if name == "bond_nll" and atoms[1] not in self.neighbours[atoms[0]]:
@@ -86,16 +131,42 @@ class _RestraintTable:
         return any(c in self.neighbours[atom] for atom in reached)
 
 
-def _add_torsions(table: _RestraintTable, torsions: Iterable[Any]) -> None:
-    """Add ω and the other torsions, except φ, ψ and those that a small ring keeps from turning."""
+def _add_torsions(table: _RestraintTable, model: Model, torsions: Iterable[Any]) -> None:
+    """Add the torsions that Refmac and servalcat restrain.
+
+    Those are ω, the χ of amino acids, those between two planar atoms, and those that alone hold a
+    hydrogen. A dictionary's others only describe one of several conformations.
+    """
+    hydrogen, turned = model._hydrogen[table.sources].tolist(), set()
     for torsion in torsions:
-        atoms, rule = _atoms(torsion), torsion.restr
-        is_restrained = rule.label not in ("phi", "psi") and rule.esd > 0
-        if rule.label == "omega":
+        rule = torsion.restr
+        label = rule.label
+        if label in ("phi", "psi") or (label != "omega" and not rule.esd > 0):
+            continue
+        atoms = _atoms(torsion)
+        if label == "omega":
             is_proline = table.in_small_ring(*atoms[2:])  # the N-CA bond
             table.add("omega_nll", atoms, rule.esd, is_proline)
-        elif is_restrained and not table.in_small_ring(*atoms[1:3]):
+            continue
+        if hydrogen[atoms[0]] or hydrogen[atoms[3]]:
+            # One torsion for each group that turns, such as a methyl or a hydroxyl.
+            rotors = [
+                (parent, model._altlocs[table.sources[end]])
+                for end, parent, axis in (atoms[:3], atoms[:0:-1])
+                if hydrogen[end] and all(hydrogen[k] or k == axis for k in table.neighbours[parent])
+            ]
+            is_restrained = not turned.issuperset(rotors)
+            turned.update(rotors)
+        else:
+            is_chi = label.startswith("chi") and _is_amino_acid(model, table.sources[atoms[1]])
+            is_restrained = is_chi or label.startswith("sp2_sp2")
+        if is_restrained and not table.in_small_ring(*atoms[1:3]):
             table.add("torsion_nll", atoms, rule.value, rule.esd, rule.period)
+
+
+def _is_amino_acid(model: Model, atom: int) -> bool:
+    residue = model._sites[atom].residue
+    return all(residue.find_atom(name, "*") for name in ("N", "CA"))
 
 
 def _same_conformation(model: Model, *atoms: int) -> bool:
@@ -124,19 +195,39 @@ def _restrain_undefined(
             f"{model.label(atom)}: rename it, or pass one that has it in ligands (--ligand)"
         )
     parent = min(heavy, key=lambda k: math.dist(xyz[k], xyz[atom]))
-    for other in (k for k in table.neighbours[parent] if _same_conformation(model, k, atom)):
+    own = (k for k in table.neighbours[parent] if k < len(model))
+    for other in (k for k in own if _same_conformation(model, k, atom)):
         angle = gemmi.calculate_angle(*(model._atoms[k].pos for k in (other, parent, atom)))
         table.add("angle_nll", (other, parent, atom), math.degrees(angle), 3.0)
     table.add("bond_nll", (parent, atom), math.dist(xyz[parent], xyz[atom]), 0.02)
 
 
-def list_terms(topology: Any, model: Model) -> tuple[dict[str, Term], list[str]]:
-    """Return every restraint but repulsion, by its operator's name, and notes for the user."""
-    table = _RestraintTable(model)
+def list_terms(
+    topology: Any,
+    model: Model,
+    sources: Indices,
+    bonds: Sequence[tuple[tuple[int, int], float, float]],
+    undefined: Sequence[tuple[int, list[int]]],
+) -> tuple[dict[str, Term], list[str]]:
+    """Return every restraint but repulsion, by its operator's name, and notes for the user.
+
+    Args:
+        topology: gemmi's restraints on the model's atoms, and on those of mates after them.
+        model: The model.
+        sources: For each of those atoms, its own index or that of its original.
+        bonds: The atoms, length and sigma of each link that the library lacks.
+        undefined: Each atom that its dictionary does not name, with the atoms of its residue.
+    """
+    table = _RestraintTable(model, sources)
     for bond in topology.bonds:
-        table.add("bond_nll", _atoms(bond), bond.restr.value, bond.restr.esd or 0.02)
+        rule = bond.restr
+        table.add("bond_nll", _atoms(bond), rule.value, rule.esd or 0.02)
+    for pair, length, sigma in bonds:
+        if pair[1] not in table.neighbours[pair[0]]:
+            table.add("bond_nll", pair, length, sigma)
     for angle in topology.angles:
-        table.add("angle_nll", _atoms(angle), angle.restr.value, angle.restr.esd or 3.0)
+        rule = angle.restr
+        table.add("angle_nll", _atoms(angle), rule.value, rule.esd or 3.0)
     for plane in topology.planes:
         table.add("plane_nll", _atoms(plane), plane.restr.esd or 0.02)
     for centre in topology.chirs:
@@ -145,28 +236,12 @@ def list_terms(topology: Any, model: Model) -> tuple[dict[str, Term], list[str]]
             signed = -volume if sign == gemmi.ChiralityType.Negative else volume
             either = sign == gemmi.ChiralityType.Both
             table.add("chiral_nll", _atoms(centre), signed, _CHIRAL_SIGMA, either)
-    _add_torsions(table, topology.torsions)
+    _add_torsions(table, model, topology.torsions)
 
-    undefined = []
-    for info in itertools.chain.from_iterable(chain.res_infos for chain in topology.chain_infos):
-        residue = [atom.serial - 1 for atom in info.res]
-        for atom in info.res:
-            index = atom.serial - 1
-            if not _is_defined(info, atom, model.label(index)) and not table.neighbours[index]:
-                _restrain_undefined(table, model, index, residue)
-                undefined.append(index)
-    if hydrogens := [k for k in undefined if model._hydrogen[k]]:
+    loose = [(atom, residue) for atom, residue in undefined if not table.neighbours[atom]]
+    for atom, residue in loose:
+        _restrain_undefined(table, model, atom, residue)
+    if hydrogens := [atom for atom, _ in loose if model._hydrogen[atom]]:
         note = "Hydrogens that the dictionary does not name keep their input geometry"
         return table.terms(), [f"{note}: {len(hydrogens)}, the first {model.label(hydrogens[0])}"]
     return table.terms(), []
-
-
-def _is_defined(info: Any, atom: gemmi.Atom, label: str) -> bool:
-    """Return whether the dictionary has an atom of this name. Refuse one of another element."""
-    known = info.get_final_chemcomp(atom.altloc).find_atom(atom.name)
-    if known is not None and known.el != atom.element and len(info.res) > 1:
-        raise CrystalError(
-            f"{label} is {atom.element.name} in the model and {known.el.name} in the dictionary: "
-            "correct the model's element column"
-        )
-    return known is not None
