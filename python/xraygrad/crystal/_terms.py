@@ -135,7 +135,8 @@ def _add_torsions(table: _RestraintTable, model: Model, torsions: Iterable[Any])
     """Add the torsions that Refmac and servalcat restrain.
 
     Those are ω, the χ of amino acids, those between two planar atoms, and those that alone hold a
-    hydrogen. A dictionary's others only describe one of several conformations.
+    hydrogen. A dictionary's others only describe one of several conformations. A chain's last
+    carboxylate is treated as an aspartate's is.
     """
     hydrogen, turned = model._hydrogen[table.sources].tolist(), set()
     for torsion in torsions:
@@ -158,14 +159,14 @@ def _add_torsions(table: _RestraintTable, model: Model, torsions: Iterable[Any])
             is_restrained = not turned.issuperset(rotors)
             turned.update(rotors)
         else:
-            is_chi = label.startswith("chi") and _is_amino_acid(model, table.sources[atoms[1]])
-            is_restrained = is_chi or label.startswith("sp2_sp2")
+            site, axis = (model._sites[table.sources[k]] for k in atoms[1:3])
+            is_chi = label.startswith("chi") or {site.atom.name, axis.atom.name} == {"C", "CA"}
+            is_restrained = label.startswith("sp2_sp2") or (is_chi and _is_amino_acid(site.residue))
         if is_restrained and not table.in_small_ring(*atoms[1:3]):
             table.add("torsion_nll", atoms, rule.value, rule.esd, rule.period)
 
 
-def _is_amino_acid(model: Model, atom: int) -> bool:
-    residue = model._sites[atom].residue
+def _is_amino_acid(residue: gemmi.Residue) -> bool:
     return all(residue.find_atom(name, "*") for name in ("N", "CA"))
 
 
