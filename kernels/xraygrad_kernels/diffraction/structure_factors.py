@@ -22,6 +22,7 @@ from typing import Any
 
 import warp as wp
 
+from xraygrad_kernels.diffraction.atoms import ATOM_FIELDS, atom_loaders, gradients_storer
 from xraygrad_kernels.math.bits import economised, fma, rounder
 from xraygrad_kernels.math.numerics import ln2, pi, signed_exp2
 from xraygrad_kernels.runtime.build import DType, Kernel, Real, arguments, kernel
@@ -33,7 +34,7 @@ from xraygrad_kernels.runtime.memory import (
     store_float64,
     storer,
 )
-from xraygrad_kernels.runtime.status import GRADIENT_FLAG, halted, raise_flags
+from xraygrad_kernels.runtime.status import halted
 
 #: The number of images or reflections in a run.
 RUN = 64
@@ -44,11 +45,6 @@ _COSINE_SERIES = [(-(math.pi**2)) ** k / math.factorial(2 * k) for k in range(16
 _SINE_SERIES = [math.pi * (-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(16)]
 _cosine = economised(_COSINE_SERIES, (0, 0.25), 6, 9)
 _sine = economised(_SINE_SERIES, (0, 0.25), 5, 9)
-# xyz: real, (atoms, 3), Cartesian, in Å.
-# adp: real, (atoms,) of B or (atoms, 6) of U, in Å².
-# occupancies: real, (atoms,).
-# Each *_stride is the number of atoms if that input has a batch axis too, and otherwise 0.
-# Each tangent_* is optional, and like its input. So is each out_grad_*, but with a batch axis.
 # seed: real, (batch, reflections, 2), the cotangents of the real and imaginary parts.
 # images: real, (batch, slots, image_size).
 # partials: float64, (chunks, batch, reflections, 2), or (chunks, batch, slots, size + 1) backward.
@@ -59,13 +55,12 @@ _sine = economised(_SINE_SERIES, (0, 0.25), 5, 9)
 # first_image: int32, (atoms,), the slot from which an atom's images follow.
 # element_of_run: int32, (slots / RUN,), a row of form_factors.
 _Arguments: Any = arguments(
-    **dict.fromkeys(("xyz", "adp", "occupancies", "seed", "images", "partials"), wp.uint64),
-    **dict.fromkeys(("out_grad_xyz", "out_grad_adp", "out_grad_occupancies"), wp.uint64),
+    **ATOM_FIELDS,
+    **dict.fromkeys(("seed", "images", "partials"), wp.uint64),
     **dict.fromkeys(("reflection_rows", "form_factors", "image_maps"), wp.uint64),
     **dict.fromkeys(("atom_of_image", "first_image", "element_of_run"), wp.uint64),
     **dict.fromkeys(("operations", "slots", "reflections", "padded", "chunks"), wp.int32),
-    **dict.fromkeys(("batch", "atoms", "xyz_stride", "adp_stride", "occupancies_stride"), wp.int32),
-    **dict.fromkeys(("tangent_xyz", "tangent_adp", "tangent_occupancies"), wp.uint64),
+    batch=wp.int32,
 )
 
 
@@ -97,28 +92,11 @@ def _exponent_per_unit(k: int) -> wp.float64:
 @cache
 def images_kernel(real: DType, size: int, jvp: bool = False) -> Kernel:
     """Make the kernel that computes each image's row from its atom's position and ADP."""
-    load, store = loader(real), storer(real, wp.float64, False)
-    Atom = wp.types.vector(size + 1, wp.float64)
+    store = storer(real, wp.float64, False)
+    load_atom, load_tangent = atom_loaders(real, size)
     width = image_size(size, jvp)
     Row = wp.types.vector(width, wp.float64)
     load_map = block_loader(wp.types.matrix((size, size + 1), wp.float64))
-
-    @wp.func
-    def load_number(address: wp.uint64, atom: int, columns: int, k: int) -> wp.float64:
-        """Load element (atom, k) of an array, or 0 if the array is absent."""
-        if address == wp.uint64(0):
-            return wp.float64(0)
-        return wp.float64(load(address, wp.int64(atom) * wp.int64(columns) + wp.int64(k)))
-
-    @wp.func
-    def load_atom(a: _Arguments, xyz: wp.uint64, adp: wp.uint64, model: int, owner: int) -> Atom:
-        """Load a position and an ADP, or their tangents, followed by 0."""
-        atom = Atom()
-        for k in range(3):
-            atom[k] = load_number(xyz, model * a.xyz_stride + owner, 3, k)
-        for k in range(wp.static(size - 3)):
-            atom[3 + k] = load_number(adp, model * a.adp_stride + owner, size - 3, k)
-        return atom
 
     @kernel("images", _Arguments)
     def images(a: _Arguments) -> None:
@@ -130,18 +108,19 @@ def images_kernel(real: DType, size: int, jvp: bool = False) -> Kernel:
         row = Row()
         if owner >= 0:
             to_image = load_map(a.image_maps, slot - load_int32(a.first_image, wp.int64(owner)))
-            atom = load_atom(a, a.xyz, a.adp, model, owner)
+            atom = load_atom(a, model, owner)
+            occupancy = atom[size]
             atom[size] = wp.float64(1)  # A position gets the map's shift, and a tangent does not.
             image = to_image * atom
             for k in range(wp.static(size)):
                 # Move the image to the cell around the origin, where its phase rounds least.
                 cells = wp.where(k < 3, wp.rint(image[k] / wp.float64(2)), wp.float64(0))
                 row[k] = image[k] - wp.float64(2) * cells
-            at = model * a.occupancies_stride + owner
-            occupancy = load_number(a.occupancies, at, 1, 0)
             if wp.static(jvp):
-                tangent = to_image * load_atom(a, a.tangent_xyz, a.tangent_adp, model, owner)
-                row[size] = load_number(a.tangent_occupancies, at, 1, 0)
+                moved = load_tangent(a, model, owner)
+                row[size] = moved[size]
+                moved[size] = wp.float64(0)
+                tangent = to_image * moved
                 for k in range(wp.static(size)):
                     row[size + 1 + k] = occupancy * tangent[k] * _exponent_per_unit(k)
             else:
@@ -266,41 +245,15 @@ def pairs_kernel(
 
 
 @cache
-def _gradient_storer(dtype: DType, columns: int, accumulate: bool) -> Any:
-    """Make the function that stores element (row, k) of an optional gradient.
-
-    It returns the flag to raise, if any.
-    """
-    store = storer(dtype, wp.float64, accumulate)
-
-    @wp.func
-    def store_gradient(address: wp.uint64, row: int, k: int, value: wp.float64) -> int:
-        if address == wp.uint64(0):
-            return 0
-        finite = store(address, wp.int64(row) * wp.int64(columns) + wp.int64(k), value)
-        return wp.where(finite, 0, GRADIENT_FLAG)
-
-    return store_gradient
-
-
-@cache
 def gradients_kernel(
     real: DType, size: int, accumulate: bool, shared: tuple[str, ...] = ()
 ) -> Kernel:
-    """Make the kernel that takes the images' gradients back through their maps to each atom.
-
-    The gradients of the ``shared`` inputs are stored for each model in float64, to be summed later.
-    """
+    """Make the kernel that takes the images' gradients back through their maps to each atom."""
     load = loader(real)
     Row, Image = wp.types.vector(size + 1, wp.float64), wp.types.vector(size, wp.float64)
     load_row = block_loader(Row)
     load_map = block_loader(wp.types.matrix((size, size + 1), wp.float64))
-    store_xyz, store_adp, store_occupancy = (
-        _gradient_storer(wp.float64, columns, False)
-        if name in shared
-        else _gradient_storer(real, columns, accumulate)
-        for name, columns in (("xyz", 3), ("adp", size - 3), ("occupancies", 1))
-    )
+    store_gradients = gradients_storer(real, size, accumulate, shared)
 
     @kernel("atom_gradients", _Arguments)
     def gradients(a: _Arguments) -> None:
@@ -321,11 +274,7 @@ def gradients_kernel(
             total += image * load_map(a.image_maps, operation)
             grad_occupancy += row[size]
         total *= wp.float64(load(a.occupancies, wp.int64(model * a.occupancies_stride + atom)))
-        flags = store_occupancy(a.out_grad_occupancies, item, 0, grad_occupancy)
-        for k in range(3):
-            flags |= store_xyz(a.out_grad_xyz, item, k, total[k])
-        for k in range(wp.static(size - 3)):
-            flags |= store_adp(a.out_grad_adp, item, k, total[3 + k])
-        raise_flags(a.status, flags)
+        total[size] = grad_occupancy
+        store_gradients(a, item, total)
 
     return gradients

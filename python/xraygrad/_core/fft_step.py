@@ -7,7 +7,7 @@ from typing import Any
 import warp as wp
 
 from xraygrad._core.steps import Scratch
-from xraygrad._util.fft import Signals, plan_fft
+from xraygrad._util.fft import RealGrids, Signals, plan_fft, plan_real_fft
 
 
 class FftStep:
@@ -26,3 +26,24 @@ class FftStep:
     def load(self, device: wp.Device) -> tuple[Any, Callable[[wp.Stream | None], object]]:
         block = SimpleNamespace()
         return block, lambda stream: self._fft.run(block.data, block.work, self._inverse, stream)
+
+
+class RealFftStep:
+    """A step like that, from real grids in scratch to their spectra, or the other way round."""
+
+    def __init__(
+        self,
+        source: Scratch,
+        target: Scratch,
+        grids: RealGrids,
+        device: wp.Device,
+        used: Scratch,
+        inverse: bool,
+    ) -> None:
+        self._fft = plan_real_fft(grids, inverse, device)
+        work = used.then(self._fft.work_bytes)
+        self.fields: Mapping[str, Any] = {"source": source, "target": target, "work": work}
+
+    def load(self, device: wp.Device) -> tuple[Any, Callable[[wp.Stream | None], object]]:
+        block = SimpleNamespace()
+        return block, lambda stream: self._fft.run(block.source, block.target, block.work, stream)

@@ -1,18 +1,23 @@
-"""A diffraction experiment, and the tables that the summation makes of it."""
+"""A diffraction experiment."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
+import warp as wp
 
+from xraygrad._core.arguments import require_choice
 from xraygrad._core.registry import Registered
+from xraygrad._ops.diffraction.form_factors import form_factor
+from xraygrad._ops.diffraction.grid import Lattice, grid_points, reduced_lattice
 from xraygrad._util.errors import ContractError
 from xraygrad._util.libraries import require
-from xraygrad_kernels.diffraction.structure_factors import RUN
 
-#: The row and column of each of U's six numbers.
-_U = np.array([[0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]])
+#: The time of a value and its gradient, by whether it is on CUDA: for each term of the direct sum,
+#: and then what the FFT takes for each atom, for each grid point, and in any case.
+_NANOSECONDS = {False: (1.0, 5000.0, 15.0, 5e5), True: (0.004, 60.0, 0.06, 1.5e5)}
 
 
 def _miller_indices(hkl: npt.ArrayLike) -> npt.NDArray[np.int32]:
@@ -33,22 +38,42 @@ def _miller_indices(hkl: npt.ArrayLike) -> npt.NDArray[np.int32]:
 class Diffraction(Registered):
     """What is fixed in a crystal's diffraction: reflections, lattice, symmetry and elements.
 
-    It is immutable. See :doc:`/refinement`.
+    It is immutable. See :doc:`/structure-factors`.
 
     Args:
         hkl: Miller indices, (reflections, 3).
         cell: a, b and c in Å, then α, β and γ in degrees; or a ``gemmi.UnitCell``.
         space_group: Its name or number, or a ``gemmi.SpaceGroup``.
         elements: Each atom's chemical symbol.
+        method: "direct" sums every term, and is exact to rounding. "fft" transforms the electron
+            density, which is far faster for a macromolecule, and good to 2·10⁻⁴.
     """
 
-    __slots__ = ("_factors", "_frame", "_hkl", "_kinds", "_operations", "_squares")
+    __slots__ = (
+        "_factors",
+        "_frame",
+        "_gaussians",
+        "_hkl",
+        "_kinds",
+        "_lattice",
+        "_method",
+        "_operations",
+        "_squares",
+    )
 
     def __init__(
-        self, hkl: npt.ArrayLike, cell: Any, space_group: Any, elements: Sequence[str]
+        self,
+        hkl: npt.ArrayLike,
+        cell: Any,
+        space_group: Any,
+        elements: Sequence[str],
+        *,
+        method: Literal["direct", "fft"] = "direct",
     ) -> None:
         gemmi = require("gemmi", "Diffraction")
 
+        require_choice("method", method, ("direct", "fft"))
+        self._method = method
         self._hkl = _miller_indices(hkl)
         try:
             cell = cell if isinstance(cell, gemmi.UnitCell) else gemmi.UnitCell(*map(float, cell))
@@ -76,11 +101,14 @@ class Diffraction(Registered):
         self._operations = np.array([op.float_seitz() for op in symmetry.sym_ops])
         # The copies that centring adds are all in phase, or else cancel.
         in_phase = (self._hkl @ np.transpose(symmetry.cen_ops) % gemmi.Op.DEN == 0).all(axis=1)
+        self._lattice: Lattice = reduced_lattice(cell, group)
         if isinstance(elements, str):
             raise ContractError("elements must be a list with one symbol for each atom")
         symbols, self._kinds = np.unique(np.array(elements, str), return_inverse=True)
         self._factors = np.zeros((len(symbols), len(self._hkl)))
-        for factors, symbol in zip(self._factors, symbols.tolist(), strict=True):
+        #: Each element's form factor as five Gaussians: their electrons, and then their B.
+        self._gaussians = np.zeros((len(symbols), 2, 5))
+        for kind, symbol in enumerate(symbols.tolist()):
             element = gemmi.Element(symbol)
             if (
                 element.name.upper() != symbol.strip().upper()
@@ -88,10 +116,14 @@ class Diffraction(Registered):
                 or element.it92 is None
             ):
                 raise ContractError(f"elements holds {symbol!r}, which has no X-ray form factor")
-            factors += (
-                element.it92.a @ np.exp(-np.outer(element.it92.b, self._squares)) + element.it92.c
-            )
-            factors *= in_phase * len(symmetry.cen_ops)
+            self._gaussians[kind] = [*element.it92.a, element.it92.c], [*element.it92.b, 0]
+            self._factors[kind] = form_factor(self._gaussians[kind], self._squares)
+        self._factors *= in_phase * len(symmetry.cen_ops)
+
+    def __setstate__(self, state: Any) -> None:
+        # The oldest pickles have only what the direct sum needs.
+        for name, value in ({"_method": "direct"} | state[1]).items():
+            setattr(self, name, value)
 
     @property
     def hkl(self) -> npt.NDArray[np.int32]:
@@ -103,43 +135,20 @@ class Diffraction(Registered):
         """The number of atoms."""
         return len(self._kinds)
 
+    @property
+    def method(self) -> Literal["direct", "fft"]:
+        """How the structure factors are computed: "direct" or "fft"."""
+        return self._method
+
     def __repr__(self) -> str:
         return f"<Diffraction of {self.n_atoms} atoms into {len(self._hkl)} reflections>"
 
-    def _maps(self, anisotropic: bool) -> npt.NDArray[np.float64]:
-        """Each operation's affine map from an atom's position and B or U to its image's row."""
-        size = 9 if anisotropic else 4
-        frames = self._operations[:, :3] @ np.vstack([self._frame, [0, 0, 0, 1]])
-        maps = np.zeros((len(frames), size, size + 1))
-        maps[:, :3, [0, 1, 2, size]] = 2 * frames
-        if anisotropic:  # -2π²·M·U·Mᵀ
-            (i, j), (k, m) = _U[:, :, None], _U[:, None, :]
-            spread = (
-                frames[:, i, k] * frames[:, j, m] + (k != m) * frames[:, i, m] * frames[:, j, k]
-            )
-            maps[:, 3:, 3:size] = -2 * np.pi**2 / np.log(2) * spread
-        else:
-            maps[:, 3, 3] = -1 / np.log(2)
-        return maps
-
-    def _tables(self, anisotropic: bool, real: type) -> dict[str, npt.NDArray[Any]]:
-        """The constants of the kernels in ``structure_factors``, by their fields' names."""
-        count, hkl = len(self._operations), self._hkl.astype(float)
-        moments = (
-            hkl[:, _U[0]] * hkl[:, _U[1]] * (1 + (_U[0] != _U[1])) if anisotropic else self._squares
-        )
-        groups = [np.flatnonzero(self._kinds == k).repeat(count) for k in range(len(self._factors))]
-        groups = [np.pad(atoms, (0, -atoms.size % RUN), constant_values=-1) for atoms in groups]
-        owners = np.concatenate([np.zeros(0, int), *groups])
-        atoms, firsts = np.unique(owners, return_index=True)
-        padding = (0, -len(hkl) % RUN)
-        return {
-            "reflection_rows": np.pad(np.column_stack([hkl, moments]), (padding, (0, 0))).astype(
-                real
-            ),
-            "form_factors": np.pad(self._factors, ((0, 0), padding)).astype(real),
-            "image_maps": self._maps(anisotropic),
-            "atom_of_image": owners.astype(np.int32),
-            "first_image": firsts[atoms >= 0].astype(np.int32),
-            "element_of_run": self._kinds[owners[::RUN]].astype(np.int32),
-        }
+    def _fastest(self, device: wp.Device) -> "Diffraction":
+        """Return the same experiment with the method whose value and gradient take less time."""
+        per_term, per_atom, per_point, fixed = _NANOSECONDS[device.is_cuda]
+        terms = self.n_atoms * len(self._hkl) * len(self._operations)
+        points = grid_points(self._lattice, self._frame, self._squares)
+        by_fft = fixed + per_atom * self.n_atoms + per_point * points
+        fastest = copy.copy(self)
+        fastest._method = "fft" if by_fft < per_term * terms else "direct"
+        return fastest

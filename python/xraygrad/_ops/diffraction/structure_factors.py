@@ -1,16 +1,14 @@
-"""From atoms to structure factors, by direct summation."""
+"""From atoms to structure factors."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import warp as wp
 
-from xraygrad._core.arguments import Array, scalars_of
+from xraygrad._core.arguments import Array, ArrayType, scalars_of
 from xraygrad._core.call import call
 from xraygrad._core.definition import operator, vjp_of
 from xraygrad._core.inputs import POSITIONS, Input
-from xraygrad._core.launch import KernelStep
 from xraygrad._core.operator import (
     Arguments,
     Gradients,
@@ -20,23 +18,24 @@ from xraygrad._core.operator import (
     tangent_name,
 )
 from xraygrad._core.steps import Scratch, Step
-from xraygrad._core.sums import one_wave, sum_partials_step
+from xraygrad._core.sums import sum_partials_step
+from xraygrad._core.validation import DomainCheck
 from xraygrad._core.workspace import Workspace
+from xraygrad._ops.diffraction.direct_sum import DirectSum
 from xraygrad._ops.diffraction.experiment import Diffraction
+from xraygrad._ops.diffraction.fft_of_density import FftOfDensity
 from xraygrad._util.errors import ContractError
-from xraygrad_kernels.diffraction import structure_factors as kernels
 from xraygrad_kernels.runtime.status import Flag
 
 
 class StructureFactors(Operator):
-    """One kernel places the atoms' symmetry images, and a second pairs them with reflections."""
+    """The experiment names the method, which supplies the steps."""
 
     inputs = {
         "xyz": POSITIONS,
         "adp": Input("(atoms,) or (atoms, 6)", differentiable=True, batched=True),
         "occupancies": Input("(atoms,)", differentiable=True, batched=True),
     }
-    error_bound = "32·u·Σ|term|·(1 + |its phase| + |its exponent|)"
 
     def __init__(self, arguments: Arguments, workspace: Workspace) -> None:
         super().__init__(arguments, workspace)
@@ -53,70 +52,28 @@ class StructureFactors(Operator):
         leading = (self._batch,) if self.batched else ()
         self.outputs = {"out": Output((*leading, len(diffraction.hkl), 2), self.real)}
         self._anisotropic = len(self.arrays["adp"].shape) == (3 if "adp" in self.batched else 2)
-        #: An image's position and its B or U take this many numbers, and its occupancy one more.
-        self._size = 9 if self._anisotropic else 4
-        self.constants = tables = diffraction._tables(
-            self._anisotropic, wp.dtype_to_numpy(self.real)
-        )
-        self._fields: dict[str, Any] = {name: name for name in (*self.arrays, *tables)} | {
-            "batch": self._batch,
-            "atoms": atoms,
-            "slots": len(tables["atom_of_image"]),
-            "padded": len(tables["reflection_rows"]),
-            "operations": len(tables["image_maps"]),
-            "reflections": len(diffraction.hkl),
-        }
-        self._fields |= {f"{name}_stride": atoms for name in self.batched}
-
-    def _partial_sums(
-        self, backward: bool, tangents: Sequence[str] = ()
-    ) -> tuple[list[Step], dict[str, Any]]:
-        """Return the steps that leave partial sums, and the fields by which to find those.
-
-        A thread owns some reflections and sums over images, or in the VJP the other way round.
-        """
-        cuda, batch, jvp = self.device.is_cuda, self._batch, bool(tangents)
-        slots, padded = self._fields["slots"], self._fields["padded"]
-        owned, summed = (slots, padded) if backward else (padded, slots)
-        tiles = batch * owned // kernels.LANES[cuda]
-        items = 8 * one_wave(self.device) if cuda else 64
-        chunks = max(1, min(items // max(tiles, 1), summed // kernels.RUN))
-        image_bytes = kernels.image_size(self._size, jvp) * wp.types.type_size_in_bytes(self.real)
-        images = Scratch(0, batch * slots * image_bytes)
-        sums_of_each = self._size + 1 if backward else 2
-        partials = images.then(8 * chunks * batch * owned * sums_of_each)
-        fields = self._fields | {"chunks": chunks, "images": images, "partials": partials}
-        fields |= {tangent_name(name): tangent_name(name) for name in tangents}
-        if backward:
-            fields["seed"] = "seed"
-        place = kernels.images_kernel(self.real, self._size, jvp)
-        pairs = kernels.pairs_kernel(self.real, self._size, cuda, backward, bool(self.batched), jvp)
-        return [
-            KernelStep(place, batch * slots, fields, batch * slots),
-            KernelStep(pairs, tiles * chunks, fields, batch * owned * summed),
-        ], fields
+        fields: dict[str, Any] = {name: name for name in self.arrays} | {"atoms": atoms}
+        fields |= {f"{name}_stride": atoms for name in self.batched}
+        size = 9 if self._anisotropic else 4
+        self._by_fft = diffraction.method == "fft"
+        # With nothing to sum there is no grid, and the direct method writes the zeros.
+        on_grid = self._by_fft and self._batch * atoms * len(diffraction.hkl) > 0
+        method = FftOfDensity if on_grid else DirectSum
+        self._method = method(diffraction, fields, self._batch, size, self.real, self.device)
+        self.constants, self.error_bound = self._method.constants, method.error_bound
 
     def forward(self) -> list[Step]:
-        return self._write_output((), Flag.VALUE)
+        return self._method.output_steps({}, Flag.VALUE)
 
     def jvp(self, tangents: Sequence[str]) -> list[Step]:
-        return self._write_output(tangents, Flag.GRADIENT)
-
-    def _write_output(self, tangents: Sequence[str], flag: Flag) -> list[Step]:
-        steps, fields = self._partial_sums(backward=False, tangents=tangents)
-        size = math.prod(self.outputs["out"].shape)
-        partials, chunks = fields["partials"], fields["chunks"]
-        total = sum_partials_step(
-            partials, "out", self.real, size, chunks, term_stride=size, flag=flag
-        )
-        return [*steps, total]
+        fields = {tangent_name(name): tangent_name(name) for name in tangents}
+        return self._method.output_steps(fields, Flag.GRADIENT)
 
     def vjp(self, gradients: Gradients, accumulate: bool) -> list[Step]:
-        steps, fields = self._partial_sums(backward=True)
-        fields = fields | {gradient_name(name): gradient_name(name) for name in gradients}
+        fields: dict[str, Any] = {gradient_name(name): gradient_name(name) for name in gradients}
         # A shared input's gradient goes to scratch, model by model, and is summed from there.
         shared = tuple(name for name in self.inputs if self.batched and name not in self.batched)
-        batch, scratch, sums = self._batch, fields["partials"], []
+        batch, scratch, sums = self._batch, Scratch(), []
         for name in shared:
             if name in gradients:
                 size = scalars_of(self.arrays[name]).size
@@ -133,12 +90,15 @@ class StructureFactors(Operator):
                     flag=Flag.GRADIENT,
                 )
                 sums.append(over_batch)
-        kernel = kernels.gradients_kernel(self.real, self._size, accumulate, shared)
-        by_atom = KernelStep(kernel, batch * fields["atoms"], fields, batch * fields["slots"])
-        return [*steps, by_atom, *sums]
+        return [*self._method.gradient_steps(fields, accumulate, shared, scratch), *sums]
+
+    def domain_checks(self, arrays: Mapping[str, ArrayType]) -> list[DomainCheck]:
+        shape = self.arrays["adp"].shape[: 2 if "adp" in self.batched else 1]
+        return super().domain_checks(arrays) + self._method.adp_checks(shape)
 
     def variant(self, selected: Sequence[str]) -> str:
-        return f"{self.real.__name__}/{'U' if self._anisotropic else 'B'}/{'+'.join(selected)}"
+        adp, method = "U" if self._anisotropic else "B", "+fft" if self._by_fft else ""
+        return f"{self.real.__name__}/{adp}{method}/{'+'.join(selected)}"
 
 
 @operator(StructureFactors)
@@ -156,12 +116,12 @@ def structure_factors(
 ) -> Array:
     """Compute each reflection's structure factor from an atomic model.
 
-    F(h) = Σ occupancy·f(s)·exp(-B·s²)·exp(2πi·h·x), summed directly over every symmetry image of
-    every atom. Here x is fractional, s = sin θ / λ, and f is the element's form factor. With U, the
+    F(h) = Σ occupancy·f(s)·exp(-B·s²)·exp(2πi·h·x), summed over every symmetry image of every
+    atom. Here x is fractional, s = sin θ / λ, and f is the element's form factor. With U, the
     damping is exp(-2π²·qᵀUq) for the scattering vector q. It is differentiable in all three arrays.
 
     Any of the three may have a leading batch axis, and all models of the batch share the others.
-    See :doc:`/refinement`.
+    See :doc:`/structure-factors`.
 
     Args:
         xyz: Cartesian positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in
@@ -171,7 +131,7 @@ def structure_factors(
             batch.
         occupancies: One for each atom, as in a model file, where an atom on a twofold axis has at
             most ½.
-        diffraction: The reflections, the cell, the space group and the atoms' elements.
+        diffraction: The reflections, the cell, the space group, the elements and the method.
         out: Receives the result. It is allocated if it is left out.
         workspace: Supplies the stream, status flags and scratch; by default this thread's own.
         stream: If it is given, it must be the workspace's stream.
@@ -207,7 +167,7 @@ def structure_factors_vjp(
     the gradients' arrays that are given.
 
     Any of the three arrays may have a leading batch axis. All models of the batch share the others,
-    whose gradients are summed over the batch. See :doc:`/refinement`.
+    whose gradients are summed over the batch. See :doc:`/structure-factors`.
 
     Args:
         xyz: Cartesian positions in Å: (atoms,) of ``wp.vec3`` or ``wp.vec3d``, or (atoms, 3) in
@@ -217,7 +177,7 @@ def structure_factors_vjp(
             batch.
         occupancies: One for each atom, as in a model file, where an atom on a twofold axis has at
             most ½.
-        diffraction: The reflections, the cell, the space group and the atoms' elements.
+        diffraction: The reflections, the cell, the space group, the elements and the method.
         seed: The gradient in the real and the imaginary part of each structure factor, in the float
             type of ``xyz``: (reflections, 2) or (batch, reflections, 2).
         out_grad_xyz: Receives the gradient in ``xyz``. It has that input's shape and dtype.
