@@ -88,10 +88,20 @@ def data():
     return Path(os.environ["XRAYGRAD_DATA"])
 
 
+def _unpacked_library(path, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("library")
+    with tarfile.open(path) as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "monomers"
+
+
 @pytest.fixture(scope="session")
 def monomers(data, tmp_path_factory):
     """The folder of a monomer library."""
-    folder = tmp_path_factory.mktemp("library")
-    with tarfile.open(data / "crystal/monomers.tar.gz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder / "monomers"
+    return _unpacked_library(data / "crystal/monomers.tar.gz", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def more_monomers(data, tmp_path_factory):
+    """The folder of a library that also has sugars, ions, modified nucleotides and a ligand."""
+    return _unpacked_library(data / "crystal/monomers_extended.tar.gz", tmp_path_factory)

@@ -13,6 +13,7 @@ from scipy.spatial.distance import cdist
 import xraygrad as xg
 from arrays import put
 from crystal_oracles import shaken
+from molecules import model_of
 from xraygrad import crystal
 
 LIGAND = """
@@ -36,16 +37,6 @@ def protein(data):
 def peptide(data):
     """Six residues and a water, as a structure to edit."""
     return crystal.read_model(data / "crystal/5e5z.pdb").structure
-
-
-def model_of(cell, *atoms):
-    """A model of (residue, number, atom, element, position, occupancy) rows."""
-    lines = [
-        f"HETATM    1  {atom:4}{name:>3} A{number:4}    {x:8.3f}{y:8.3f}{z:8.3f}"
-        f"{occupancy:6.2f} 10.00{element:>12}"
-        for name, number, atom, element, (x, y, z), occupancy in atoms
-    ]
-    return crystal.Model(gemmi.read_pdb_string("\n".join([cell, *lines])))
 
 
 def count_peptide_links(structure, monomers):
@@ -238,3 +229,71 @@ def test_every_hydrogen_is_held_even_one_that_the_dictionary_does_not_name(data,
         restraints.terms["bond_nll"].indices.flat
     )
     assert "A/MET 1/H1" in restraints.notes[0]
+
+
+def test_nucleic_acids_sugars_and_ligands_keep_their_rotatable_bonds_free(data, more_monomers):
+    def torsions(name):
+        model = crystal.read_model(data / "crystal" / name)
+        rows = crystal.build_restraints(model, more_monomers).terms["torsion_nll"].indices
+        return [[re.split("[/ .]", model.label(atom))[1:4:2] for atom in row] for row in rows]
+
+    assert torsions("1ehz.pdb.gz") == []
+    assert not [row for row in torsions("5d5w_mr.pdb.gz") if row[1][0] in ("DA", "DC", "DG", "DT")]
+    # Of a glycan, only the amide that joins it to asparagine is planar.
+    with_sugar = [
+        row for row in torsions("2h6o.pdb.gz") if ["NAG", "C1"] in row or ["NDG", "C1"] in row
+    ]
+    assert [[name for _, name in row] for row in with_sugar] == [["CB", "CG", "ND2", "C1"]] * 14
+    ligand = {
+        frozenset(name for _, name in row) for row in torsions("4hg7.cif.gz") if row[0][0] == "NUT"
+    }
+    block = gemmi.cif.read(str(more_monomers / "n/NUT.cif"))[-1]
+    planar = {
+        frozenset(list(row)[1:])
+        for row in block.find("_chem_comp_tor.", ["id", *(f"atom_id_{k}" for k in "1234")])
+        if row[0].startswith("sp2_sp2")
+    }
+    assert ligand
+    assert ligand <= planar
+
+
+def test_contacts_follow_the_atoms_types(more_monomers):
+    def closest(first, second):
+        atoms = (
+            (*first[:1], 1, *first[1:], (0, 0, 0), 1),
+            (*second[:1], 9, *second[1:], (2.6, 0, 0), 1),
+        )
+        model = model_of("", *atoms)
+        (distance,) = crystal.build_restraints(model, more_monomers).repulsion(model.xyz)[1][
+            "distances"
+        ]
+        return distance
+
+    water, carbonyl = ("HOH", "O", "O"), ("ALA", "O", "O")
+    assert closest(carbonyl, carbonyl) == pytest.approx(2 * 1.52)  # two acceptors cannot bond
+    assert closest(carbonyl, water) == pytest.approx(2 * 1.52 - 0.5)
+    assert closest(("ALA", "CB", "C"), water) == pytest.approx(1.94 + 1.52)  # with its hydrogens
+    assert closest(("MG", "MG", "MG"), water) == pytest.approx(0.71 + 1.28)
+
+
+@pytest.mark.parametrize(
+    ("atom", "kind"), [("A/HIS 3/CE1", "plane"), ("A/VAL 2/CG1", "bond"), ("A/HOH 101/O", "clash")]
+)
+def test_the_worst_atoms_are_named(peptide, monomers, atom, kind):
+    model = crystal.Model(peptide)
+    restraints, xyz = crystal.build_restraints(model, monomers), model.xyz.copy()
+    at = {model.label(k): x for k, x in enumerate(xyz)}
+    if kind == "plane":
+        normal = np.cross(at["A/HIS 3/ND1"] - at[atom], at["A/HIS 3/NE2"] - at[atom])
+        at[atom] += 0.4 * normal / np.linalg.norm(normal)
+    elif kind == "bond":
+        at[atom] += 0.3 * (at[atom] - at["A/VAL 2/CB"])
+    else:
+        at[atom][:] = at["A/VAL 2/CG1"] + 0.8 * (at["A/VAL 2/CG1"] - at["A/VAL 2/CB"])
+    worst = restraints.geometry(xyz).worst
+    assert len(worst) == 10
+    assert any(atom in line and kind in line for line in worst[:2])
+    scores = [float(line.rpartition("= ")[2][:-1]) for line in worst]
+    assert scores == sorted(scores, reverse=True)
+    if kind == "bond":
+        assert f"bond {np.linalg.norm(at[atom] - at['A/VAL 2/CB']):.2f} Å, ideal 1.5" in worst[0]

@@ -1,5 +1,6 @@
 """The list of non-bonded contacts, symmetry mates included, and each one's closest approach."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -126,11 +127,17 @@ class Contacts:
                 _HELD: bonds + angles + rigid + rigid.T + itself,
             }
         )
-        links, one = _graph(across, count), bonds + itself
+        links, one, mates = _graph(across, count), bonds + itself, chemistry.mates
+        coplanar = [
+            (i, mates.sources[j - count])
+            for plane in (mates.terms["plane_nll"].indices if mates.terms else ())
+            for i, j in itertools.product(plane, plane)
+            if i < count <= j
+        ]
         self._across = _relations(
             {
                 _THREE_APART: one @ links @ one + two_apart @ links + links @ two_apart,
-                _HELD: one @ links + links @ one,
+                _HELD: one @ links + links @ one + _graph(coplanar, count),
             }
         )
 
@@ -155,8 +162,7 @@ class Contacts:
         same_part = (first == second) & (first != 0) & ~mate
         keep &= (model.occupancies[i] + model.occupancies[j] > 1.001) | same_part
         # An operation that leaves one of the atoms in place only repeats a pair within the model.
-        rows = np.flatnonzero(mate & keep)
-        if rows.size:
+        if (rows := mate & keep).any():
             transforms = cartesian(model.structure.cell, operations)[images[rows]]
             for own in (xyz[i[rows]], xyz[j[rows]]):
                 keep[rows] &= np.linalg.norm(transformed(transforms, own) - own, axis=1) > SAME_SITE

@@ -8,6 +8,7 @@ import sys
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -118,8 +119,9 @@ def _upload(value: Any, kind: Kind) -> Any:
         return array
     library = sys.modules[framework]
     if framework == "torch":
-        with library.inference_mode(False):  # A later call may need to save it for a gradient.
-            return library.from_numpy(host).to(device)
+        # This thread may be in inference mode or in torch.func, whose tensors cannot be kept.
+        with ThreadPoolExecutor(1) as helper:
+            return helper.submit(lambda: library.from_numpy(host).to(device)).result()
     with library.ensure_compile_time_eval():  # It outlives the trace that first asks for it.
         return library.numpy.asarray(host)
 

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-import gemmi
 import numpy as np
 
 from xraygrad.crystal._contacts import Contacts
@@ -24,9 +23,9 @@ class Geometry:
     Atoms are named as :meth:`Model.label` names them.
     """
 
-    #: The rms deviation of the bond lengths in Å, without the bonds to hydrogens and to metals.
+    #: The rms deviation of the bond lengths in Å, without the bonds to hydrogen.
     bond_rmsd: float
-    #: The rms deviation of the bond angles in degrees, without those that involve either.
+    #: The rms deviation of the bond angles in degrees, without those that involve hydrogen.
     angle_rmsd: float
     #: The rms Z-score (deviation over sigma) of those bonds or of those angles, whichever is
     #: greater.
@@ -35,7 +34,7 @@ class Geometry:
     inverted: list[str]
     #: The nitrogens of the peptide bonds that are nearer to cis than to trans.
     cis: list[str]
-    #: The bonds whose length is more than 0.3 Å and 4 sigmas from the ideal.
+    #: The bonds whose length is more than 0.3 Å from the ideal.
     broken: list[str]
     #: The ten bonds, angles, ω angles, chiral centres, planes or clashes with the greatest
     #: Z-scores, from the worst on, each with its atoms and its values. Hydrogens are left out.
@@ -119,14 +118,13 @@ def measure(
     """Measure a model's geometry. After its own atoms, ``xyz`` has mates of those in ``copied``."""
     # A clash may be with the mate of any atom, so those are numbered last.
     sources = np.concatenate([np.arange(len(model)), copied, np.arange(len(model))])
-    metals = [name for name in set(model.elements.tolist()) if gemmi.Element(name).is_metal]
-    hydrogen, metal = model._hydrogen[sources], np.isin(model.elements, metals)[sources]
+    hydrogen = model._hydrogen[sources]
 
     def label(atom: int) -> str:
         return ("" if atom < len(model) else "a symmetry mate's ") + model.label(sources[atom])
 
     def rms(measures: _Measures, values: Floats) -> float:
-        counted = values[~(hydrogen | metal)[measures.atoms].any(axis=1)]
+        counted = values[~hydrogen[measures.atoms].any(axis=1)]
         return float(np.sqrt(np.mean(counted**2))) if counted.size else 0.0
 
     bonds, angles = _bonds(xyz, terms["bond_nll"]), _angles(xyz, terms["angle_nll"])
@@ -136,7 +134,7 @@ def measure(
     clashes = _Measures("clash", " Å", atoms, pairs.distances, closest, np.full(len(atoms), sigma))
     kinds = bonds, angles, peptides, centres, _planes(xyz, terms["plane_nll"]), clashes
     worst = sorted((row for kind in kinds for row in kind.worst(hydrogen, label)), reverse=True)
-    broken = np.abs(bonds.errors) > np.maximum(_BROKEN, 4 * bonds.sigmas)
+    broken = np.abs(bonds.errors) > _BROKEN
     return Geometry(
         bond_rmsd=rms(bonds, bonds.errors),
         angle_rmsd=rms(angles, angles.errors),

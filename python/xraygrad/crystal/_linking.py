@@ -1,7 +1,7 @@
 """Has gemmi list the restraints that follow from a model's residues and links."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gemmi
 import numpy as np
@@ -28,7 +28,7 @@ _METAL_TO_OXYGEN = {
     "Fe": 2.09, "Co": 2.09, "Ni": 2.07, "Cu": 2.0, "Zn": 2.03, "Cd": 2.3,
 }  # fmt: skip
 #: In Å. Such a distance varies with the metal's charge and its number of ligands.
-_METAL_SIGMA = 0.1
+_METAL_SIGMA = 0.05
 
 
 class Mates(NamedTuple):
@@ -67,8 +67,7 @@ def _unlisted_bond(a: gemmi.Atom, b: gemmi.Atom) -> tuple[float, float]:
         # A sulfur's bond is 0.27 Å longer, which is 0.7 of the covalent radii's difference.
         larger = donor.covalent_r - gemmi.Element("O").covalent_r
         length = _METAL_TO_OXYGEN[metal.name] + 0.7 * larger
-    # Files declare any polar atom within 3 Å or so, and those far off must not be dragged in.
-    return length, max(_METAL_SIGMA, (a.pos.dist(b.pos) - length) / 2)
+    return length, _METAL_SIGMA
 
 
 def _add_mates(
@@ -81,7 +80,9 @@ def _add_mates(
     and the original and the operation of each new atom.
     """
     sites, chain = list(structure[0].all()), gemmi.Chain("(mates)")
-    within, sources, operations = [link for link in links if link.operation is None], [], []
+    within = [link for link in links if link.operation is None]
+    sources: list[int] = []
+    operations: list[Floats] = []
 
     def add_copy(atom: int, operation: Floats) -> int:
         residue = sites[atom].residue
@@ -150,7 +151,7 @@ def apply_library(
     _mark_backbone(atoms, backbone)
     warnings: list[str] = []
     with blaming("the dictionaries do not fit the model"):
-        topology = gemmi.prepare_topology(structure, library, warnings=warnings.append)
+        topology: Any = gemmi.prepare_topology(structure, library, warnings=warnings.append)
     # The atoms that have no definition are restrained or refused below.
     notes += remarks + [text for text in warnings if "definition not found" not in text]
     infos = [info for chain in topology.chain_infos for info in chain.res_infos]

@@ -28,6 +28,8 @@ _STRETCHED = 3.0
 #: In Å: by how much an undeclared link may exceed its ideal length. The second applies if the atom
 #: that the link replaces is absent, as a glycoside's O1 is, since that is evidence too.
 _SLACK, _SLACK_WITH_EVIDENCE = 0.5, 1.0
+#: The most clashes that a note names.
+_NAMED = 10
 
 
 class Link(NamedTuple):
@@ -41,6 +43,11 @@ class Link(NamedTuple):
     #: The fractional operation that takes the second atom to the mate that is bonded, if any.
     operation: Floats | None = None
     is_declared: bool = True
+
+    @property
+    def key(self) -> tuple[frozenset[int], bool]:
+        """What two records of one link have in common."""
+        return frozenset((self.first, self.second)), self.operation is None
 
 
 class Backbone(NamedTuple):
@@ -184,7 +191,7 @@ class _Linker:
 
     def declared(self) -> list[Link]:
         """Return the file's links, once each."""
-        links: dict[frozenset[int], Link] = {}
+        links = {}
         ignored = []
         for connection in self._structure.connections:
             if connection.type == gemmi.ConnectionType.Hydrog or connection.link_id == "gap":
@@ -206,9 +213,8 @@ class _Linker:
                     f"The library has no link {connection.link_id} that fits "
                     f"{self.describe(link)}, so it gets {link.name or 'only a bond length'}"
                 )
-            key = frozenset(link[:2])
-            if key not in links or connection.link_id:
-                links[key] = link
+            if link.key not in links or connection.link_id:
+                links[link.key] = link
         if ignored:
             self.notes.append(
                 f"Declared links that are ignored, as an atom is absent ({len(ignored)}): "
@@ -234,6 +240,13 @@ class _Linker:
         ideal = self._library.links[link.name].rt.bonds[0].value
         return self.length(link) < ideal + (_SLACK_WITH_EVIDENCE if leaving else _SLACK)
 
+    def _is_bond_length(self, link: Link) -> bool:
+        a, b = self._sites[link.first], self._sites[link.second]
+        if any(site.atom.element.is_metal or site.residue.is_water() for site in (a, b)):
+            return False
+        length = a.atom.element.covalent_r + b.atom.element.covalent_r
+        return a.atom.occ + b.atom.occ > 1.001 and self.length(link) < length + _SLACK / 2
+
     def _near(self) -> Iterator[Link]:
         """Yield the pairs of atoms that are near enough for a bond, from the nearest on."""
         model = self._model
@@ -255,10 +268,11 @@ class _Linker:
         """Find the links that the library describes, between atoms that have none yet."""
         atoms = [site.atom for site in self._sites]
         partners: dict[int, list[int]] = defaultdict(list)
-        settled = {frozenset(pair) for pair in backbone.declared_gaps}
+        settled = {Link(*pair).key for pair in backbone.declared_gaps}
 
-        def join(first: int, second: int) -> None:
-            settled.add(frozenset((first, second)))
+        def join(link: Link) -> None:
+            first, second = link.first, link.second
+            settled.add(link.key)
             # A metal takes many ligands, and a ligand may bridge two metals.
             if not (atoms[first].element.is_metal or atoms[second].element.is_metal):
                 partners[first].append(second)
@@ -267,12 +281,12 @@ class _Linker:
         def is_free(atom: int, other: int) -> bool:
             return not any(_coexist(atoms[k], atoms[other]) for k in partners[atom])
 
-        for pair in (*backbone.bonded, *declared):
-            join(*pair[:2])
-        found = []
+        for link in (*(Link(*pair) for pair in backbone.bonded), *declared):
+            join(link)
+        found, unknown = [], []
         for pair in self._near():
             i, j = pair[:2]
-            if not (is_free(i, j) and is_free(j, i)) or frozenset((i, j)) in settled:
+            if not (is_free(i, j) and is_free(j, i)) or pair.key in settled:
                 continue
             a, b = atoms[i], atoms[j]
             # A molecule that is disordered about an axis overlaps its own mate.
@@ -280,8 +294,16 @@ class _Linker:
             if not _coexist(a, b) or (is_disorder and not (a.has_altloc() and b.has_altloc())):
                 continue
             if self._is_plausible(link := self._matched(pair)):
-                join(i, j)
+                join(link)
                 found.append(link)
+            elif not link.name and self._is_bond_length(link):
+                unknown.append(self.describe(link))
+        if unknown:
+            self.notes.append(
+                "Atoms that lie as if bonded, but have no link and will be pushed apart unless one "
+                f"is declared ({len(unknown)}): {', '.join(unknown[:_NAMED])}"
+                + (", and others" if unknown[_NAMED:] else "")
+            )
         return sorted(found, key=lambda link: link[:2])
 
 
@@ -310,16 +332,18 @@ def find_links(
     groups: dict[str, list[str]] = defaultdict(list)
     for link in links:
         text, length = linker.describe(link), linker.length(link)
-        is_metal = any(gemmi.Element(model.elements[atom]).is_metal for atom in link[:2])
+        elements = [gemmi.Element(model.elements[atom]) for atom in link[:2]]
         if not link.is_declared:
             kind = "disulfide bridges" if _is_disulfide(model, link) else f"{link.name} links"
             groups[f"Undeclared {kind} that were found"].append(text)
         elif link.operation is not None:
             groups["Declared links that cross symmetry"].append(text)
-        if not link.name and not is_metal:
+        if not link.name and not any(element.is_metal for element in elements):
             groups["Links that the library lacks, which get only a bond length"].append(text)
-        if length > _STRETCHED + is_metal:
-            groups["Declared links that start far too long"].append(f"{text} ({length:.1f} Å)")
+        if link.is_declared and length > sum(element.covalent_r for element in elements) + _SLACK:
+            groups["Declared links that are too long, and will be pulled in"].append(
+                f"{text} ({length:.1f} Å)"
+            )
     joined = {frozenset(link[:2]) for link in links}
     for pair in (pair for pair in backbone.gaps if frozenset(pair) not in joined):
         gap = " and ".join(model.label(atom).rsplit("/", 1)[0] for atom in pair)
@@ -345,17 +369,20 @@ def with_links(model: Model, origin: Model, links: Sequence[Link]) -> Model:
         return model
     structure, sites = model.structure.clone(), list(origin.structure[0].all())
     taken = {old.name for old in structure.connections}
-    present = {frozenset(map(str, (old.partner1, old.partner2))) for old in structure.connections}
+
+    def key(made: gemmi.Connection) -> tuple[frozenset[str], bool]:
+        return frozenset(map(str, (made.partner1, made.partner2))), made.asu == gemmi.Asu.Different
+
+    present = {key(old) for old in structure.connections if old.type != gemmi.ConnectionType.Hydrog}
     for link in links:
         new = connection(sites[link.first], sites[link.second])
-        if frozenset(map(str, (new.partner1, new.partner2))) in present:
+        new.asu = gemmi.Asu.Same if link.operation is None else gemmi.Asu.Different
+        if key(new) in present:
             continue
         if all(sites[k].residue.name == "CYS" for k in link[:2]) and _is_disulfide(origin, link):
             new.type = gemmi.ConnectionType.Disulf
         elif any(sites[k].atom.element.is_metal for k in link[:2]):
             new.type = gemmi.ConnectionType.MetalC
-        if link.operation is not None:
-            new.asu = gemmi.Asu.Different
         a, b = (structure[0].find_cra(p, True).atom.pos for p in (new.partner1, new.partner2))
         new.reported_distance = structure.cell.find_nearest_image(a, b, new.asu).dist()
         names = (f"{new.type.name.lower()}{k}" for k in itertools.count(1))

@@ -33,7 +33,7 @@ def _to_fractional(cell: gemmi.UnitCell) -> Floats:
 
 def inverse(transform: Floats) -> Floats:
     """Return the inverse of a (3, 4) transform."""
-    return np.linalg.inv(_square(transform))[:3]
+    return np.linalg.inv(_square(transform))[:3].astype(np.float64)
 
 
 def cartesian(cell: gemmi.UnitCell, fractional: Floats) -> Floats:

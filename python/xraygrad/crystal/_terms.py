@@ -138,7 +138,8 @@ def _add_torsions(table: _RestraintTable, model: Model, torsions: Iterable[Any])
     hydrogen. A dictionary's others only describe one of several conformations. A chain's last
     carboxylate is treated as an aspartate's is.
     """
-    hydrogen, turned = model._hydrogen[table.sources].tolist(), set()
+    hydrogen = model._hydrogen[table.sources].tolist()
+    turned: set[tuple[int, int]] = set()
     for torsion in torsions:
         rule = torsion.restr
         label = rule.label
