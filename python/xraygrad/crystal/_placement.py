@@ -118,11 +118,13 @@ def reconcile(model: Model, data: Reflections, *, move: bool = True) -> tuple[Mo
         notes.append(f"The model takes the data's cell, {printed_cell(data.cell)}")
         if before.is_crystal():
             notes[-1] += f", for its own {printed_cell(before)}"
-            scaled = model.xyz @ np.array(data.cell.orth.combine(before.frac).mat.tolist()).T
+            change = data.cell.orth.combine(before.frac)
+            scaled = model.xyz @ np.array(change.mat.tolist()).T
+            _header.follow_frame(structure, change)
         structure.cell = gemmi.UnitCell(*data.cell.parameters)
-        _header.forget_cell(structure)
     if structure.find_spacegroup() != data.space_group:
         structure.spacegroup_hm = file_name_of(data.space_group)
+        _header.drop_remarks(structure, 290)
     structure.setup_cell_images()
     _header.forget_scores(structure)
     placed = Model(structure, notes)
