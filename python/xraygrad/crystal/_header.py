@@ -124,6 +124,8 @@ def current(structure: gemmi.Structure, is_cif: bool) -> Sections:
     """Return the header to write: the file's own where it still holds, and gemmi's elsewhere."""
     written, old = _by_gemmi(structure, is_cif), original(structure, is_cif)
     then, now = _load(structure)["checksums"], _checksums(structure, list(old), written)
+    if old and "_reflns." not in old:
+        written.pop("_reflns.", None)  # gemmi would add a row of blanks
     sections = {}
     for name, held in old.items():
         if then[name] == now[name]:

@@ -16,6 +16,7 @@ from xraygrad.crystal import _credits, _header
 from xraygrad.crystal._files import CrystalError, as_text, is_cif, parse_cif, read_bytes
 from xraygrad.crystal._header import Sections
 from xraygrad.crystal._lattice import file_name_of
+from xraygrad.crystal._model_reading import read_structure
 
 #: The line that marks a model as ours, with the checksum of all the others.
 _SIGNATURE = re.compile(r"(?m)^(?:REMARK 999|#) WRITTEN BY XRAYGRAD, CRC-32 (\w{8}) *\n")
@@ -161,9 +162,13 @@ def is_our_model(path: Path) -> bool:
     text, report = as_text(read_bytes(path)), without_gz(path).with_suffix(".json")
     if signature := _SIGNATURE.search(text):
         return signature[1] == _checksum(text)
-    # An unsigned model is ours if it is as gemmi formats it, and came with an unsigned report.
+    # An unsigned model is ours if it came with an unsigned report, and is as we or gemmi format it.
     if not written_with(path, report) or "signed" in json.loads(report.read_bytes()):
         return False
+    if text == _SIGNATURE.sub(
+        "", structure_bytes(read_structure(path)[0], without_gz(path)).decode()
+    ):
+        return True
     if is_cif(text):
         return text.split() == parse_cif(text, path).as_string().split()
     return text == gemmi.read_pdb_string(text).make_pdb_string()
