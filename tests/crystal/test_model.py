@@ -118,3 +118,48 @@ def test_what_pdb_cannot_hold_is_not_written(tmp_path):
         with pytest.raises(crystal.CrystalError, match=message):
             crystal.write_model(crystal.Model(structure), tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+REFMAC = "REMARK   3   ATOM RECORD CONTAINS RESIDUAL B FACTORS ONLY\n"
+SUMMED = "REMARK   3   ATOM RECORD CONTAINS SUM OF TLS AND RESIDUAL B FACTORS\n"
+
+
+@pytest.mark.parametrize(
+    ("contents", "note"),
+    [
+        ("EXPDTA    NEUTRON DIFFRACTION\n" + TEXT, "with neutrons"),
+        ("EXPDTA    X-RAY DIFFRACTION; NEUTRON DIFFRACTION\n" + TEXT, "with neutrons"),
+        (as_mmcif("EXPDTA    ELECTRON CRYSTALLOGRAPHY\n" + TEXT), "with electrons"),
+        (REFMAC + TEXT, "B factors are residual"),
+        ("REMARK   3  U VALUES      : RESIDUAL ONLY\n" + TEXT, "B factors are residual"),
+        (as_mmcif(TEXT) + "_refine.pdbx_TLS_residual_ADP_flag 'LIKELY RESIDUAL'", "are residual"),
+        (SUMMED + "REMARK   3  U VALUES      : RESIDUAL ONLY\n" + TEXT, None),
+        ("TITLE     ELECTRON TRANSFER PROTEIN\nEXPDTA    X-RAY DIFFRACTION\n" + TEXT, None),
+    ],
+    ids=range(8),
+)
+def test_a_header_that_bears_on_the_scattering_gets_a_note(tmp_path, contents, note):
+    assert [note in found for found in read(tmp_path, contents).notes] == ([True] if note else [])
+
+
+GAP = "LINKR            ASN A   7                     SER A   7A               gap     \n"
+LINK = "LINK         N   ASN A   7                CA    CA A 101     1555   1555 12.21  \n"
+
+
+@pytest.mark.parametrize("names", [("a.pdb", "b.pdb"), ("a.cif", "b.cif.gz", "c.pdb")])
+def test_gaps_and_links_survive_but_not_a_link_to_an_absent_atom(tmp_path, names):
+    model = read(tmp_path, GAP + LINK + LINK.replace(" N  ", " OD1") + TEXT)
+    for name in names:
+        crystal.write_model(model, tmp_path / name)
+        model = crystal.read_model(tmp_path / name)
+    lines = (tmp_path / name).read_text().splitlines(keepends=True)
+    assert [line for line in lines if line.startswith("LINK")] == [GAP, LINK]
+
+
+def test_conect_records_follow_their_atoms(tmp_path):
+    text = TEXT.replace("END\n", "CONECT    1    6\nCONECT    6    1    4\nEND\n")
+    crystal.write_model(read(tmp_path, text, hydrogens=False), tmp_path / "out.pdb")
+    written = gemmi.read_structure(str(tmp_path / "out.pdb"))
+    names = {site.atom.serial: str(site) for site in written[0].all()}
+    bonds = {names[a]: [names[b] for b in held] for a, held in written.conect_map.items()}
+    assert bonds == {"A/ASN 7/N": ["A/CA 101/CA"], "A/CA 101/CA": ["A/ASN 7/N"]}

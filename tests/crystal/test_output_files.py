@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import gemmi
+import numpy as np
 import pytest
 
 from xraygrad import crystal
@@ -65,6 +66,55 @@ def test_an_unsigned_model_is_ours_if_it_came_with_its_unsigned_report(name, edi
         os.utime(name, (Path("y.json").stat().st_mtime + 30,) * 2)
     assert refine("-o", name) == 0
     assert list(backups()) == ([f"{name}.backup-1"] if edited else [])
+
+
+@pytest.mark.parametrize(
+    ("change", "kept"), [({}, False), ({"history": ["From CAD"]}, True), ({"title": "mine"}, True)]
+)
+def test_an_unsigned_mtz_is_ours_if_it_has_our_title_and_columns_and_no_history(change, kept):
+    mtz = gemmi.Mtz(with_base=True)
+    mtz.title, mtz.spacegroup = "xraygrad refine", gemmi.SpaceGroup("P 1")
+    labels = [
+        "FreeR_flag",
+        "FP",
+        "SIGFP",
+        "FC_ALL",
+        "PHIC_ALL",
+        "FWT",
+        "PHWT",
+        "DELFWT",
+        "PHDELWT",
+        "FOM",
+    ]
+    for label, kind in zip(labels, "IFQFPFPFPW", strict=True):
+        mtz.add_column(label, kind)
+    mtz.set_data(np.ones((1, 13), "f4"))
+    for name, value in change.items():
+        setattr(mtz, name, value)
+    mtz.write_to_file("y.mtz")
+    assert refine("-o", "y.pdb") == 0
+    assert list(backups()) == (["y.mtz.backup-1"] if kept else [])
+
+
+def test_an_unsigned_model_as_gemmi_formats_it_is_ours_beside_an_unsigned_report():
+    structure = gemmi.read_structure("x.pdb")
+    for name, text in (
+        ("y.pdb", structure.make_pdb_string()),
+        ("y.cif", structure.make_mmcif_document().as_string()),
+    ):
+        Path(name).write_text(text)
+        Path("y.json").write_text(json.dumps({"format": 1, "xraygrad": "0.1.0"}, indent=2))
+        assert refine("-o", name) == 0
+    assert not backups()
+
+
+def test_our_mtz_with_one_flag_changed_is_kept():
+    assert refine("-o", "y.pdb") == 0
+    mtz = gemmi.read_mtz_file("y.mtz")
+    mtz.column_with_label("FreeR_flag").array[0] = 7
+    mtz.write_to_file("y.mtz")
+    assert refine("-o", "y.pdb") == 0
+    assert list(backups()) == ["y.mtz.backup-1"]
 
 
 def test_a_model_that_gemmi_wrote_beside_our_report_is_kept():

@@ -7,48 +7,30 @@ import mpmath as mp
 import numpy as np
 import pytest
 
+from reflection_files import (
+    CELL,
+    FREE,
+    GROUP,
+    HKL,
+    MEASURED,
+    RNG,
+    SIGMA,
+    F,
+    cif_of,
+    mtz_of,
+    read,
+    sorted_indices,
+)
 from xraygrad import crystal
 from xraygrad.crystal._intensities import french_wilson
 
-CELL, GROUP = gemmi.UnitCell(21, 23, 25, 90, 90, 90), gemmi.SpaceGroup("P 21 21 21")
-HKL = gemmi.make_miller_array(CELL, GROUP, 2.0)
-HKL = HKL[np.lexsort(HKL.T[::-1])]
-RNG = np.random.default_rng(0)
-F, SIGMA = RNG.uniform(20, 99, len(HKL)).round(1), RNG.uniform(1, 2, len(HKL)).round(1)
-FREE = RNG.random(len(HKL)) < 0.07
-MEASURED = {"FP F": F, "SIGFP Q": SIGMA}
-
-
-def mtz_of(columns, hkl=HKL):
-    mtz = gemmi.Mtz(with_base=True)
-    mtz.spacegroup = GROUP
-    mtz.add_dataset("test")
-    mtz.set_cell_for_all(CELL)
-    for name in columns:
-        mtz.add_column(*name.split())
-    mtz.set_data(np.column_stack([hkl, *columns.values()]).astype("f4"))
-    return mtz.write_to_bytes()
-
-
-def cif_of(columns, lattice=True):
-    sides = zip(
-        ("length_a", "length_b", "length_c", "angle_alpha", "angle_beta", "angle_gamma"),
-        CELL.parameters,
-        strict=True,
-    )
-    header = [f"_cell.{k} {v}" for k, v in sides] + [f"_symmetry.space_group_name_H-M '{GROUP.hm}'"]
-    tags = [f"_refln.{tag}" for tag in ("index_h", "index_k", "index_l", *columns)]
-    rows = [" ".join(map(str, row)) for row in zip(*HKL.T, *columns.values(), strict=True)]
-    lines = ["data_test", *(header if lattice else []), "loop_", *tags, *rows, ""]
-    return "\n".join(lines).encode()
-
-
-def read(tmp_path, contents, *labels, **options):
-    (path := tmp_path / "data.any").write_bytes(contents)
-    return crystal.read_reflections(path, *labels, **options)
-
-
 CIF = {"F_meas_au": F, "F_meas_sigma_au": SIGMA, "status": np.where(FREE, "f", "o")}
+FRIEDEL = {
+    "F(+) G": F + 1,
+    "SIGF(+) L": SIGMA * 2**0.5,
+    "F(-) G": F - 1,
+    "SIGF(-) L": SIGMA * 2**0.5,
+}
 WHOLE = mtz_of(MEASURED | {"FREE I": ~FREE})
 FORMS = {
     "0 is free": WHOLE,
@@ -60,14 +42,25 @@ FORMS = {
     "renamed": mtz_of({"N I": RNG.integers(1, 9, len(F)), "x I": FREE, "y F": F, "z Q": SIGMA}),
     "a model's columns first": mtz_of({"FC F": 2 * F, "PHIC P": F} | MEASURED | {"FREE I": FREE}),
     "sigma apart": mtz_of({"FP F": F, "FREE I": FREE, "SIGFP Q": SIGMA}),
-    "Friedel columns": mtz_of(
-        {
-            "F(+) G": F + 1,
-            "SIGF(+) L": SIGMA * 2**0.5,
-            "F(-) G": F - 1,
-            "SIGF(-) L": SIGMA * 2**0.5,
-            "FREE I": FREE,
-        }
+    "Friedel columns": mtz_of(FRIEDEL | {"FREE I": FREE}),
+    "Friedel columns of plain types": mtz_of(
+        dict(zip(("F+ F", "SIGF+ Q", "F- F", "SIGF- Q"), FRIEDEL.values(), strict=True))
+        | {"FREE I": FREE}
+    ),
+    "one measurement in both Friedel columns": mtz_of(
+        dict(zip(FRIEDEL, (F, SIGMA, F, SIGMA), strict=True)) | {"FREE I": FREE}
+    ),
+    "merged, with ISYM": mtz_of(MEASURED | {"ISYM Y": RNG.integers(0, 3, len(F)), "FREE I": FREE}),
+    "-1 is free, and 1 working": mtz_of(MEASURED | {"FREE I": np.where(FREE, -1, 1)}),
+    "-1 is free, and 0 working": mtz_of(MEASURED | {"FREE I": np.where(FREE, -1, 0)}),
+    "-1 is working": mtz_of(MEASURED | {"FREE I": np.where(FREE, 0, -1)}),
+    "-1 is no set": mtz_of(MEASURED | {"FREE I": np.where(FREE, 1, -1 * (F < 25))}),
+    "the dataset's cell": mtz_of(
+        MEASURED | {"FREE I": FREE}, cell=gemmi.UnitCell(22, 24, 26, 90, 90, 90), own_cell=CELL
+    ),
+    "mmCIF, status F": cif_of(CIF | {"status": np.where(FREE, "F", "O")}),
+    "mmCIF, the group by number": cif_of(CIF).replace(
+        b"space_group_name_H-M 'P 21 21 21'", b"Int_Tables_number 19"
     ),
     "another asymmetric unit": mtz_of(
         {k: v[::-1] for k, v in (MEASURED | {"FREE I": FREE}).items()}, -HKL[::-1]
@@ -96,6 +89,102 @@ def test_labels_choose_among_columns(tmp_path):
     data = read(tmp_path, contents, "f2, S2,OTHER")
     np.testing.assert_allclose(data.amplitudes, 2 * F, rtol=1e-6)
     np.testing.assert_array_equal(data.free, np.roll(FREE, 1))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        "F(+)",
+        "f(-),FREE",
+        "F(+),SIGF(+)",
+        "F(+),F(-)",
+        "F(+),SIGF(+),F(-),SIGF(-)",
+        "F(+),F(-),SIGF(+),SIGF(-),FREE",
+        "F(+) SIGF(+) F(-) SIGF(-) FREE",
+    ],
+)
+def test_any_way_to_name_friedel_columns_gives_both_mates(tmp_path, labels):
+    contents = mtz_of({"FP F": 2 * F, "SIGFP Q": SIGMA} | FRIEDEL | {"FREE I": FREE})
+    data = read(tmp_path, contents, labels)
+    np.testing.assert_allclose([data.amplitudes, data.sigmas], [F, SIGMA], rtol=1e-6)
+    np.testing.assert_array_equal(data.free, FREE)
+
+
+def test_one_friedel_intensity_stands_for_both_in_mtz_and_mmcif(tmp_path):
+    values = F**2 + 50, SIGMA, F**2 - 50, SIGMA
+    mtz = dict(zip(("I(+) K", "SIGI(+) M", "I(-) K", "SIGI(-) M"), values, strict=True))
+    tags = [f"pdbx_I_{sign}{end}" for sign in ("plus", "minus") for end in ("", "_sigma")]
+    cif = dict(zip(tags, values, strict=True))
+    for contents, label in ((mtz_of(MEASURED | mtz), "I(+)"), (cif_of(CIF | cif), "pdbx_I_plus")):
+        np.testing.assert_allclose(read(tmp_path, contents, label).amplitudes, F, rtol=1e-4)
+
+
+def test_resolution_centric_flags_and_epsilon_match_their_closed_forms(tmp_path):
+    data, zeros = read(tmp_path, WHOLE), (HKL == 0).sum(axis=1)
+    np.testing.assert_allclose(data.resolution, ((HKL / [21, 23, 25]) ** 2).sum(axis=1) ** -0.5)
+    np.testing.assert_array_equal(data.centric, zeros > 0)
+    np.testing.assert_array_equal(data.epsilon, np.where(zeros == 2, 2, 1))
+
+
+@pytest.mark.parametrize(
+    ("limits", "high", "low"), [(3, 3, 99), ((2.5, 7), 2.5, 7), ((7, 2.5), 2.5, 7)]
+)
+@pytest.mark.parametrize(
+    "contents", [WHOLE, mtz_of({"I J": F**2, "SIGI Q": 200 * SIGMA})], ids="FI"
+)
+def test_limits_choose_reflections_and_change_nothing_else(tmp_path, contents, limits, high, low):
+    whole, cut = read(tmp_path, contents), read(tmp_path, contents, resolution=limits)
+    inside = (whole.resolution >= high - 1e-9) & (whole.resolution <= low + 1e-9)
+    for name in ("hkl", "amplitudes", "sigmas", "free"):
+        np.testing.assert_array_equal(getattr(cut, name), getattr(whole, name)[inside])
+    assert f"Left out {np.sum(~inside)} reflections" in cut.notes[-2]
+
+
+@pytest.mark.parametrize("limits", [-1, np.nan, "2", (1, 2, 3), 30, (0.5, 1)])
+def test_bad_limits_are_named(tmp_path, limits):
+    message = (
+        "the data span 16.93 to 2.00 Å" if limits in (30, (0.5, 1)) else "must be a high limit"
+    )
+    with pytest.raises(crystal.CrystalError, match=message):
+        read(tmp_path, WHOLE, resolution=limits)
+
+
+@pytest.mark.parametrize("negative", [-np.arange(1, 11), np.full(200, -999)], ids=["few", "marker"])
+def test_negative_amplitudes_are_left_out_and_counted(tmp_path, negative):
+    data = read(tmp_path, mtz_of({"FP F": np.r_[negative, F[negative.size :]], "SIGFP Q": SIGMA}))
+    np.testing.assert_array_equal(data.hkl, HKL[negative.size :])
+    assert f"Left out {negative.size} reflections with a negative amplitude" in data.notes
+
+
+@pytest.mark.parametrize("name", ["R 3:R", "R 3:H", "mmCIF"])
+def test_a_rhombohedral_group_takes_the_axes_of_the_cell(tmp_path, name):
+    cell, group = gemmi.UnitCell(21, 21, 21, 80, 80, 80), gemmi.SpaceGroup("R 3:R")
+    hkl = sorted_indices(cell, group, 2.5)
+    values = F[: len(hkl)], SIGMA[: len(hkl)]
+    if name == "mmCIF":
+        columns = dict(zip(("F_meas", "F_meas_sigma"), values, strict=True))
+        contents = cif_of(columns, hkl=hkl, cell=cell).replace(
+            b"space_group_name_H-M 'P 21 21 21'", b"Int_Tables_number 146"
+        )
+    else:
+        contents = mtz_of(
+            dict(zip(MEASURED, values, strict=True)), hkl, cell, gemmi.SpaceGroup(name)
+        )
+    data = read(tmp_path, contents)
+    assert data.space_group.xhm() == "R 3:R"
+    np.testing.assert_array_equal(data.hkl, hkl)
+
+
+@pytest.mark.parametrize(
+    ("contents", "particles"),
+    [
+        (cif_of(CIF) + b"_diffrn_radiation.pdbx_scattering_type neutron\n", "neutrons"),
+        (mtz_of(MEASURED, wavelength=0.0251), "electrons"),
+    ],
+    ids=["neutrons", "electrons"],
+)
+def test_data_that_are_not_of_x_rays_get_a_note(tmp_path, contents, particles):
+    assert f"an experiment with {particles}" in read(tmp_path, contents).notes[1]
 
 
 def test_data_with_no_free_set_get_the_same_one_in_any_order(tmp_path):
@@ -177,6 +266,9 @@ BAD = {
     "has negative values": mtz_of({"FP F": F - 30, "SIGFP Q": SIGMA}),
     "unmerged": mtz_of({"M/ISYM Y": F, "BATCH B": F} | MEASURED),
     "occurs 3 times": mtz_of({k: np.tile(v, 3) for k, v in MEASURED.items()}, np.tile(HKL, (3, 1))),
+    "lacks the symmetry of P 21 21 21": mtz_of(
+        MEASURED, cell=gemmi.UnitCell(21, 23, 25, 90, 99, 90)
+    ),
     "too few": mtz_of({k: v[:9] for k, v in MEASURED.items()}, HKL[:9]),
 }
 

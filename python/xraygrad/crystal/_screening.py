@@ -21,8 +21,10 @@ _MIN_COMPLETENESS = 0.01
 #: Wilson's distribution that happens to four reflections in 10⁹, or to two in 10⁷ if a
 #: pseudo-translation weakens every other one.
 _EXCESS, _RANK, _NEIGHBOURS = 7, 5, 120
-#: Only a reflection with this many times its shell's expected intensity can be an outlier.
-_SUSPECT = 10
+#: An outlier's normalised intensity is also _TAIL_EXCESS times that which one working reflection in
+#: _TAIL_SHARE exceeds: about 16 under Wilson's distribution. This spares the strong layers of a
+#: superstructure, which hold few of their own neighbours.
+_TAIL_EXCESS, _TAIL_SHARE = 3, 200
 
 
 def printed(hkl: npt.NDArray[np.int32]) -> str:
@@ -70,11 +72,12 @@ def refuse_sparse(
 
 
 def _normalised(intensities: Floats, stol2: Floats, reference: Mask) -> Floats:
-    """Divide intensities by their expectation, which is found from each shell's upper quartile."""
-    shell = shells_of(stol2[reference], min_size=50, max_shells=200)
-    counts = np.bincount(shell)
-    ascending = intensities[reference][np.lexsort([intensities[reference], shell])]
-    means = ascending[np.cumsum(counts) - 1 - counts // 4] / np.log(4)
+    """Divide intensities by their shell's mean, in which the strongest 5% are capped."""
+    shell = shells_of(stol2[reference], min_size=100, max_shells=40)
+    counts, values = np.bincount(shell), intensities[reference]
+    caps = values[np.lexsort([values, shell])][np.cumsum(counts) - 1 - counts // 20]
+    # Under Wilson's distribution the cap takes 5% off the mean.
+    means = shell_means(shell, np.minimum(values, caps[shell])) / 0.95
     means = np.maximum(means, 1e-9 * means.max() + np.finfo(np.float32).tiny)
     return intensities / interpolate_shells(stol2, shell_means(shell, stol2[reference]), means)
 
@@ -97,10 +100,11 @@ def outliers(
     factors = operations.epsilon_factor_without_centering_array(hkl)
     factors = factors * (1 + operations.centric_flag_array(hkl))
     z = _normalised(amplitudes**2 / factors, cell.calculate_1_d2_array(hkl) / 4, working)
-    found, suspects = np.zeros(len(hkl), bool), np.flatnonzero(z > _SUSPECT)
+    rows = np.flatnonzero(working)
+    tail = np.sort(z[rows])[-max(rows.size // _TAIL_SHARE, 12)]
+    found, suspects = np.zeros(len(hkl), bool), np.flatnonzero(z > _TAIL_EXCESS * tail)
     if not suspects.size:
         return found
-    rows = np.flatnonzero(working)
     tree, count = KDTree(hkl[rows] @ to_vector), min(_NEIGHBOURS + 1, rows.size)
     rotations = np.array([op.rot for op in operations.sym_ops]) / gemmi.Op.DEN
     to_images = np.concatenate([rotations, -rotations]) @ to_vector
