@@ -28,7 +28,7 @@ _METAL_TO_OXYGEN = {
     "Fe": 2.09, "Co": 2.09, "Ni": 2.07, "Cu": 2.0, "Zn": 2.03, "Cd": 2.3,
 }  # fmt: skip
 #: In Å. Such a distance varies with the metal's charge and its number of ligands.
-_METAL_SIGMA = 0.05
+_METAL_SIGMA = 0.03
 
 
 class Mates(NamedTuple):

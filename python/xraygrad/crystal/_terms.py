@@ -13,7 +13,8 @@ from xraygrad.crystal._files import CrystalError
 from xraygrad.crystal._model import Indices, Mask, Model
 
 #: In Å³. Dictionaries give a chiral centre's hand, but no sigma for its volume.
-_CHIRAL_SIGMA = 0.2
+#: This is typical of what the sigmas of its bonds and angles imply.
+_CHIRAL_SIGMA = 0.12
 #: Each operator's parameters and their dtypes.
 _COLUMNS: dict[str, dict[str, type]] = {
     "bond_nll": {"references": float, "sigmas": float},
