@@ -62,7 +62,8 @@ def _journal(categories: Sections) -> list[str]:
 
 def as_records(structure: gemmi.Structure) -> Sections:
     """Return the AUTHOR, JRNL, COMPND and HETNAM records of a structure from an mmCIF file."""
-    categories, molecules, ligands = _header.original(structure, True), [], []
+    categories, ligands = _header.original(structure, True), []
+    molecules: list[str] = []
     names = {row.get("id"): row.get("pdbx_description") for row in _rows(categories, "_entity.")}
     chains = {
         part.subchain_id(): chain.name for chain in structure[0] for part in chain.subchains()

@@ -76,7 +76,7 @@ def _checksums(structure: gemmi.Structure, names: list[str], written: Sections) 
 
 
 def _load(structure: gemmi.Structure) -> dict[str, Any]:
-    empty = {"is_cif": None, "sections": {}, "checksums": {}, "appendix": ""}
+    empty: dict[str, Any] = {"is_cif": None, "sections": {}, "checksums": {}, "appendix": ""}
     return json.loads(structure.info[_KEY]) if _KEY in structure.info else empty
 
 

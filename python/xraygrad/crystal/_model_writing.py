@@ -112,7 +112,6 @@ def _mmcif_text(structure: gemmi.Structure, scores: Scores | None) -> str:
         categories |= scores.categories
         categories["_refine."] = {"entry_id": entry, **categories["_refine."]}
         categories["_software."] = _with_our_software(categories.get("_software.", {}))
-        categories.setdefault("_exptl.", {"entry_id": entry, "method": ["'X-RAY DIFFRACTION'"]})
     if structure.cell.is_crystal():
         matrix, axes = structure.cell.frac.mat.tolist(), range(3)
         categories["_atom_sites."] = {

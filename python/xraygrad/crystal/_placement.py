@@ -66,7 +66,7 @@ def _correlation(model: Model, data: Reflections) -> float:
     calculated = np.abs(transform.get_value_by_hkl(data.hkl[rows], unblur=density.blur))
     shell = shells_of(data._squares[rows], min_size=50, max_shells=20)
     pair = [f / shell_means(shell, f)[shell] for f in (calculated, data.amplitudes[rows])]
-    return float(np.corrcoef(pair)[0, 1])
+    return float(np.asarray(np.corrcoef(pair))[0, 1])
 
 
 def _best_placed(model: Model, scaled: Floats, data: Reflections) -> Model:

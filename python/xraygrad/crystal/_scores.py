@@ -233,10 +233,12 @@ def _cis_peptides(structure: gemmi.Structure) -> list[gemmi.CisPep]:
 
 
 def final_structure(result: "Refinement") -> gemmi.Structure:
-    """Return the refined structure, with its present resolution and cis peptides in its header."""
+    """Return the refined structure, with its method, resolution and cis peptides in its header."""
     structure = result.model.structure.clone()
     _header.forget_scores(structure)
     _header.drop_remarks(structure, 2)
     structure.resolution = result.data.resolution.min()
+    if "_exptl.method" not in structure.info and not structure.meta.experiments:
+        structure.info["_exptl.method"] = _METHOD
     structure.cispeps = _cis_peptides(structure)
     return structure
