@@ -29,7 +29,7 @@ def cuda(report, device):
             work, loss = Work(name, 2**power, device), getattr(xt, name)
             ours = torch_step(lambda x, t, loss=loss: loss(x, t, reduction="sum"), work.tensors)
             compare(report, f"{name}, 2^{power}", ours, "torch.compile", work.in_torch(compiled))
-    peer = torchref("targets.triton.xray_nll").nll_sigma_obs_math_triton
+    peer = torchref("base.targets.triton.xray_nll").nll_sigma_obs_math_triton
     for size, label in ((2**24, "2^24"), (50_000, "50,000")):
         f_obs, f_calc, sigma = Work("gaussian_xray_nll", size, device).tensors
         tensors = f_obs, f_calc.abs(), sigma, torch.rand_like(sigma) < 0.95

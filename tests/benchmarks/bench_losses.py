@@ -103,7 +103,7 @@ def compiled(function):
 
 
 def with_median(report, device):
-    peer = torchref("targets.triton.xray_nll").nll_sigma_obs_math_triton
+    peer = torchref("base.targets.triton.xray_nll").nll_sigma_obs_math_triton
     for size, label in ((2**24, "2^24"), (50_000, "50,000")):
         work = Work("gaussian_xray_nll", size, device)
         work.tensors[1].abs_()  # TorchRef takes the size of f_calc

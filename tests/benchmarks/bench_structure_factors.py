@@ -39,7 +39,7 @@ def cuda(report, device):
     reflections = tensor(hkl), tensor(np.linalg.norm(hkl, axis=1) / SIDE)
     fitted = [tensor(x).requires_grad_() for x in (fractions, occupancies, b)]
     peer, cotangent = (
-        torchref("direct_summation.triton_ds").ds_iso_triton,
+        torchref("base.direct_summation.triton_ds").ds_iso_triton,
         torch.view_as_complex(tensor(seed)),
     )
 

@@ -33,7 +33,7 @@ def chain(name, rows, where, shuffled=False):
 
 
 def peer_of(name):
-    return getattr(torchref("targets.triton.torsion"), PEERS[name])
+    return getattr(torchref("base.targets.triton.torsion"), PEERS[name])
 
 
 def contenders(name, tensors):

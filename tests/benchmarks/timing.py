@@ -12,14 +12,8 @@ import numpy as np
 import torch
 import warp as wp
 
-_TORCHREF_PACKAGES = (
-    "",
-    "utils",
-    "base",
-    "base/targets",
-    "base/targets/triton",
-    "base/direct_summation",
-)
+#: TorchRef's packages whose ``__init__`` would change the number of threads, or import much more.
+_TORCHREF_PACKAGES = ("", "model", "topology", "base/targets", "base/targets/triton")
 
 
 def race(contenders, batch_seconds=0.03, batches=7):
@@ -88,13 +82,13 @@ def warp_graph(step, device):
 
 
 def torchref(path):
-    """A module of TorchRef's Triton kernels, without its packages' other imports."""
+    """A module of TorchRef, without the rest of its packages."""
     if "torchref" not in sys.modules:
         root = Path(importlib.util.find_spec("torchref").origin).parent
         for folder in _TORCHREF_PACKAGES:
             package = types.ModuleType(".".join(Path("torchref", folder).parts))
             package.__path__, sys.modules[package.__name__] = [str(root / folder)], package
-    return importlib.import_module(f"torchref.base.{path}")
+    return importlib.import_module(f"torchref.{path}")
 
 
 def agree(ours, theirs, tolerance, what, show=False):

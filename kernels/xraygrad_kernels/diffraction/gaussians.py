@@ -42,9 +42,12 @@ const V lane_z = lane / 8, lane_x = lane % 8;
 auto mul_add = [](V a, V b, V c) {{ return fma(a, b, c); }};
 auto power = [](V e) {{ return exp2(e); }};
 auto counts = [](V here) {{ return here > T({2.0**-_NEGLIGIBLE}); }};
-auto times_grid = [&](int at, V here) {{ return counts(here) ? here * ((T*)grid)[at + own] : 0; }};
+auto times_grid = [&](int at, V here) {{
+    return here * (counts(here) ? __ldg((T*)grid + (at + own)) : T(0));
+}};
 auto add_to_grid = [&](int at, V here, V weight) {{
     auto* sum = (unsigned long long*)grid + (at + own);
+    __builtin_assume(__isGlobal(sum));
     if (counts(here)) atomicAdd(sum, (unsigned long long)llrint(here * weight));
 }};
 """

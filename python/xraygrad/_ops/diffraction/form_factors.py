@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 #: The largest error of a shortened sum, relative to the form factor of a typical atom.
 _TOLERANCE = 1e-4
-_SAMPLES = 48
+_SAMPLES = 96
 
 
 def form_factor(gaussians: npt.NDArray[Any], squares: npt.NDArray[Any]) -> npt.NDArray[Any]:
