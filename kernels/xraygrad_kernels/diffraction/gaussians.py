@@ -42,9 +42,7 @@ const V lane_z = lane / 8, lane_x = lane % 8;
 auto mul_add = [](V a, V b, V c) {{ return fma(a, b, c); }};
 auto power = [](V e) {{ return exp2(e); }};
 auto counts = [](V here) {{ return here > T({2.0**-_NEGLIGIBLE}); }};
-auto times_grid = [&](int at, V here) {{
-    return here * (counts(here) ? __ldg((T*)grid + (at + own)) : T(0));
-}};
+auto load = [&](int at, V here) {{ return (counts(here) ? __ldg((T*)grid + (at + own)) : T(0)); }};
 auto add_to_grid = [&](int at, V here, V weight) {{
     auto* sum = (unsigned long long*)grid + (at + own);
     __builtin_assume(__isGlobal(sum));
@@ -66,14 +64,13 @@ auto power = [&](V e) {
     for (int k = 1; k < sizeof(EXP2) / sizeof(T); ++k) p = mul_add(p, rest, EXP2[k]);
     return (V)((Bits)p + ((Bits)shifted << WIDTH));
 };
-auto load = [&](int at) {
+auto load = [&](int at, V here) {
     V v;
     v.lo = *(Row*)((T*)grid + at), v.hi = *(Row*)((T*)grid + at + plane);
     return v;
 };
-auto times_grid = [&](int at, V here) { return here * load(at); };
 auto add_to_grid = [&](int at, V here, V weight) {
-    const V v = mul_add(here, weight, load(at));
+    const V v = mul_add(here, weight, load(at, here));
     *(Row*)((T*)grid + at) = v.lo, *(Row*)((T*)grid + at + plane) = v.hi;
 };
 """
@@ -87,16 +84,16 @@ V down = power(mul_add(along * -g.fall.c[1], along, -across));
 down = across < T({negligible}) ? down : V(0);
 V up = down * first_ratio;
 V down_ratio = (1 + g.shrink) / first_ratio, up_ratio = mul_add(first_ratio, g.shrink, first_ratio);
-T y_down = offset.c[1], y_up = y_down + 1;
+const T y = offset.c[1] + T(0.5);
+V out = T(0.5);  // The two rows of a step are at y - out and y + out.
 const int last = corner + plane - row;
 int below = corner + start * row, above = below;
 {before}
-auto visit = [&](int at, V here, T y) {{ {visit} }};
 #pragma unroll {unroll}
 for (int step = 0; step < steps; ++step) {{
     above = above == last ? corner : above + row;
-    visit(below, down, y_down--);
-    visit(above, up, y_up++);
+    {step}
+    out += 1;
     below = below == corner ? last : below - row;
     down *= down_ratio, down_ratio = mul_add(down_ratio, g.shrink, down_ratio);
     up *= up_ratio, up_ratio = mul_add(up_ratio, g.shrink, up_ratio);
@@ -106,31 +103,37 @@ for (int step = 0; step < steps; ++step) {{
 _TASKS = {
     "add": {
         "before": "const V weight = terms.c[0];",
-        "visit": "add_to_grid(at, here, weight);",
+        "step": "add_to_grid(below, down, weight), add_to_grid(above, up, weight);",
         "after": "",
     },
     "add_quadratic": {
         "before": """
             const T* c = terms.c;
-            const V level = c[0] + z * (c[1] + c[4] * z + c[8] * x) + x * (c[3] + c[6] * x);
-            const V slope = c[2] + c[7] * z + c[9] * x;
-            const T bend = c[5];
+            const V slope = c[2] + c[7] * z + c[9] * x + 2 * c[5] * y;
+            const V level = c[0] + z * (c[1] + c[4] * z + c[8] * x) + x * (c[3] + c[6] * x)
+                + y * (slope - c[5] * y);
         """,
-        "visit": "add_to_grid(at, here, mul_add(slope + bend * y, y, level));",
+        "step": """
+            const V even = mul_add(c[5] * out, out, level);
+            add_to_grid(below, down, mul_add(slope, -out, even));
+            add_to_grid(above, up, mul_add(slope, out, even));
+        """,
         "after": "",
     },
     "sum": {
-        "before": "V by_1 = 0, by_y = 0, by_yy = 0;",
-        "visit": """
-            const V product = times_grid(at, here);
-            by_1 += product;
-            by_y = mul_add(product, y, by_y), by_yy = mul_add(product, y * y, by_yy);
+        "before": "V by_1 = 0, by_out = 0, by_out2 = 0;",
+        "step": """
+            const V upper = up * load(above, up), lower = load(below, down);
+            const V even = mul_add(down, lower, upper), odd = mul_add(-down, lower, upper);
+            by_1 += even;
+            by_out = mul_add(odd, out, by_out), by_out2 = mul_add(even, out * out, by_out2);
         """,
         "after": """
             V* sums = (V*)terms.c;
-            const V by_z = by_1 * z, by_x = by_1 * x;
-            sums[0] += by_1, sums[1] += by_z, sums[2] += by_y, sums[3] += by_x, sums[5] += by_yy;
+            const V by_z = by_1 * z, by_y = mul_add(by_1, y, by_out), by_x = by_1 * x;
+            sums[0] += by_1, sums[1] += by_z, sums[2] += by_y, sums[3] += by_x;
             sums[4] = mul_add(by_z, z, sums[4]), sums[6] = mul_add(by_x, x, sums[6]);
+            sums[5] += mul_add(by_y + by_out, y, by_out2);
             sums[7] = mul_add(by_y, z, sums[7]), sums[8] = mul_add(by_z, x, sums[8]);
             sums[9] = mul_add(by_y, x, sums[9]);
         """,
@@ -152,11 +155,9 @@ def _number_format(real: DType) -> str:
 @wp.func
 def _wrapped(index: int, size: int) -> int:
     """Return index mod size. It is seldom far out, so this costs less than a division."""
-    inside = int(index)
-    while inside < 0:
-        inside += size
-    while inside >= size:
-        inside -= size
+    inside = index + wp.where(index < 0, size, 0) - wp.where(index >= size, size, 0)
+    if wp.uint32(inside) >= wp.uint32(size):
+        return (index % size + size) % size
     return inside
 
 
@@ -250,28 +251,27 @@ def walker(real: DType, cuda: bool, task: Task) -> Any:
         y_slack = half_z * wp.abs(g.y_by_z) + half_x * wp.abs(g.y_by_x)
         plane, row = shape[1] * shape[2], shape[2]
         z_reach = wp.sqrt(real(REACH) * widths[0])
-        first_z = (origin[0] + int(wp.ceil(beyond[0] - z_reach))) & -planes
-        for at_z in range(first_z, origin[0] + int(wp.floor(beyond[0] + z_reach)) + 1, planes):
-            layer = _wrapped(at_z, shape[0])
+        at_z = (origin[0] + int(wp.ceil(beyond[0] - z_reach))) & -planes
+        last_z = origin[0] + int(wp.floor(beyond[0] + z_reach))
+        while at_z <= last_z:
+            layer, z = _wrapped(at_z, shape[0]), real(at_z - origin[0]) - beyond[0]
+            at_z += planes
             if shares > 1 and layer // planes % shares != share:
                 continue
-            z = real(at_z - origin[0]) - beyond[0]
             gap_z = wp.max(wp.abs(z + half_z) - half_z, zero)
             left = wp.max(real(REACH) - g.fall[0] * gap_z * gap_z, zero)
             ridge_x, x_reach = g.x_by_z * (z + half_z), wp.sqrt(left * widths[2]) + x_slack
-            first_x = (origin[2] + int(wp.ceil(beyond[2] + ridge_x - x_reach))) & -COLUMNS
+            steps = int(wp.sqrt(left * widths[1]) + y_slack + real(0.75))
+            at_x = (origin[2] + int(wp.ceil(beyond[2] + ridge_x - x_reach))) & -COLUMNS
             last_x = origin[2] + int(wp.floor(beyond[2] + ridge_x + x_reach))
-            for at_x in range(first_x, last_x + 1, COLUMNS):
+            while at_x <= last_x:
                 x = real(at_x - origin[2]) - beyond[2]
-                gap_x = wp.max(wp.abs(x + half_x - ridge_x) - half_x - x_slack, zero)
-                y_reach = wp.sqrt(wp.max(left - g.fall[2] * gap_x * gap_x, zero) * widths[1])
-                ridge_y = beyond[1] + g.y_by_z * (z + half_z) + g.y_by_x * (x + half_x)
-                start = wp.floor(ridge_y)
-                steps = int(y_reach + y_slack + wp.max(ridge_y - start, start + real(1) - ridge_y))
+                start = wp.floor(beyond[1] + g.y_by_z * (z + half_z) + g.y_by_x * (x + half_x))
                 corner = layer * plane + _wrapped(at_x, row)
                 at_y = _wrapped(origin[1] + int(start), shape[1])
                 offset = Vector(z, start - beyond[1], x)
                 chord(grid, plane, row, corner, at_y, steps, offset, g, held)
+                at_x += COLUMNS
         return sum_lanes(held)
 
     return walk
