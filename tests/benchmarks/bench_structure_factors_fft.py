@@ -7,11 +7,11 @@ import gemmi
 import numpy as np
 import torch
 import warp as wp
-from small_crystals import structure_of
 from timing import agree, race, torchref
 
 import xraygrad as xg
 import xraygrad.torch as xt
+from small_crystals import structure_of
 
 CELL, GROUP, RESOLUTION = (110, 110, 146, 90, 90, 120), "P 32 2 1", 1.334
 ATOMS, RADIUS = 8066, 31.0
@@ -43,13 +43,17 @@ def by_torchref(hkl, elements, where):
         for rows in ([[*t.a, t.c] for t in tables], [[*t.b, 0] for t in tables])
     )
     indices = torch.tensor(hkl, device=where)
-    return lambda *atoms: torch.view_as_real(engine.compute_structure_factors(indices, *atoms, a, b)[0])
+    return lambda *atoms: torch.view_as_real(
+        engine.compute_structure_factors(indices, *atoms, a, b)[0]
+    )
 
 
 def cuda(report, device):
     (hkl, elements, atoms), where = crystal(), wp.device_to_torch(device)
     fft, direct = (xg.Diffraction(hkl, CELL, GROUP, elements, method=m) for m in ("fft", "direct"))
-    tensors = [torch.tensor(x, dtype=torch.float32, device=where, requires_grad=True) for x in atoms]
+    tensors = [
+        torch.tensor(x, dtype=torch.float32, device=where, requires_grad=True) for x in atoms
+    ]
     seed = torch.randn((len(hkl), 2), generator=torch.Generator().manual_seed(0)).to(where)
 
     def with_gradients(function):

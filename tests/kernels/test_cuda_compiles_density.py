@@ -13,7 +13,9 @@ pytestmark = pytest.mark.usefixtures("cpu")
 
 @pytest.mark.parametrize(("real", "size", "jvp"), [(wp.float32, 4, False), (wp.float64, 9, True)])
 def test_the_density_is_added_as_integers(real, size, jvp, ptx):  # noqa: F811
-    assert re.search(r"(atom|red)\.global\.add\.u64", ptx(density.spread_kernel(real, size, True, jvp)))
+    assert re.search(
+        r"(atom|red)\.global\.add\.u64", ptx(density.spread_kernel(real, size, True, jvp))
+    )
 
 
 def test_the_other_kernels(ptx):  # noqa: F811

@@ -57,6 +57,7 @@ def test_crystallographic_objects():
     stored = load("crystal")
     now = xg.structure_factors(*map(wp.array, stored["atoms"]), stored["diffraction"])
     np.testing.assert_allclose(now.numpy(), stored["structure_factors"], atol=1e-10)
+    assert stored["diffraction"].method == "direct"
     reflections = stored["reflections"]
     assert (len(reflections), reflections.space_group.number, reflections.cell.b) == (27, 4, 10)
     assert stored["cycle"].geometry.inverted == ["A/GLU 3/CA"]

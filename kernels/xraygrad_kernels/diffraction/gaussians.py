@@ -23,9 +23,9 @@ from xraygrad_kernels.runtime.memory import ctype
 #: The points of a patch along x, and its planes by whether it runs on CUDA.
 COLUMNS, PLANES = 8, {False: 2, True: 4}
 #: A Gaussian is followed until it has fallen by at least this many powers of two.
-REACH = 16
+REACH = 18
 #: A patch also covers points further out. Those that have fallen this far are left out.
-_NEGLIGIBLE = REACH + 3
+_NEGLIGIBLE = REACH + 2
 #: No Gaussian may fall faster than exp(-STEEPEST·steps²), or a patch's corners could underflow.
 STEEPEST = 0.5
 #: What a walk does: it adds the Gaussian, adds it times a quadratic, or sums each term's product

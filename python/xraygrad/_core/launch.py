@@ -1,12 +1,8 @@
 """Running steps: on a CUDA stream, or on a pool of CPU threads."""
 
-import contextlib
 import os
-import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import warp as wp
@@ -14,7 +10,7 @@ import warp as wp
 from xraygrad._core.arguments import MAX_SIZE
 from xraygrad._core.steps import Scratch, Step
 from xraygrad._util.errors import ContractError
-from xraygrad._util.threads import cpu_threads
+from xraygrad._util.threads import cpu_threads, run_together
 from xraygrad_kernels.math.integers import round_up
 from xraygrad_kernels.runtime.build import Kernel
 from xraygrad_kernels.runtime.warp_internals import field_names, new_argument_block, record_launch
@@ -70,12 +66,6 @@ class KernelStep(NamedTuple):
         return launch
 
 
-@cache
-def _pool(workers: int, process: int) -> ThreadPoolExecutor:
-    """Each process has a pool of its own, because threads do not survive a fork."""
-    return ThreadPoolExecutor(workers, thread_name_prefix="xraygrad")
-
-
 class _CpuLaunch:
     """Shares a kernel's items among threads. No item's result depends on which thread has it."""
 
@@ -86,8 +76,8 @@ class _CpuLaunch:
         self._parts: dict[int, list[tuple[int, Any, wp.Launch]]] = {}
 
     def run(self, stream: wp.Stream | None) -> None:
-        items, available = self._step.items, cpu_threads()
-        threads = min(available, items, self._step.work // _WORK_PER_THREAD)
+        items = self._step.items
+        threads = min(cpu_threads(), items, self._step.work // _WORK_PER_THREAD)
         if threads <= 1:
             self._whole.launch()
             return
@@ -101,34 +91,7 @@ class _CpuLaunch:
         for first, block, _ in self._parts[threads]:
             memoryview(block).cast("B")[:] = bytes(self._block)
             block.first = first
-        own, *others = (launch for _, _, launch in self._parts[threads])
-        pool = _pool(available - 1, os.getpid())
-        running: list[Future[None]] = []
-        with _ctrl_c_deferred():
-            try:
-                running.extend(pool.submit(launch.launch) for launch in others)
-                own.launch()
-            finally:
-                wait(running)
-        for part in running:
-            part.result()
-
-
-@contextlib.contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
-    """An interruption would free arrays that kernels are writing, or leave the pool locked."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    caught = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
+        run_together([launch.launch for _, _, launch in self._parts[threads]])
 
 
 class Launches:

@@ -9,7 +9,7 @@ import ctypes
 import math
 import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ import warp as wp
 
 from xraygrad._util.errors import ContractError, XraygradError, one_line
 from xraygrad._util.libraries import require
-from xraygrad._util.threads import cpu_threads
+from xraygrad._util.threads import cpu_threads, run_together
 from xraygrad_kernels.math.integers import ceil_div, next_power_of_two
 from xraygrad_kernels.runtime.warp_internals import cuda_context
 
@@ -117,32 +117,43 @@ class HostRealFft:
 
     def run(self, source: int, target: int, work: int, stream: wp.Stream | None) -> None:
         """Take the grids at one address to their spectra at another, or the other way round."""
-        from scipy import fft
-
-        (_, ny, nx), number, real, (_, high_y, high_x) = self._grids
+        (nz, ny, nx), number, real, _ = self._grids
         at_grids, at_spectra = (target, source) if self._inverse else (source, target)
-        spectra = _complex_host_array(
-            at_spectra, (number, *self._grids.spectrum_shape(False)), real
-        )
-        planes = _host_array(at_grids, (number * self._grids.shape[0], ny, nx), real)
-        rows, threads = spectra.reshape(-1, *spectra.shape[2:]), cpu_threads()
-        step = ceil_div(_SLAB_POINTS, ny * nx)
+        planes = _host_array(at_grids, (number * nz, ny, nx), real)
+        shape = self._grids.spectrum_shape(cuda=False)
+        spectra = _complex_host_array(at_spectra, (number, *shape), real)
+        bands, step = spectra.reshape(number * nz, *shape[1:]), ceil_div(_SLAB_POINTS, ny * nx)
+        starts = range(0, len(planes), step)
+        threads = min(cpu_threads(), len(starts))
+
+        def over_slabs(thread: int) -> None:
+            transform = self._planes_from_bands if self._inverse else self._bands_from_planes
+            for start in starts[thread::threads]:
+                transform(planes[start : start + step], bands[start : start + step])
+
         if self._inverse:
             _transform_in_place(spectra, [1], True, threads)
-        for start in range(0, len(planes), step):
-            slab, kept = planes[start : start + step], rows[start : start + step]
-            if self._inverse:
-                whole = np.zeros((len(slab), ny, nx // 2 + 1), kept.dtype)
-                band = whole[..., : high_x + 1]
-                band[:, : high_y + 1], band[:, ny - high_y :] = np.split(kept, [high_y + 1], 1)
-                _transform_in_place(band, [1], True, threads)
-                slab[...] = fft.irfft(whole, nx, norm="forward", workers=threads)
-            else:
-                band = fft.rfft(slab, workers=threads)[..., : high_x + 1]
-                _transform_in_place(band, [1], False, threads)
-                np.concatenate([band[:, : high_y + 1], band[:, ny - high_y :]], 1, out=kept)
+        run_together([partial(over_slabs, thread) for thread in range(threads)])
         if not self._inverse:
             _transform_in_place(spectra, [1], False, threads)
+
+    def _bands_from_planes(self, planes: npt.NDArray[Any], bands: npt.NDArray[Any]) -> None:
+        from scipy import fft
+
+        (_, ny, _), (_, high_y, high_x) = self._grids.shape, self._grids.band
+        columns = fft.rfft(planes)[..., : high_x + 1]
+        _transform_in_place(columns, [1], False, 1)
+        np.concatenate([columns[:, : high_y + 1], columns[:, ny - high_y :]], axis=1, out=bands)
+
+    def _planes_from_bands(self, planes: npt.NDArray[Any], bands: npt.NDArray[Any]) -> None:
+        from scipy import fft
+
+        (_, ny, nx), (_, high_y, high_x) = self._grids.shape, self._grids.band
+        whole = np.zeros((len(planes), ny, nx // 2 + 1), bands.dtype)
+        columns = whole[..., : high_x + 1]
+        columns[:, : high_y + 1], columns[:, ny - high_y :] = np.split(bands, [high_y + 1], axis=1)
+        _transform_in_place(columns, [1], True, 1)
+        planes[...] = fft.irfft(whole, nx, norm="forward")
 
 
 class _CufftPlan:

@@ -1,7 +1,12 @@
-"""How many threads to use, and a lock that survives a fork."""
+"""How many threads to use, how to share work among them, and a lock that survives a fork."""
 
+import contextlib
 import os
+import signal
 import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
 
 from xraygrad._util.errors import ContractError
 
@@ -13,6 +18,44 @@ def cpu_threads() -> int:
             raise ContractError(f"XRAYGRAD_NUM_THREADS={setting!r} must be a whole number above 0")
         return int(setting)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool(workers: int, process: int) -> ThreadPoolExecutor:
+    """Each process has a pool of its own, because threads do not survive a fork."""
+    return ThreadPoolExecutor(workers, thread_name_prefix="xraygrad")
+
+
+@contextlib.contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """An interruption would free arrays that kernels are writing, or leave the pool locked."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
+
+
+def run_together(tasks: Sequence[Callable[[], object]]) -> None:
+    """Run the first task on this thread and the others on the pool, and wait for them all."""
+    own, *others = tasks
+    pool = _pool(max(cpu_threads() - 1, 1), os.getpid())
+    running: list[Future[object]] = []
+    with _ctrl_c_deferred():
+        try:
+            running.extend(pool.submit(task) for task in others)
+            own()
+        finally:
+            wait(running)
+    for part in running:
+        part.result()
 
 
 class ForkSafeLock:

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xraygrad as xg
-from arrays import bits, poisoned, put
+from arrays import bits, poisoned, put, relative_error
 from small_crystals import CELLS
 from xraygrad._ops.diffraction import fft_of_density
 from xraygrad._ops.diffraction.form_factors import fewest_gaussians, form_factor
@@ -25,12 +25,8 @@ CRYSTALS = {
 }
 
 
-def distance(got, right):
-    return np.linalg.norm(got - right) / np.linalg.norm(right)
-
-
 def random_atoms(rng, shape, b_range=(2, 200), anisotropic=False):
-    """Positions, ADPs and occupancies. U has random axes, with B anywhere in the range along each."""
+    """Positions, ADPs and occupancies. U has random axes, and any B in the range along each."""
     adp = rng.uniform(*b_range, shape)
     if anisotropic:
         axes = np.linalg.qr(rng.normal(size=(*shape, 3, 3)))[0]
@@ -62,7 +58,7 @@ def results(atoms, crystal, method, real, jvp=False):
 
 def assert_accurate(atoms, crystal, jvp=False):
     right = results(atoms, crystal, "direct", "f8", jvp)
-    value, *derivatives = map(distance, results(atoms, crystal, "fft", "f4", jvp), right)
+    value, *derivatives = map(relative_error, results(atoms, crystal, "fft", "f4", jvp), right)
     assert value < 2e-4, crystal[1:3]
     assert max(derivatives) < 1e-3, crystal[1:3]
 
@@ -120,9 +116,13 @@ def test_real_structures(data, model, reflections):
     hkl = gemmi.read_mtz_file(str(data / "crystal" / reflections)).make_miller_array()
     sites = [site.atom for site in structure[0].all()]
     adp = [a.aniso.elements_pdb() if model == "5e5z.pdb" else a.b_iso for a in sites]
-    atoms = [np.array(x, "f4") for x in ([a.pos.tolist() for a in sites], adp, [a.occ for a in sites])]
+    atoms = [
+        np.array(x, "f4") for x in ([a.pos.tolist() for a in sites], adp, [a.occ for a in sites])
+    ]
     lattice = structure.cell, structure.find_spacegroup()
-    assert_accurate(atoms, (hkl[:: 1 + len(hkl) // 2000], *lattice, [a.element.name for a in sites]))
+    assert_accurate(
+        atoms, (hkl[:: 1 + len(hkl) // 2000], *lattice, [a.element.name for a in sites])
+    )
 
 
 @pytest.mark.parametrize("resolution", [0.5, 1.0, 2.0, 8.0, 100.0])
@@ -149,7 +149,7 @@ def test_in_float64_the_derivatives_are_those_of_the_computed_value():
     arrays = [put(x, "f8", grad=True) for x in atoms]
     tangents = {name: put(u, "f8") for name, u in zip(NAMES, along, strict=True)}
     tangent = xg.jvp(xg.structure_factors, *arrays, diffraction, tangents=tangents).numpy()
-    assert distance(tangent, (value(1e-7) - value(-1e-7)) / 2e-7) < 1e-6
+    assert relative_error(tangent, (value(1e-7) - value(-1e-7)) / 2e-7) < 1e-6
     with wp.Tape() as tape:
         out = xg.structure_factors(*arrays, diffraction)
     for array in arrays:
@@ -170,7 +170,7 @@ def test_a_batch_that_is_taken_in_groups_equals_a_loop(batched, monkeypatch):
     for k, got in enumerate(together.run().numpy()):
         own = [put(x[k * (name in batched)]) for name, x in zip(NAMES, whole, strict=True)]
         alone = xg.plan(xg.structure_factors, *own, diffraction)
-        assert distance(got, alone.run().numpy()) < 1e-5
+        assert relative_error(got, alone.run().numpy()) < 1e-5
     assert 1.5 < together.scratch_bytes / alone.scratch_bytes < 4.5
 
 
@@ -227,7 +227,10 @@ def test_occupancies_of_any_size_only_scale_the_value(factor):
     [
         ([20, 10_001], r"adp\[1\] must be between -72 and 10000 Å²"),
         ([[20, 20], [-73, 20], [20, 20]], r"adp\[1, 0\] must be between"),
-        ([[1, 1, 1, 0, 0, 0], [1, 1, 1, 2, 0, 0]], r"adp\[1\] must be .* method='direct' takes any"),
+        (
+            [[1, 1, 1, 0, 0, 0], [1, 1, 1, 2, 0, 0]],
+            r"adp\[1\] must be .* method='direct' takes any",
+        ),
         ([20, np.nan], r"adp\[1\]=nan must be finite"),
     ],
 )
@@ -245,6 +248,25 @@ def test_an_unknown_method_and_a_grid_that_is_too_large_are_refused():
     diffraction = xg.Diffraction([[900, 0, 0]], (900, 900, 900, 90, 90, 90), 1, ["C"], method="fft")
     with pytest.raises(xg.ContractError, match=r"at 1 Å, over 2\^30: use method='direct'"):
         xg.structure_factors(put(np.ones((1, 3))), put([1]), put([1]), diffraction)
+
+
+def test_a_scale_record_may_turn_and_shift_the_cell():
+    cell = gemmi.read_pdb_string(
+        "CRYST1   20.000   25.000   40.000  90.00  90.00  90.00 C 2 2 21\n"
+        "SCALE1      0.030000  0.000000  0.040000        0.10000\n"
+        "SCALE2      0.000000  0.040000  0.000000        0.20000\n"
+        "SCALE3     -0.020000  0.000000  0.015000        0.30000\n"
+    ).cell
+    assert cell.frac.vec.tolist() == [0.1, 0.2, 0.3]
+    hkl, _, *rest = experiment("C 2 2 21", 2.0, 9, cell.parameters)
+    assert_accurate(random_atoms(np.random.default_rng(0), (9,)), (hkl, cell, *rest))
+
+
+def test_a_small_cell_that_only_nearly_has_its_symmetry_is_left_to_the_direct_sum(device):
+    crystal = experiment("P 4", 0.5, 10**5, (4, 4.001, 30, 90, 90, 90))
+    with pytest.raises(xg.ContractError, match=r"misses the symmetry of P 4 by 0\.05%"):
+        xg.Diffraction(*crystal, method="fft")
+    assert xg.Diffraction(*crystal)._fastest(device, 10**6).method == "direct"
 
 
 @pytest.mark.parametrize(("shape", "rows"), [((0,), 5), ((5,), 0), ((0, 5), 5)])
@@ -275,7 +297,7 @@ def test_a_pickle_keeps_the_method():
 def test_the_faster_method_is_the_direct_sum_for_a_few_atoms_and_the_fft_for_a_protein(device):
     cell = (80, 80, 120, 90, 90, 120)
     few, many = (xg.Diffraction(*experiment("P 61 2 2", 1.8, n, cell)) for n in (2, 5000))
-    assert (few._fastest(device).method, many._fastest(device).method) == ("direct", "fft")
+    assert [d._fastest(device, 1000).method for d in (few, many)] == ["direct", "fft"]
     assert many.method == "direct"
 
 

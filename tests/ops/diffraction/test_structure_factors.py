@@ -10,6 +10,7 @@ from arrays import REALS, bits, poisoned, put
 from oracles import finite_differences
 from small_crystals import CELLS, structure_of
 
+
 def by_gemmi(structure, hkl):
     calculator = gemmi.StructureFactorCalculatorX(structure.cell)
     return np.array([calculator.calculate_sf_from_model(structure[0], h) for h in hkl.tolist()])

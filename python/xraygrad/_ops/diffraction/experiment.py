@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -11,13 +11,33 @@ import warp as wp
 from xraygrad._core.arguments import require_choice
 from xraygrad._core.registry import Registered
 from xraygrad._ops.diffraction.form_factors import form_factor
-from xraygrad._ops.diffraction.grid import Lattice, grid_points, reduced_lattice
+from xraygrad._ops.diffraction.grid import (
+    MOST_ASYMMETRY,
+    Lattice,
+    asymmetry,
+    grid_points,
+    reduced_lattice,
+)
 from xraygrad._util.errors import ContractError
 from xraygrad._util.libraries import require
 
-#: The time of a value and its gradient, by whether it is on CUDA: for each term of the direct sum,
-#: and then what the FFT takes for each atom, for each grid point, and in any case.
-_NANOSECONDS = {False: (1.0, 5000.0, 15.0, 5e5), True: (0.004, 60.0, 0.06, 1.5e5)}
+
+class _Costs(NamedTuple):
+    """The seconds that a value and its gradient take on one kind of device."""
+
+    per_direct_term: float
+    per_fft_atom: float
+    per_fft_point: float
+    per_fft_call: float
+    #: What the first FFT takes to load its library and to make its plans and tables.
+    fft_start: float
+
+
+#: By whether the device is a GPU: one core of a Xeon, and an H100.
+_COSTS = {
+    False: _Costs(2.5e-9, 5e-6, 1.2e-8, 5e-4, 0.1),
+    True: _Costs(4e-12, 6e-8, 6e-11, 1e-4, 1.0),
+}
 
 
 def _miller_indices(hkl: npt.ArrayLike) -> npt.NDArray[np.int32]:
@@ -99,6 +119,11 @@ class Diffraction(Registered):
         self._squares = ((self._hkl @ self._frame[:, :3]) ** 2).sum(axis=1) / 4  # (sin θ / λ)²
         symmetry = group.operations()
         self._operations = np.array([op.float_seitz() for op in symmetry.sym_ops])
+        if method == "fft" and (miss := asymmetry(self._frame, self._operations)) > MOST_ASYMMETRY:
+            raise ContractError(
+                f"the cell {cell.parameters} misses the symmetry of {group.xhm()} by {miss:.2%}, "
+                "which is too much for method='fft': make its equivalent sides and angles equal"
+            )
         # The copies that centring adds are all in phase, or else cancel.
         in_phase = (self._hkl @ np.transpose(symmetry.cen_ops) % gemmi.Op.DEN == 0).all(axis=1)
         self._lattice: Lattice = reduced_lattice(cell, group)
@@ -143,12 +168,17 @@ class Diffraction(Registered):
     def __repr__(self) -> str:
         return f"<Diffraction of {self.n_atoms} atoms into {len(self._hkl)} reflections>"
 
-    def _fastest(self, device: wp.Device) -> "Diffraction":
-        """Return the same experiment with the method whose value and gradient take less time."""
-        per_term, per_atom, per_point, fixed = _NANOSECONDS[device.is_cuda]
-        terms = self.n_atoms * len(self._hkl) * len(self._operations)
-        points = grid_points(self._lattice, self._frame, self._squares)
-        by_fft = fixed + per_atom * self.n_atoms + per_point * points
+    def _fastest(self, device: wp.Device, calls: int = 100) -> "Diffraction":
+        """Return this experiment with the method that gives so many values and gradients sooner."""
+        costs, points = (
+            _COSTS[device.is_cuda],
+            grid_points(self._lattice, self._frame, self._squares),
+        )
+        direct = costs.per_direct_term * self.n_atoms * len(self._hkl) * len(self._operations)
+        fft = costs.per_fft_call + costs.per_fft_atom * self.n_atoms + costs.per_fft_point * points
+        allowed = asymmetry(self._frame, self._operations) <= MOST_ASYMMETRY
         fastest = copy.copy(self)
-        fastest._method = "fft" if by_fft < per_term * terms else "direct"
+        fastest._method = (
+            "fft" if allowed and costs.fft_start < calls * (direct - fft) else "direct"
+        )
         return fastest

@@ -19,7 +19,9 @@ from xraygrad_kernels.math.integers import ceil_div
 #: The grid is at least this many times as fine as the resolution needs.
 _OVERSAMPLING = 1.4
 #: The size of the sharpest atom's strongest alias, relative to the reflection that it falls on.
-_ALIASING = 1e-4
+_ALIASING = 5e-5
+#: Equivalent reflections share one correction for the blur, so the cell must be this symmetric.
+MOST_ASYMMETRY = 1e-4
 #: gemmi's translations and changes of basis are whole numbers divided by this.
 _DENOMINATOR = 24
 #: Kernels index a grid with 32 bits.
@@ -46,6 +48,12 @@ def reduced_lattice(cell: Any, group: Any) -> Lattice:
 def largest_square(frame: npt.NDArray[Any], squares: npt.NDArray[Any]) -> float:
     """Return the greatest (sin θ / λ)², which is at least that of a spacing as long as the cell."""
     return float(squares.max(initial=(frame[:, :3] ** 2).sum(axis=1).min() / 4))
+
+
+def asymmetry(frame: npt.NDArray[Any], operations: npt.NDArray[Any]) -> float:
+    """Return the greatest relative change that an operation makes to any (sin θ / λ)²."""
+    cartesian = np.linalg.inv(frame[:, :3]) @ operations[:, :3, :3] @ frame[:, :3]
+    return float(np.abs(np.linalg.svd(cartesian, compute_uv=False) ** 2 - 1).max())
 
 
 def _lengths(axes: npt.NDArray[Any], square: float) -> npt.NDArray[Any]:
