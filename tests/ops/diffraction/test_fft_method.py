@@ -252,13 +252,13 @@ def test_an_unknown_method_and_a_grid_that_is_too_large_are_refused():
 
 def test_a_scale_record_may_turn_and_shift_the_cell():
     cell = gemmi.read_pdb_string(
-        "CRYST1   20.000   25.000   40.000  90.00  90.00  90.00 C 2 2 21\n"
+        "CRYST1   20.000   25.000   40.000  90.00  90.00  90.00 C 1\n"
         "SCALE1      0.030000  0.000000  0.040000        0.10000\n"
         "SCALE2      0.000000  0.040000  0.000000        0.20000\n"
         "SCALE3     -0.020000  0.000000  0.015000        0.30000\n"
     ).cell
     assert cell.frac.vec.tolist() == [0.1, 0.2, 0.3]
-    hkl, _, *rest = experiment("C 2 2 21", 2.0, 9, cell.parameters)
+    hkl, _, *rest = experiment("C 1", 2.0, 9, cell.parameters)
     assert_accurate(random_atoms(np.random.default_rng(0), (9,)), (hkl, cell, *rest))
 
 
