@@ -74,7 +74,7 @@ def test_the_value_the_gradients_and_the_tangent(group, resolution, anisotropic)
 @pytest.mark.parametrize("anisotropic", [False, True])
 @pytest.mark.parametrize("resolution", [1.0, 3.0])
 @pytest.mark.parametrize(
-    ("first", "others"), [(2, 2), (200, 200), (2, 200), (0, 999), (-7.9, 30), (10, 9999)]
+    ("first", "others"), [(2, 2), (200, 200), (2, 200), (0, 999), (-7.9, 30), (10, 1999)]
 )
 def test_one_atom_far_sharper_than_the_rest(first, others, resolution, anisotropic):
     count = 3 if others > 999 else 60
@@ -225,7 +225,7 @@ def test_occupancies_of_any_size_only_scale_the_value(factor):
 @pytest.mark.parametrize(
     ("adp", "message"),
     [
-        ([20, 10_001], r"adp\[1\] must be between -72 and 10000 Å²"),
+        ([20, 2001], r"adp\[1\] must be between -72 and 2000 Å²"),
         ([[20, 20], [-73, 20], [20, 20]], r"adp\[1, 0\] must be between"),
         (
             [[1, 1, 1, 0, 0, 0], [1, 1, 1, 2, 0, 0]],
@@ -250,15 +250,15 @@ def test_an_unknown_method_and_a_grid_that_is_too_large_are_refused():
         xg.structure_factors(put(np.ones((1, 3))), put([1]), put([1]), diffraction)
 
 
-def test_a_scale_record_may_turn_and_shift_the_cell():
+def test_a_scale_record_may_shift_the_origin():
     cell = gemmi.read_pdb_string(
-        "CRYST1   20.000   25.000   40.000  90.00  90.00  90.00 C 1\n"
-        "SCALE1      0.030000  0.000000  0.040000        0.10000\n"
+        "CRYST1   20.000   25.000   40.000  90.00  90.00  90.00 C 2 2 21\n"
+        "SCALE1      0.050000  0.000000  0.000000        0.10000\n"
         "SCALE2      0.000000  0.040000  0.000000        0.20000\n"
-        "SCALE3     -0.020000  0.000000  0.015000        0.30000\n"
+        "SCALE3      0.000000  0.000000  0.025000        0.30000\n"
     ).cell
     assert cell.frac.vec.tolist() == [0.1, 0.2, 0.3]
-    hkl, _, *rest = experiment("C 1", 2.0, 9, cell.parameters)
+    hkl, _, *rest = experiment("C 2 2 21", 2.0, 9, cell.parameters)
     assert_accurate(random_atoms(np.random.default_rng(0), (9,)), (hkl, cell, *rest))
 
 

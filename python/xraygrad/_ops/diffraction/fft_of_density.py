@@ -27,8 +27,8 @@ from xraygrad_kernels.math.integers import ceil_div
 from xraygrad_kernels.runtime.domains import FINITE
 from xraygrad_kernels.runtime.status import Flag
 
-#: The highest B in Å². An atom's time grows with its volume, so there must be a limit.
-HIGHEST_B = 10_000
+#: The highest B in Å². An atom's time and its rounding errors grow with its width.
+HIGHEST_B = 2000
 #: The lowest B, in units of the squared resolution. It multiplies an atom's scattering by e².
 LOWEST_B = -8
 #: A batch is taken in groups of models whose grids have this many points, by whether it is on CUDA.
