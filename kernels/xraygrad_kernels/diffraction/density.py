@@ -176,7 +176,7 @@ def survey_kernel(real: DType, size: int, jvp: bool) -> Kernel:
                 change = wp.length(shift) + wp.sqrt(wp.ddot(widening, widening))
                 weight = wp.abs(tangent[size]) + wp.float64(6) * weight * change
             in_range = least >= a.lowest_b and greatest <= a.highest_b
-            if in_range and wp.isfinite(weight) and wp.isfinite(_centre(a, _position(numbers))):
+            if in_range and wp.isfinite(weight + wp.length(_centre(a, _position(numbers)))):
                 first, _stop = _gaussians_of(a, atom)
                 b = wp.rint((least + _load_pair(a.gaussians, first)[1]) * wp.float64(_B_STEPS))
                 found = wp.max(found, wp.vec4i(-int(b), exponent(weight), 0, 0))

@@ -34,7 +34,8 @@ Task = Literal["add", "add_quadratic", "sum"]
 Terms = wp.types.vector(10, wp.float64)
 
 # Each back end defines V, one value for each point of a patch, and the operations on it. `here` is
-# the Gaussian's value, by which a CUDA thread spares the memory. Its sums are 64-bit integers.
+# the Gaussian's value, and a CUDA thread skips the point if that is negligible. On CUDA the grid
+# that is added to holds 64-bit integers.
 _CUDA_LANES = f"""
 using V = T;
 const int lane = threadIdx.x % 32, own = lane / 8 * plane + lane % 8;
@@ -42,7 +43,7 @@ const V lane_z = lane / 8, lane_x = lane % 8;
 auto mul_add = [](V a, V b, V c) {{ return fma(a, b, c); }};
 auto power = [](V e) {{ return exp2(e); }};
 auto counts = [](V here) {{ return here > T({2.0**-_NEGLIGIBLE}); }};
-auto load = [&](int at, V here) {{ return (counts(here) ? __ldg((T*)grid + (at + own)) : T(0)); }};
+auto load = [&](int at, V here) {{ return counts(here) ? __ldg((T*)grid + (at + own)) : T(0); }};
 auto add_to_grid = [&](int at, V here, V weight) {{
     auto* sum = (unsigned long long*)grid + (at + own);
     __builtin_assume(__isGlobal(sum));
@@ -74,7 +75,8 @@ auto add_to_grid = [&](int at, V here, V weight) {
     *(Row*)((T*)grid + at) = v.lo, *(Row*)((T*)grid + at + plane) = v.hi;
 };
 """
-_CHORD = """
+# The walk of one patch. `down` and `up` are the Gaussian in the rows `below` and `above`.
+_PATCH_WALK = """
 const V z = lane_z + offset.c[0], x = lane_x + offset.c[2];
 const V aside = mul_add(z, -g.x_by_z, x);
 const V along = mul_add(x, -g.y_by_x, mul_add(z, -g.y_by_z, offset.c[1]));
@@ -178,10 +180,10 @@ def walker(real: DType, cuda: bool, task: Task) -> Any:
     Shape = struct(
         "Shape", {"fall": Vector} | dict.fromkeys(("x_by_z", "y_by_z", "y_by_x", "shrink"), real)
     )
-    source = _CHORD.format(negligible=_NEGLIGIBLE, unroll=2 if cuda else 1, **_TASKS[task])
+    source = _PATCH_WALK.format(negligible=_NEGLIGIBLE, unroll=2 if cuda else 1, **_TASKS[task])
 
     @wp.func_native(_number_format(real) + per_backend(_CUDA_LANES, _CPU_LANES) + source)
-    def chord(
+    def walk_patch(
         grid: wp.uint64,
         plane: int,
         row: int,
@@ -270,7 +272,7 @@ def walker(real: DType, cuda: bool, task: Task) -> Any:
                 corner = layer * plane + _wrapped(at_x, row)
                 at_y = _wrapped(origin[1] + int(start), shape[1])
                 offset = Vector(z, start - beyond[1], x)
-                chord(grid, plane, row, corner, at_y, steps, offset, g, held)
+                walk_patch(grid, plane, row, corner, at_y, steps, offset, g, held)
                 at_x += COLUMNS
         return sum_lanes(held)
 

@@ -115,7 +115,7 @@ class Grid:
         high_z, high_y, high_x = np.abs(self._indices).max(axis=(1, 2)).tolist()
         #: The highest frequency along each axis.
         self.band = high_z, high_y, high_x
-        least = np.maximum(_lengths(to_cell[:, :3], square), 2 * np.array(self.band) + 1)
+        least = np.maximum(_lengths(to_cell[:, :3], square), 2 * np.array(self.band) + 2)
         nz, ny, nx = map(_fast_multiple, least, (max(PLANES.values()), 1, COLUMNS))
         self.shape = nz, ny, nx
         if nz * ny * nx > _MOST_POINTS:
