@@ -142,6 +142,25 @@ def test_the_pair_list_holds_every_contact_between_molecules(peptide, monomers):
     np.testing.assert_allclose(np.sort(distances[distances < 3.5]), sorted(expected), atol=1e-3)
 
 
+def test_atoms_that_stray_by_many_cells_keep_their_contacts(monomers):
+    rng = np.random.default_rng(0)
+    cell = "CRYST1   14.000   14.000   12.000  90.00  90.00 120.00 P 31 2 1"
+    model = model_of(cell, *(("HOH", k, "O", "O", rng.uniform(0, 9, 3), 1) for k in range(20)))
+    restraints = crystal.build_restraints(model, monomers)
+    lattice = np.array(model.structure.cell.orth.mat.tolist())
+
+    def contacts(xyz):
+        indices, rules = restraints.repulsion(xyz)
+        mates = rules["transforms"] @ np.c_[xyz, np.ones(20)][indices[:, 1], :, None]
+        distances = np.linalg.norm(mates[..., 0] - xyz[indices[:, 0]], axis=1)
+        return sorted(zip(*indices.T, distances, strict=True))
+
+    expected = contacts(model.xyz)
+    assert len(expected) > 50
+    strayed = model.xyz + rng.integers(-500, 500, (20, 3)) @ lattice.T
+    np.testing.assert_allclose(contacts(strayed), expected, atol=1e-6)
+
+
 def test_a_water_repels_its_own_mate_unless_it_is_on_the_axis(monomers):
     cell = "CRYST1   20.000   20.000   20.000  90.00  90.00  90.00 P 1 2 1"
     for x, expected in ((1.0, ((2 * 1.52 - 0.5 - 2.0) / 0.2) ** 2 / 4), (0.0, 0.0)):

@@ -1,5 +1,6 @@
 """``Restraints.nll`` and ``Restraints.update``, in each framework."""
 
+import pickle
 import subprocess
 import sys
 
@@ -150,6 +151,20 @@ def test_it_replays_in_a_graph(case, cuda):
     x.assign(batch[1].astype("f4"))
     wp.capture_launch(capture.graph)
     assert bits(loss, x.grad) == [array.tobytes() for array in expected]
+
+
+def test_restraints_pickle_after_use(case):
+    restraints, batch = case
+    x = put(batch)
+    before = restraints.nll(x)
+    copy = pickle.loads(pickle.dumps(restraints))
+    assert bits(copy.nll(x)) == bits(before)
+    assert (copy.notes, copy.geometry(batch[0])) == (
+        restraints.notes,
+        restraints.geometry(batch[0]),
+    )
+    copy.update(batch + 100 * np.arange(batch.shape[1])[:, None])
+    assert bits(restraints.nll(x)) == bits(before) != bits(copy.nll(x))
 
 
 def test_the_constructor_takes_edited_terms(models, monomers):

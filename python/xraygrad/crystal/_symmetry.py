@@ -1,6 +1,7 @@
 """A crystal's symmetry operations, and the pairs of atoms that lie near each other in it."""
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import gemmi
@@ -12,6 +13,8 @@ from xraygrad.crystal._model import Floats, Indices
 IDENTITY = np.eye(3, 4)
 #: In Å. An atom that is nearer than this to its own mate can only be that same atom.
 SAME_SITE = 0.8
+#: In cells, from the middle of a model.
+_FOLDED_BEYOND = 1.5
 
 
 def operations(structure: gemmi.Structure) -> Floats:
@@ -72,11 +75,11 @@ class Pairs(NamedTuple):
     operations: Floats
 
 
-def _mates(structure: gemmi.Structure, xyz: Floats, reach: float) -> list[tuple[Floats, Indices]]:
-    """Return each operation that brings atoms within reach of the model's box, and those atoms."""
-    frame, found = _to_fractional(structure.cell), []
-    fractional = xyz @ frame[:, :3].T + frame[:, 3]
-    pad = reach * np.linalg.norm(frame[:, :3], axis=1)
+def _images(
+    structure: gemmi.Structure, fractional: Floats, reach: float
+) -> Iterator[tuple[Floats, Indices]]:
+    """Yield each operation that brings atoms within reach of the model's box, and those atoms."""
+    pad = reach * np.linalg.norm(_to_fractional(structure.cell)[:, :3], axis=1)
     low, high = fractional.min(axis=0) - pad, fractional.max(axis=0) + pad
     for operation in operations(structure):
         mates = operation[:, :3] @ fractional.T + operation[:, 3:]
@@ -89,29 +92,50 @@ def _mates(structure: gemmi.Structure, xyz: Floats, reach: float) -> list[tuple[
             for along, start, stop in zip(mates, low, high, strict=True)
         ]
         for (a, in_a), (b, in_b), (c, in_c) in itertools.product(*axes):
-            shifted, atoms = operation.copy(), np.flatnonzero(in_a & in_b & in_c)
-            shifted[:, 3] += (a, b, c)
-            if atoms.size and not np.array_equal(shifted, IDENTITY):
-                found.append((shifted, atoms))
-    return found
+            if (atoms := np.flatnonzero(in_a & in_b & in_c)).size:
+                shifted = operation.copy()
+                shifted[:, 3] += (a, b, c)
+                yield shifted, atoms
+
+
+def _pairs_with_mates(structure: gemmi.Structure, xyz: Floats, reach: float) -> Pairs:
+    """List the near pairs whose second atom is in a mate."""
+    frame = _to_fractional(structure.cell)
+    fractional = xyz @ frame[:, :3].T + frame[:, 3]
+    # The search takes time for each cell that the atoms span, so it has stray ones brought nearer.
+    offsets = fractional - np.median(fractional, axis=0)
+    folds = np.where(np.abs(offsets) > _FOLDED_BEYOND, np.round(offsets), 0)
+    xyz = xyz - folds @ inverse(frame)[:, :3].T
+    images = [
+        (operation, atoms)
+        for operation, atoms in _images(structure, fractional - folds, reach)
+        if folds.any() or not np.array_equal(operation, IDENTITY)
+    ]
+    table = np.array([IDENTITY, *(operation for operation, _ in images)])
+    parts = [np.zeros(0, np.intp), *(atoms for _, atoms in images)]
+    transforms = cartesian(structure.cell, table)
+    points = [xyz[k] @ t[:, :3].T + t[:, 3] for k, t in zip(parts, transforms, strict=True)]
+    own, other = (KDTree(x, balanced_tree=False) for x in (xyz, np.concatenate(points)))
+    near = own.sparse_distance_matrix(other, reach, output_type="ndarray")
+    first, second = near["i"], np.concatenate(parts)[near["j"]]
+    image = np.repeat(np.arange(len(table)), [len(k) for k in parts])[near["j"]]
+    if folds.any():
+        each = table[image]
+        each[:, :, 3] += folds[first] - (each[:, :, :3] @ folds[second, :, None])[:, :, 0]
+        distinct, image = np.unique(each, axis=0, return_inverse=True)
+        table = np.concatenate([[IDENTITY], distinct])
+        image = np.where((each == IDENTITY).all(axis=(1, 2)), 0, image.ravel() + 1)
+    keep = (first <= second) & (image > 0)
+    return Pairs(first[keep], second[keep], near["v"][keep], image[keep], table)
 
 
 def near_pairs(structure: gemmi.Structure, xyz: Floats, reach: float) -> Pairs:
     """List the pairs of these positions that are within ``reach`` Å in the structure's crystal."""
-    tree = KDTree(xyz, balanced_tree=False)
-    first, second = tree.query_pairs(reach, output_type="ndarray").T
+    first, second = KDTree(xyz, balanced_tree=False).query_pairs(reach, output_type="ndarray").T
     distances = np.sqrt(sum((along[first] - along[second]) ** 2 for along in xyz.T.copy()))
-    columns = [first, second, distances, np.zeros_like(first)]
-    mates = _mates(structure, xyz, reach) if len(xyz) else []
-    fractional = np.array([IDENTITY, *(operation for operation, _ in mates)])
-    if mates:
-        transforms = cartesian(structure.cell, fractional[1:])
-        parts = [atoms for _, atoms in mates]
-        points = [xyz[k] @ t[:, :3].T + t[:, 3] for k, t in zip(parts, transforms, strict=True)]
-        other = KDTree(np.concatenate(points), balanced_tree=False, compact_nodes=False)
-        near = tree.sparse_distance_matrix(other, reach, output_type="ndarray")
-        atoms = np.concatenate(parts)[near["j"]]
-        images = np.repeat(np.arange(1, len(fractional)), [len(k) for k in parts])[near["j"]]
-        more = [column[near["i"] <= atoms] for column in (near["i"], atoms, near["v"], images)]
-        columns = [np.concatenate(both) for both in zip(columns, more, strict=True)]
-    return Pairs(columns[0], columns[1], columns[2], columns[3], fractional)
+    within = Pairs(first, second, distances, np.zeros_like(first), IDENTITY[None])
+    if not len(xyz) or not len(operations(structure)):
+        return within
+    mates = _pairs_with_mates(structure, xyz, reach)
+    first, second, distances, images = map(np.concatenate, zip(within[:4], mates[:4], strict=True))
+    return Pairs(first, second, distances, images, mates.operations)
