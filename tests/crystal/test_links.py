@@ -1,5 +1,8 @@
 """Links as files really have them: undeclared, across symmetry, to metals, and gaps."""
 
+import re
+import shutil
+
 import gemmi
 import numpy as np
 import pytest
@@ -61,6 +64,30 @@ def test_the_links_that_were_found_are_written_once(glycoprotein, more_monomers,
     assert bonds_between_residues(again, second) == bonds_between_residues(model, restraints)
     assert not any("Undeclared" in note for note in second.notes)
     assert second.geometry(again.xyz).inverted == restraints.geometry(model.xyz).inverted
+
+
+def test_a_library_with_no_links_gets_built_in_ones_for_glycans(
+    glycoprotein, more_monomers, tmp_path
+):
+    bare = shutil.copytree(more_monomers, tmp_path / "old", ignore=shutil.ignore_patterns("list"))
+    for path in bare.glob("?/*.cif"):  # as residues in a chain, the way old libraries have them
+        path.write_text(re.sub(r".*OXT.*\n", "", path.read_text()))
+    model, full = glycoprotein
+    fallback = crystal.build_restraints(model, bare)
+    assert bonds_between_residues(model, fallback) == bonds_between_residues(model, full)
+    for name, target, tolerance in (
+        ("bond_nll", "references", 0.03),
+        ("angle_nll", "references_deg", 5),
+    ):
+        ours, theirs = (
+            {
+                frozenset(row): value
+                for row, value in zip(term.indices.tolist(), term.parameters[target], strict=True)
+                if len({model.label(atom).rsplit("/", 1)[0] for atom in row}) > 1
+            }
+            for term in (fallback.terms[name], full.terms[name])
+        )
+        assert ours == pytest.approx(theirs, abs=tolerance)
 
 
 def test_a_sugar_that_still_has_its_o1_is_not_linked(glycoprotein, more_monomers):
@@ -208,3 +235,23 @@ def test_links_to_absent_atoms_and_unknown_names_are_reported(data, monomers, mo
     )
     assert "too long" in restraints.notes[1]
     assert len(bonds_between_residues(model, restraints)) == 1
+
+
+@pytest.mark.parametrize("shift", [0, 6])
+@pytest.mark.parametrize("suffix", [".pdb", ".cif"])
+def test_a_declared_gap_stays_open_through_a_file(data, monomers, tmp_path, shift, suffix):
+    record = link_record(("", "HIS", 3), ("", "SER", 4), name="gap")
+    (tmp_path / "in.pdb").write_text(
+        (data / "crystal/5e5z.pdb").read_text().replace("CRYST1", f"{record}\nCRYST1")
+    )
+    model = crystal.read_model(tmp_path / "in.pdb")
+    later = [int(model.label(k).split()[1].split("/")[0]) > 3 for k in range(len(model))]
+    model = model.moved(model.xyz + np.outer(later, (0, 0, shift)))
+    for _ in range(2):
+        restraints = crystal.build_restraints(model, monomers)
+        assert (
+            restraints.notes[-1] == "Gaps in the chains, which stay open (1): A/HIS 3 and A/SER 4"
+        )
+        assert len(bonds_between_residues(model, restraints)) == 4
+        crystal.write_model(restraints._with_links(model), tmp_path / f"out{suffix}")
+        model = crystal.read_model(tmp_path / f"out{suffix}")

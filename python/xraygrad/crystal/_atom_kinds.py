@@ -14,7 +14,7 @@ from xraygrad.crystal._model import Model
 #: In Å: the united radii where the library has none. Other elements get their van der Waals radii.
 _UNITED_RADII = {"C": 1.85, "N": 1.6}
 #: In degrees. An atom is planar if its hydrogens' angles to its other neighbours are wider.
-_WIDEST_TETRAHEDRAL = 114.5
+_WIDEST_TETRAHEDRAL = 113
 
 
 class AtomKind(NamedTuple):

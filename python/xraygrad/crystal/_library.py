@@ -64,7 +64,9 @@ def read_library(
         _add_dictionary(library, link_file)
     else:
         library.read_monomer_doc(gemmi.cif.read_string(standard_links()))
-        notes.append(f"{folder} defines no links, so built-in polymer and disulfide links are used")
+        notes.append(
+            f"{folder} defines no links, so built-in polymer, disulfide and glycan links are used"
+        )
     for name in names:
         path = folder / library.path(name)
         if name not in library.monomers and path.is_file():

@@ -1,4 +1,4 @@
-"""Built-in peptide, phosphodiester and disulfide links, for a monomer library that has none."""
+"""Built-in peptide, phosphodiester, disulfide and glycosidic links, for a library that has none."""
 
 from collections.abc import Iterator
 
@@ -34,6 +34,27 @@ _DISULFIDE = """
     angle 1CB 1SG 2SG 103.8 1.8
     angle 1SG 2SG 2CB 103.8 1.8
 """
+_GLYCOSIDE = """
+    bond 1{O} 2C1 1.40 0.02
+    angle 1{C} 1{O} 2C1 115.0 3.0
+    angle 1{O} 2C1 2O5 110.0 3.0
+    angle 1{O} 2C1 2C2 108.5 3.0
+"""
+_N_GLYCAN = """
+    bond 1ND2 2C1 1.44 0.02
+    angle 1CG 1ND2 2C1 122.5 3.0
+    angle 1ND2 2C1 2O5 108.0 3.0
+    angle 1ND2 2C1 2C2 111.0 3.0
+    plane 1CB 1CG 1OD1 1ND2 2C1
+"""
+#: The modification of a pyranose whose C1 is linked.
+_WITHOUT_O1 = """
+data_mod_DEL-O1
+loop_
+_chem_mod_atom.function _chem_mod_atom.atom_id _chem_mod_atom.new_atom_id
+_chem_mod_atom.new_type_symbol _chem_mod_atom.new_type_energy _chem_mod_atom.new_charge
+delete O1 . . . 0
+"""
 _OMEGA = "omega 1CA 1C 2N 2CA {} 5"
 #: For each link, the residue and group of either side, and its restraints.
 _LINKS = {
@@ -43,6 +64,11 @@ _LINKS = {
     "PCIS": (". peptide . P-peptide", _PROLINE + _OMEGA.format(0)),
     "p": (". DNA/RNA . DNA/RNA", _NUCLEOTIDE),
     "disulf": ("CYS . CYS .", _DISULFIDE),
+    "pyr-ASN": ("ASN . . pyranose", _N_GLYCAN),
+    "pyr-SER": ("SER . . pyranose", _GLYCOSIDE.format(O="OG", C="CB")),
+    "pyr-THR": ("THR . . pyranose", _GLYCOSIDE.format(O="OG1", C="CB")),
+} | {
+    f"pyr1-{k}": (". pyranose . pyranose", _GLYCOSIDE.format(O=f"O{k}", C=f"C{k}")) for k in "2346"
 }
 
 
@@ -77,8 +103,11 @@ def _block(name: str, table: str) -> Iterator[str]:
 def standard_links() -> str:
     """Return the built-in links as the text of a CIF dictionary."""
     tags = "id name mod_id_1 mod_id_2 comp_id_1 group_comp_1 comp_id_2 group_comp_2"
-    index = [f"{name} {name} . . {sides}" for name, (sides, _) in _LINKS.items()]
+    index = [
+        f"{name} {name} . {'DEL-O1' if sides.endswith('pyranose') else '.'} {sides}"
+        for name, (sides, _) in _LINKS.items()
+    ]
     lines = ["data_link_list", *_loop("chem_link", tags, index)]
     for name, (_, table) in _LINKS.items():
         lines += _block(name, table)
-    return "\n".join(lines)
+    return "\n".join([*lines, _WITHOUT_O1])
