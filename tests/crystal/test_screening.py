@@ -46,8 +46,9 @@ CRYSTALS = {
 @pytest.mark.parametrize("intensities", [False, True])
 def test_only_the_planted_outliers_are_left_out(tmp_path, kind, intensities):
     values, planted = wilson(**CRYSTALS[kind]), np.arange(700, len(MANY), 3000)
-    planted = planted[CELL.calculate_d_array(MANY[planted]) < 4]
-    values[planted] = 20 * values.mean()
+    spacings = CELL.calculate_d_array(MANY)
+    # A superstructure's true amplitudes reach twenty times the mean, so these go by their shell.
+    values[planted] = [3 * values[np.abs(spacings / d - 1) < 0.03].max() for d in spacings[planted]]
     columns = {"FP F": values, "SIGFP Q": 1 + 0.02 * values}
     if intensities:
         columns = {"I J": values**2, "SIGI Q": 1 + 0.04 * values**2}
