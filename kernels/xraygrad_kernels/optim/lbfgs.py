@@ -80,6 +80,12 @@ def sweep(q: Real, v: Real, a: Real, b: Real, amount: Real, factor: Real) -> Rea
     )
 
 
+@wp.func
+def restrict(v: Real, q: Real, held: Real) -> Real:
+    """Return v for a variable that is free in the direction q, and otherwise the value held."""
+    return wp.where(_is_free(q), v, held)
+
+
 #: Sums for the line search's Wolfe conditions (the directional derivatives old_g·s and g·s), and
 #: for the stopping tests (the squared norms of the free gradient, of s and of x, all scaled).
 MEASURES = ("old_slope", "slope", "gradient_square", "s_square", "x_square")
@@ -90,6 +96,7 @@ _TRIAL = ("x", "g", "origin", "old_g", *_LIMITS)
 MOVE = Formula("lbfgs_move", move, ("origin", "direction", "length", *_LIMITS), ("x",))
 MEASURE = Formula("lbfgs_measure", measure, _TRIAL, MEASURES)
 ACCEPT = Formula("lbfgs_accept", accept, _TRIAL, ("new_x", "new_g", "s", "y", "direction"))
+RESTRICT = Formula("lbfgs_restrict", restrict, ("v", "q", "held"), ("direction",))
 SWEEP = Formula(
     "lbfgs_sweep", sweep, ("q", "v", "a", "b", "amount", "factor"), ("direction", *PRODUCTS)
 )

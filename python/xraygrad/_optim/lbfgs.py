@@ -2,8 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import warp as wp
 
@@ -16,7 +16,10 @@ from xraygrad._optim.unknowns import Variable
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.elementwise.program import Formula, Operand, Program, Role
 from xraygrad_kernels.math.integers import round_up
-from xraygrad_kernels.optim.lbfgs import ACCEPT, MEASURE, MEASURES, MOVE, PRODUCTS, SWEEP
+from xraygrad_kernels.optim.lbfgs import ACCEPT, MEASURE, MEASURES, MOVE, PRODUCTS, RESTRICT, SWEEP
+
+#: Multiplies a vector, in place, by an estimate of the inverse Hessian.
+Preconditioner: TypeAlias = Callable[[list[Array]], object]
 
 
 class Measures(NamedTuple):
@@ -33,10 +36,17 @@ class Vectors:
     """The caller's arrays, seen as one vector, and everything that is kept about them.
 
     A trial point and its gradient are only ever in the caller's arrays. So this keeps three vectors
-    on the device, and two more for each of the ``history`` steps that it remembers.
+    on the device, two more for each of the ``history`` steps that it remembers, and one for a
+    preconditioner.
     """
 
-    def __init__(self, variables: Sequence[Variable], history: int, workspace: Workspace) -> None:
+    def __init__(
+        self,
+        variables: Sequence[Variable],
+        history: int,
+        workspace: Workspace,
+        preconditioner: Preconditioner | None = None,
+    ) -> None:
         self._variables, self._most_pairs, self._workspace = variables, history, workspace
         self._starts = [0]
         for variable in variables:  # Rounding up keeps every part aligned.
@@ -49,6 +59,8 @@ class Vectors:
         #: The spacing of the coarsest variable's values, relative to their size.
         self.epsilon = EPSILON[wp.float32 if wp.float32 in dtypes else wp.float64]
         self._origin, self._old_g, self._direction = (self._vector() for _ in range(3))
+        self.preconditioner = preconditioner
+        self._preconditioned = self._vector() if preconditioner else self._direction
         self._history: deque[tuple[Array, Array]] = deque()
         self._sums = wp.zeros(len(MEASURES), dtype=wp.float64, device=workspace.device)
         self._launches: dict[Hashable, Launches] = {}
@@ -141,6 +153,14 @@ class Vectors:
         for k, _, parts in self._parts(x=self._origin, g=self._old_g, direction=self._direction):
             self._run(ACCEPT, k, parts)
 
+    def _precondition(self, v: Array) -> Array:
+        """Return the preconditioner's product with the part of v that is in the free variables."""
+        assert self.preconditioner is not None
+        work = self._preconditioned
+        self._run(RESTRICT, 0, {"v": v, "q": self._direction, "held": 0.0, "direction": work})
+        self.preconditioner([parts["work"] for _, _, parts in self._parts(work=work)])
+        return work
+
     def choose_direction(self) -> bool:
         """Turn the steepest direction by the two-loop recursion, over the free variables.
 
@@ -162,9 +182,18 @@ class Vectors:
             if 0 < sy < math.inf and 0 < yy < math.inf:  # it curves upward among the free variables
                 used.append((s, y, sq / sy, sy, yy))
                 v, amount = y, -sq / sy
+        if used:
+            _, y, _, sy, yy = used[0]
+            if self.preconditioner:
+                sweep(PRODUCTS, a=y, b=self._precondition(y))
+                amount, yy = 0.0, self._take_sums()[1]
+            factor = sy / yy if yy > 0 else 1.0
+        if self.preconditioner:
+            self._run(
+                RESTRICT, 0, {"v": self._precondition(q), "q": q, "held": math.nan, "direction": q}
+            )
         if not used:
             return False
-        factor = used[0][3] / used[0][4]
         for s, y, alpha, sy, _ in reversed(used):
             sweep(PRODUCTS[:1], a=y)
             v, amount, factor = s, alpha - self._take_sums()[0] / sy, 1.0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from xraygrad._core.arguments import Array, require_count
 from xraygrad._core.workspace import Workspace
-from xraygrad._optim.lbfgs import Measures, Vectors
+from xraygrad._optim.lbfgs import Measures, Preconditioner, Vectors
 from xraygrad._optim.objective import Losses, Objective, evaluating
 from xraygrad._optim.unknowns import PerElement, require_unknowns, variables_of
 from xraygrad._util.errors import ContractError, GradientRangeError, NumericalError
@@ -96,7 +96,8 @@ class _Search:
         """Take one step, unless none lowers the loss."""
         vectors = self._vectors
         informed = vectors.choose_direction()
-        found = self._line_search(1.0 if informed else self.point.sums.gradient_square**-0.5)
+        has_length = informed or vectors.preconditioner
+        found = self._line_search(1.0 if has_length else self.point.sums.gradient_square**-0.5)
         if found is None and informed:
             vectors.forget()
             return self.step()
@@ -161,6 +162,7 @@ def minimize(
     workspace: Workspace | None = None,
     history: int = 8,
     scale: PerElement | Sequence[PerElement] = None,
+    preconditioner: Preconditioner | None = None,
 ) -> MinimizeResult:
     """Minimise ``objective()`` over ``x`` in place, by bounded L-BFGS. See :doc:`/optimiser`.
 
@@ -184,6 +186,9 @@ def minimize(
         scale: The size of a typical step in each unknown, in its own unit: positive, and given as
             the bounds are. None means 1. It is a diagonal preconditioner: the search runs as if
             the unknowns were ``x / scale``.
+        preconditioner: Multiplies a vector in place by a fixed, symmetric and positive definite
+            estimate of the inverse Hessian, in ``x / scale``. It is called up to twice a step, with
+            a list that holds a flat array of scalars for each array of ``x`` that is not empty.
 
     Raises:
         ContractError: An argument is wrong; or the objective overwrites an array that is still
@@ -192,8 +197,13 @@ def minimize(
     arrays = require_unknowns(x)
     limit = require_count("max_iterations", max_iterations)
     history = require_count("history", history, minimum=1)
+    if preconditioner is not None and not callable(preconditioner):
+        raise ContractError(
+            f"preconditioner must be a function, not {type(preconditioner).__name__}"
+        )
     with evaluating("minimize", objective, arrays, workspace) as taped:
-        vectors = Vectors(variables_of(arrays, lower, upper, scale), history, taped.workspace)
+        variables = variables_of(arrays, lower, upper, scale)
+        vectors = Vectors(variables, history, taped.workspace, preconditioner)
         try:
             search = _Search(taped, vectors)
             converged, message = search.run(limit, callback)
