@@ -10,7 +10,8 @@ import pytest
 from crystal_oracles import scored_by_gemmi, shaken
 from xraygrad import crystal
 from xraygrad._cli import main
-from xraygrad.crystal._agreement import Agreement
+from xraygrad.crystal import _agreement
+from xraygrad.crystal._sigma_a import Errors
 
 
 @pytest.fixture(scope="module")
@@ -84,18 +85,29 @@ def test_either_target_repairs_a_peptide_and_keeps_its_geometry_sound(
     assert np.abs(after[:, 0] - before[:, 0]).max() > 1e-3
 
 
-def test_free_reflections_do_not_affect_the_refined_model(peptide, monomers):
+@pytest.mark.parametrize("target", ["rice", "gaussian"])
+def test_free_reflections_act_on_the_model_only_through_sigma_a(
+    peptide, monomers, monkeypatch, target
+):
     model, data = peptide
-    factor = np.where(data.free, 3, 1)
+    model, factor = model.moved(model.xyz + 0.5), np.where(data.free, 3, 1)
     altered = dataclasses.replace(
         data, amplitudes=data.amplitudes * factor, sigmas=data.sigmas / factor
     )
+    if target == "rice":  # Least squares has no σA.
+        monkeypatch.setattr(
+            _agreement,
+            "fit_errors",
+            lambda modelled, _: Errors(
+                np.ones_like(modelled), np.full_like(modelled, np.var(data.amplitudes) / 10)
+            ),
+        )
     restraints = crystal.build_restraints(model, monomers)
-    for target in ("rice", "gaussian"):
-        original = crystal.refine(model, data, restraints, cycles=2, target=target)
-        changed = crystal.refine(model, altered, restraints, cycles=2, target=target)
-        np.testing.assert_array_equal(original.model.xyz, changed.model.xyz)
-        assert original.cycles[-1].r_free < changed.cycles[-1].r_free
+    original, changed = (
+        crystal.refine(model, d, restraints, target=target) for d in (data, altered)
+    )
+    np.testing.assert_array_equal(original.model.xyz, changed.model.xyz)
+    assert original.cycles[-1].r_free < changed.cycles[-1].r_free
 
 
 def test_hydrogens_go_with_their_atoms(peptide, monomers):
@@ -111,24 +123,6 @@ def test_hydrogens_go_with_their_atoms(peptide, monomers):
     lengths = np.linalg.norm(np.subtract(*refined.xyz[bonds.indices.T]), axis=1)
     assert np.abs(lengths - bonds.parameters["references"]).max() < 0.05
     assert np.mean((refined.xyz - model.xyz)[model.elements == "H", 0]) < -0.25
-
-
-def test_sigma_a_and_the_variance_of_simulated_data_are_recovered(data, measured):
-    rng, model = np.random.default_rng(0), crystal.read_model(data / "crystal/5e5z.pdb")
-    structure = model.structure.clone()
-    structure.cell, spread = measured.cell, np.sqrt(measured._epsilon * 50)
-
-    def wilson_sample(scale):
-        real, imaginary = scale * rng.normal(size=(2, len(measured)))
-        return np.where(measured._centric, 2**0.5 * real, real + 1j * imaginary) * spread
-
-    atoms, error, sigmas = wilson_sample(2), wilson_sample(1), np.full(len(measured), 0.1)
-    simulated = dataclasses.replace(measured, amplitudes=np.abs(atoms + error), sigmas=sigmas)
-    agreement = Agreement(crystal.Model(structure), atoms, simulated)
-    assert np.mean(agreement.variance / measured._epsilon) == pytest.approx(100, rel=0.05)
-    assert np.mean(agreement.sigma_a * agreement.scale) == pytest.approx(1, rel=0.02)
-    cosines = np.cos(np.angle(atoms + error) - np.angle(atoms))
-    assert agreement.figure_of_merit().mean() == pytest.approx(cosines.mean(), abs=0.01)
 
 
 def test_the_maps_show_an_atom_that_was_left_out(peptide):
@@ -154,13 +148,13 @@ def test_the_command_writes_four_files_and_the_same_bytes_twice(command, tmp_pat
         ).read_bytes()
     report, printed = json.loads((tmp_path / "refined.json").read_text()), capsys.readouterr().out
     assert (
-        f"    2{report['r_work']:8.4f}{report['r_free']:8.4f}{report['bond_rmsd']:10.4f}" in printed
+        f"    2{report['r_work']:8.4f}{report['r_free']:8.4f}{report['mean_fom']:7.3f}" in printed
     )
     assert "Free set: FREE = 0" in printed
     model, written = peptide[0], crystal.read_model("refined.pdb")
     assert [*map(written.label, range(len(written)))] == [*map(model.label, range(len(model)))]
     assert written.u_tensors.any(axis=1).sum() == 46
-    assert "FREE R VALUE" not in (tmp_path / "refined.pdb").read_text()
+    assert "PHENIX" not in (tmp_path / "refined.pdb").read_text()
     labels = {column.label: column.type for column in gemmi.read_mtz_file("refined.mtz").columns}
     assert [labels[k] for k in ("FWT", "PHWT", "DELFWT", "PHDELWT")] == list("FPFP")
     assert (
@@ -202,11 +196,12 @@ def test_an_untidy_model_gives_the_same_result(command, data, tmp_path):
     ("edit", "flags", "message"),
     [
         (("P 1 21 1 ", "P 1 2 1  "), [], "space group is P 1 2 1, but the data's is P 1 21 1"),
-        (("   9.643 ", "   9.943 "), [], "differs from the data's"),
+        (("   9.643 ", "  10.943 "), [], "differs from the data's"),
         (("HOH", "XYZ"), [], "no dictionary for XYZ"),
         ((), ["--labels", "A,B"], "no column 'A'"),
         ((), ["--monomers", "nowhere"], "not an unpacked monomer library"),
         ((), ["--cycles", "-1"], "cycles=-1 must be"),
+        ((), ["--resolution", "-2"], "resolution"),
         ((), ["--weight", "nan"], "weight=nan must be"),
         ((), ["-o", "out.txt"], "must end in .pdb or .cif"),
         ((), ["-o", "model.pdb"], "would overwrite"),

@@ -15,7 +15,7 @@ from loss_oracles import IDS, VARIANTS, fitted_names, input_names
 from restraint_oracles import ARITY, parameters
 from xraygrad._core.elementwise import grid as _grid
 from xraygrad._ops.projection.slice_projector import tiling_for
-from xraygrad_kernels.crystal import refinement
+from xraygrad_kernels.crystal import curvature, refinement, target
 from xraygrad_kernels.ct import calibration
 from xraygrad_kernels.diffraction import structure_factors
 from xraygrad_kernels.elementwise.loop import elementwise_kernel
@@ -203,7 +203,7 @@ def test_the_remaining_kernels(ptx):
 
 
 def test_the_kernels_of_the_two_applications(ptx, tmp_path):
-    for module in (calibration, refinement):
+    for module in (calibration, refinement, target, curvature):
         kernels = [value for value in vars(module).values() if isinstance(value, wp.Kernel)]
         (path,) = wp.compile_aot_module(module, arch=90, use_ptx=True, module_dir=tmp_path)
         assert kernels

@@ -13,6 +13,14 @@ if TYPE_CHECKING:
 PURPOSE = "refine a crystal structure's positions and B factors against its diffraction data"
 
 
+def _limits(text: str) -> float | tuple[float, float]:
+    high, has_low, low = text.partition(":")
+    try:
+        return (float(high), float(low)) if has_low else float(high)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 2.5 or 2.5:20") from None
+
+
 def add_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", metavar="MODEL", help="PDB or mmCIF, gzipped or not")
@@ -32,7 +40,16 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         default=[],
         help="a restraint dictionary; may be repeated",
     )
-    add("--cycles", type=int, metavar="N", default=6, help="0 only scores the model (default: 6)")
+    add(
+        "--cycles", type=int, metavar="N", help="0 only scores the model (default: until converged)"
+    )
+    add("--resolution", type=_limits, metavar="HIGH[:LOW]", help="the reflections to use, in Å")
+    add(
+        "--hydrogens",
+        choices=("riding", "input", "none"),
+        help="add riding ones, which are not written; refine the model's own; or remove them "
+        "(default: input if the model has any or is only scored, else riding)",
+    )
     add("--labels", metavar="F,SIGF,FREE", help="the data's columns (default: find them by type)")
     targets = ("rice", "gaussian")
     add("--target", choices=targets, default="rice", help="the X-ray loss (default: rice)")
@@ -47,9 +64,9 @@ def _some(names: list[str]) -> str:
 
 def _show(cycle: "Cycle") -> None:
     if cycle.number == 0:
-        print("cycle       R  R-free  bonds, Å  angles, °  inverted  cis  weight")
+        print("cycle       R  R-free    FOM  bonds, Å  angles, °  inverted  cis  weight")
     free = "-" if cycle.r_free is None else f"{cycle.r_free:.4f}"
-    line = f"{cycle.number:5}{cycle.r_work:8.4f}{free:>8}"
+    line = f"{cycle.number:5}{cycle.r_work:8.4f}{free:>8}{cycle.mean_fom:7.3f}"
     if shape := cycle.geometry:
         line += f"{shape.bond_rmsd:10.4f}{shape.angle_rmsd:11.2f}"
         line += f"{len(shape.inverted):10}{len(shape.cis):5}"
@@ -69,6 +86,8 @@ def _warn(first: "Cycle", last: "Cycle") -> None:
         ):
             if names:
                 print(f"{what}: {_some(names)}")
+        if after.worst:
+            print("The worst geometry:", *after.worst[:5], sep="\n  ")
     if last.r_work > 0.45:
         print(
             "R is near that of a random model: check the model's placement and the data's indexing"
@@ -79,32 +98,41 @@ def run(options: argparse.Namespace) -> None:
     from xraygrad import crystal
     from xraygrad.crystal._model import model_bytes
     from xraygrad.crystal._output import output_paths
-    from xraygrad.crystal._placement import in_crystal
+    from xraygrad.crystal._placement import reconcile
+    from xraygrad.crystal._refine import default_hydrogens
 
     model = crystal.read_model(options.model)
-    data = crystal.read_reflections(options.data, options.labels, model=model)
-    model = in_crystal(model, data)
+    data = crystal.read_reflections(
+        options.data, options.labels, model=model, resolution=options.resolution
+    )
+    library = options.monomers or os.environ.get("CLIBD_MON")
+    hydrogens = options.hydrogens or default_hydrogens(model, options.cycles, bool(library))
+    model, data = reconcile(model, data)
     from_pdb = model.structure.input_format.name == "Pdb"
     output = Path(options.output or ("refined.pdb" if from_pdb else "refined.cif"))
     inputs = [options.model, options.data, *options.ligand]
-    library, name = options.monomers or os.environ.get("CLIBD_MON"), Path(os.path.realpath(output))
+    name = Path(os.path.realpath(output))
     dictionaries = ["links_and_mods", "mon_lib_list", *model.structure[0].get_all_residue_names()]
     if library and name.stem in dictionaries:
         inputs += Path(library).rglob(f"{name.stem}.cif")
     output_paths(output, inputs)
     model_bytes(model, output)  # refuse now what could not be written later
     restraints, notes = None, ["There is no monomer library, so the geometry is not scored"]
-    if options.cycles or library:
+    if options.cycles != 0 or library or hydrogens == "riding":
         restraints = crystal.build_restraints(model, options.monomers, options.ligand)
         notes = restraints.notes
     device = start(options.device)
 
-    spacings = data.cell.calculate_d_array(data.hkl)
     print(f"{options.model}: {len(model)} atoms in {data.space_group.xhm()}")
-    print(f"{options.data}: {len(data)} reflections to {spacings.min():.2f} Å")
-    print(*model.notes, *data.notes, *notes, sep="\n")
+    print(f"{options.data}: {len(data)} reflections to {data.resolution.min():.2f} Å")
+    notes = [*model.notes, *data.notes, *notes]
+    print(*notes, f"Hydrogens: {hydrogens}", sep="\n")
     print(f"Target: {options.target}, on {device} (a first run compiles its kernels)", flush=True)
     settings = {name: getattr(options, name) for name in ("cycles", "target", "weight")}
-    result = crystal.refine(model, data, restraints, device=device, callback=_show, **settings)
+    settings |= {"hydrogens": hydrogens, "device": device}
+    result = crystal.refine(model, data, restraints, callback=_show, **settings)
+    for note in result.notes:
+        if note not in notes:
+            print(note)
     _warn(result.cycles[0], result.cycles[-1])
     print("Wrote {}, {}, {} and {}".format(*crystal.save(result, output)))

@@ -13,6 +13,7 @@ from xraygrad.crystal._output import save
 from xraygrad.crystal._refine import Cycle, Refinement, refine
 from xraygrad.crystal._reflections import Reflections, read_reflections
 from xraygrad.crystal._restraints import Geometry, Restraints, build_restraints
+from xraygrad.crystal._target import XrayTarget
 from xraygrad.crystal._terms import Term
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Reflections",
     "Restraints",
     "Term",
+    "XrayTarget",
     "build_restraints",
     "read_model",
     "read_reflections",

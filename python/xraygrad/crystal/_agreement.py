@@ -1,32 +1,44 @@
 """The fit of a model's structure factors to the data: bulk solvent, scale and σA.
 
-Everything here is fitted to the working reflections alone.
+The solvent and the scale are fitted to the working reflections alone.
 
 References:
     J.-S. Jiang and A. T. Brünger, J. Mol. Biol. 243 (1994) 100, for the flat bulk solvent.
-    R. J. Read, Acta Cryst. A42 (1986) 140, for σA.
+    R. J. Read, Acta Cryst. A42 (1986) 140, for the map coefficients.
 """
 
-from typing import Any
+from functools import cached_property
 
 import gemmi
 import numpy as np
-from scipy import special
+from scipy import fft
 
+from xraygrad._util.threads import cpu_threads
 from xraygrad.crystal._files import CrystalError
-from xraygrad.crystal._intensities import interpolate_shells, shell_means, shells_of
 from xraygrad.crystal._model import Complexes, Floats, Mask, Model
 from xraygrad.crystal._reflections import Reflections
+from xraygrad.crystal._sigma_a import Errors, figure_of_merit, fit_errors
 
 
-def _solvent_mask(model: Model, data: Reflections) -> Complexes:
+def solvent_mask(model: Model, xyz: Floats, occupancies: Floats, data: Reflections) -> Complexes:
     """Return the structure factors of the solvent mask, which is 1 wherever there is no atom."""
-    grid, d_min = gemmi.FloatGrid(), 0.5 / np.sqrt(data._squares.max())
-    grid.setup_from(model.structure, spacing=min(0.6, d_min / 2.1))
+    structure = model.structure.clone()
+    values = zip(structure[0].all(), xyz.tolist(), occupancies.tolist(), strict=True)
+    for site, position, occupancy in values:
+        atom = site.atom
+        atom.pos, atom.occ = gemmi.Position(*position), occupancy
     masker = gemmi.SolventMasker(gemmi.AtomicRadiiSet.Refmac)
-    masker.put_mask_on_float_grid(grid, model.structure[0])
-    transform = gemmi.transform_map_to_f_phi(grid, half_l=True)
-    return np.array(transform.get_value_by_hkl(data.hkl), complex)
+    masker.island_min_volume = 0  # The search for enclosed solvent is slow, and hardly changes R.
+    # The mask is shrunk by whole grid steps, so a step must not be longer than that distance.
+    d_min, grid = data.resolution.min(), gemmi.Int8Grid()
+    spacing = min(max(d_min / 4, 0.6), d_min / 2.1, 0.99 * masker.rshrink)
+    grid.setup_from(structure, spacing=spacing)
+    masker.put_mask_on_int8_grid(grid, structure[0])
+    # The transform has the opposite sign to a structure factor's, and holds only h ≥ 0.
+    transform = fft.rfftn(grid.array.T.astype(np.float32), workers=cpu_threads()).T
+    is_mate = data.hkl[:, 0] < 0
+    found = transform[tuple(np.where(is_mate[:, None], -data.hkl, data.hkl).T)].astype(complex)
+    return np.where(is_mate, found, found.conj()) * data.cell.volume / grid.point_count
 
 
 def _fit_scaling(f_atoms: Complexes, f_mask: Complexes, data: Reflections) -> gemmi.Scaling:
@@ -47,84 +59,56 @@ def _fit_scaling(f_atoms: Complexes, f_mask: Complexes, data: Reflections) -> ge
             scaling.fit_parameters()
         except RuntimeError:
             continue
-        if 0 <= scaling.k_sol < 1 and 0 < scaling.b_sol < 500 and np.isfinite(scaling.k_overall):
+        # B_sol is relative to the overall B, so it may be negative.
+        if 0 <= scaling.k_sol < 1 and -200 < scaling.b_sol < 500 and np.isfinite(scaling.k_overall):
             return scaling
     raise CrystalError("the model cannot be scaled to the data: do they belong together?")
 
 
+def r_factor(data: Reflections, f_model: Complexes, rows: Mask) -> float | None:
+    """Return Σ|F_obs - F_model| / ΣF_obs over some reflections, or None if there are none."""
+    observed = data.amplitudes[rows]
+    misfit = np.abs(observed - np.abs(f_model[rows]))
+    return float(misfit.sum() / observed.sum()) if observed.any() else None
+
+
 class Agreement:
-    """A model's structure factors on the data's scale, and the error to expect of them.
+    """A model's structure factors on the data's scale, and the error to expect of them."""
 
-    The true structure factor is modelled as ``sigma_a·f_model`` plus a Gaussian error. Every
-    attribute has one value for each reflection.
-    """
-
-    def __init__(self, model: Model, f_atoms: Complexes, data: Reflections) -> None:
-        self._data, f_mask = data, _solvent_mask(model, data)
-        scaling = _fit_scaling(f_atoms, f_mask, data)
-        #: The overall scale, from electrons to the data's unit.
-        self.scale = np.array(scaling.get_overall_scale_factor(data.hkl))
+    def __init__(self, f_atoms: Complexes, f_mask: Complexes, data: Reflections) -> None:
+        self._data, scaling = data, _fit_scaling(f_atoms, f_mask, data)
+        #: The structure factors of the solvent mask.
+        self.f_mask = f_mask
+        #: The bulk solvent's density in electrons per Å³, and its B in Å².
+        self.k_sol, self.b_sol = float(scaling.k_sol), float(scaling.b_sol)
+        #: The Cartesian B tensor of the overall scale in Å², in the order 11, 22, 33, 12, 13, 23.
+        self.overall_b = tuple(scaling.b_overall.elements_pdb())
+        #: Each reflection's overall scale, from electrons to the data's unit.
+        self.scale = np.array(scaling.get_overall_scale_factor(data.hkl), float)
         #: The bulk solvent's structure factors, in electrons.
-        self.f_solvent = scaling.k_sol * np.exp(-scaling.b_sol * data._squares) * f_mask
+        self.f_solvent = self.k_sol * np.exp(-self.b_sol * data._squares) * f_mask
         #: The model's structure factors, in the data's unit.
         self.f_model = self.scale * (f_atoms + self.f_solvent)
-        #: σA in the form for amplitudes that are not normalised (Luzzati's D), and the variance of
-        #: the model's and the measurement's errors together.
-        self.sigma_a, self.variance = self._fit_sigma_a()
 
-    def r_factor(self, rows: Mask) -> float | None:
-        """Return Σ|F_obs - F_model| / ΣF_obs over some reflections, or None if there are none."""
-        observed = self._data.amplitudes[rows]
-        misfit = np.abs(observed - np.abs(self.f_model[rows]))
-        return float(misfit.sum() / observed.sum()) if observed.any() else None
+    @cached_property
+    def errors(self) -> Errors:
+        """Each reflection's σA and variance."""
+        return fit_errors(np.abs(self.f_model), self._data)
 
-    def figure_of_merit(self) -> Floats:
-        """Return each reflection's figure of merit m, the expected cosine of its phase error."""
-        x = self._data.amplitudes * self.sigma_a * np.abs(self.f_model) / self.variance
-        return _figure_of_merit(x, self._data._centric)
+    @cached_property
+    def merit(self) -> Floats:
+        """Each reflection's figure of merit m, the expected cosine of its phase error."""
+        sigma_a, variance = self.errors
+        x = self._data.amplitudes * sigma_a * np.abs(self.f_model) / variance
+        return figure_of_merit(x, self._data.centric)
 
-    def _fit_sigma_a(self) -> tuple[Floats, Floats]:
-        """Fit σA and the variance in each shell by maximum likelihood, and interpolate them.
-
-        This is expectation-maximisation, with the phases as the unknowns.
-        """
-        data, rows = self._data, ~self._data.free
-        observed, modelled = data.amplitudes[rows], np.abs(self.f_model[rows])
-        epsilon, centric = data._epsilon[rows], data._centric[rows]
-        # An acentric variance is shared by two components, and a sigma describes only one of them.
-        measurement_variance = (2 - data._centric) * data.sigmas**2
-        shell = shells_of(data._squares[rows], min_size=200, max_shells=30)
-
-        def sums(values: Floats) -> Any:
-            return np.bincount(shell, values)
-
-        def slope(products: Floats, squares: Floats) -> Floats:
-            """Return each shell's least-squares slope, kept positive."""
-            return np.maximum(sums(products) / (sums(squares) + tiny), 1e-3)
-
-        counts, tiny = np.bincount(shell), np.finfo(np.float32).tiny
-        floor = 1e-6 * sums(observed**2 / epsilon) / counts + tiny
-        # Start from the fit that takes the model's phases to be right.
-        sigma_a = slope(observed * modelled / epsilon, modelled**2 / epsilon)
-        residuals = observed - sigma_a[shell] * modelled
-        model_variance = floor + 2 * sums(residuals**2 / epsilon) / counts
-        for _ in range(15):
-            variance = epsilon * model_variance[shell] + measurement_variance[rows]
-            m = _figure_of_merit(observed * sigma_a[shell] * modelled / variance, centric)
-            in_phase = observed * m  # the expected component of F_obs along the model's phase
-            weight = (2 - centric) / variance
-            sigma_a = slope(weight * in_phase * modelled, weight * modelled**2)
-            expected = sigma_a[shell] * modelled
-            excess = observed**2 - 2 * in_phase * expected + expected**2 - variance
-            weight *= epsilon / variance
-            model_variance += sums(weight * excess) / sums(weight * epsilon)
-            model_variance = np.maximum(model_variance, floor)
-        centres = shell_means(shell, data._squares[rows])
-        sigma_a = interpolate_shells(data._squares, centres, sigma_a)
-        model_variance = interpolate_shells(data._squares, centres, model_variance)
-        return sigma_a, data._epsilon * model_variance + measurement_variance
-
-
-def _figure_of_merit(x: Floats, centric: Mask) -> Floats:
-    """Return m, given x = F_obs·σA·F_model / variance."""
-    return np.where(centric, np.tanh(x), special.i1e(2 * x) / special.i0e(2 * x))
+    def map_coefficients(self) -> dict[str, Complexes]:
+        """Return F_model and the σA-weighted map coefficients."""
+        observed = self.merit * self._data.amplitudes * np.exp(1j * np.angle(self.f_model))
+        difference = observed - self.errors.sigma_a * self.f_model
+        # A centric reflection's mFo has no model bias, so it stands in for 2mFo-DFc.
+        return {
+            "model": self.f_model,
+            "2mFo-DFc": observed + np.where(self._data.centric, 0, difference),
+            "mFo-DFc": difference,
+        }

@@ -3,25 +3,33 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import warp as wp
 
-import xraygrad as xg
-from xraygrad.crystal._agreement import Agreement
 from xraygrad.crystal._files import CrystalError
+from xraygrad.crystal._hydrogens import Riding, riding
 from xraygrad.crystal._model import Complexes, Floats, Model
-from xraygrad.crystal._parameters import Parameters, b_similarity, curvatures
-from xraygrad.crystal._placement import in_crystal
+from xraygrad.crystal._parameters import b_ratios
+from xraygrad.crystal._placement import reconcile
 from xraygrad.crystal._reflections import Reflections
-from xraygrad.crystal._restraints import Geometry, Restraints, plan_term
-from xraygrad_kernels.crystal.refinement import amplitudes
+from xraygrad.crystal._restraints import Geometry, Restraints
+from xraygrad.crystal._scores import had_riding_hydrogens
+from xraygrad.crystal._solver import Refiner
+from xraygrad.crystal._special_positions import special_positions
+from xraygrad.crystal._target import LeastSquaresTarget, XrayTarget
 
-#: The number of L-BFGS iterations in a cycle.
-_ITERATIONS = 20
-#: The automatic weight is lowered if the rms Z-score of the bonds or of the angles exceeds this.
-_MAX_STRAIN = 1.0
+_TARGETS = {"rice": XrayTarget, "gaussian": LeastSquaresTarget}
+#: The automatic weight starts at the square of the resolution in Å, held within this range. Coarser
+#: data have less power to distort a bond, so they can bear more.
+_FIRST_WEIGHTS = (3.0, 12.0)
+#: It changes if the geometry's rms Z-score leaves this range, or the bonds' rms exceeds this in Å.
+_STRAINS, _MAX_BOND_RMSD = (0.6, 1.0), 0.018
+#: It stays between these multiples of its first value.
+_WEIGHT_RANGE = (0.1, 2.0)
+#: A refinement has converged when a cycle lowers R, and the geometry's Z-score, by less than these
+#: shares, and leaves the weight as it is. It ends after so many cycles in any case.
+_R_TOLERANCE, _STRAIN_TOLERANCE, _MOST_CYCLES = 0.01, 0.1, 15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Cycle:
     geometry: Geometry | None
     #: The weight of the X-ray target in this cycle, or None for cycle 0.
     weight: float | None
+    #: The mean figure of merit.
+    mean_fom: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,110 +69,124 @@ class Refinement:
     merit: Floats
     #: The X-ray target, ``"rice"`` or ``"gaussian"``.
     target: str
-    #: A sentence for each choice that was made in reading the files and building the restraints.
+    #: A sentence for each choice that was made in reading the files and building the restraints,
+    #: and for what the refinement did or found that is worth a look.
     notes: list[str]
+    #: How hydrogens were treated: ``"riding"``, ``"input"`` or ``"none"``. Riding ones count in
+    #: the scores and the maps, but are not in ``model``.
+    hydrogens: str = "input"
+    #: The bulk solvent's density, in electrons per Å³.
+    k_sol: float | None = None
+    #: The bulk solvent's B, in Å².
+    b_sol: float | None = None
+    #: The overall scale's Cartesian B tensor in Å², in the order 11, 22, 33, 12, 13, 23.
+    overall_b: tuple[float, ...] | None = None
+    #: Whether the last cycle met the test of convergence, or None if there was no cycle.
+    converged: bool | None = None
 
 
-class _Refiner:
-    """The device arrays and the plans that last through all the cycles of a refinement."""
+def default_hydrogens(model: Model, cycles: int | None, has_restraints: bool) -> str:
+    """Return how hydrogens are treated if the caller does not say.
 
-    def __init__(self, model: Model, data: Reflections, device: wp.Device) -> None:
-        self._data, self._device = data, device
-        self.parameters = parameters = Parameters(model, device)
-        elements = model.elements.tolist()
-        diffraction = xg.Diffraction(data.hkl, model.structure.cell, data.space_group, elements)
-        arrays = parameters.xyz, parameters.adp, self._upload(model.occupancies)
-        self._f_atoms = xg.plan(xg.structure_factors, *arrays, diffraction).run
-        reflections_per_atom = int(np.sum(~data.free)) / max(int(np.sum(~model._hydrogen)), 1)
-        #: The automatic weight, as a multiple of the target's base weight. With more reflections
-        #: for each atom, a higher weight is possible without overfitting.
-        self.weight_factor = min(max(reflections_per_atom / 2, 1.0), 4.0)
-        self._terms: list[Callable[[], Any]] = []
+    A model that is only scored is taken as it stands. Our own result is the exception: its riding
+    hydrogens were not written, and it needs them to give its recorded R again.
+    """
+    wants_them = cycles != 0 or (has_restraints and had_riding_hydrogens(model))
+    return "riding" if wants_them and not model._hydrogen.any() else "input"
 
-    def _upload(self, values: Any, dtype: type = float) -> Any:
-        return wp.array(values, dtype=dtype, device=self._device)
 
-    def agreement(self, model: Model) -> Agreement:
-        """Compare the model that the parameters now hold with the data."""
-        f_atoms = self._f_atoms().numpy().astype(float) @ [1, 1j]
-        return Agreement(model, f_atoms, self._data)
+def _without_hydrogens(model: Model) -> Model:
+    if not model._hydrogen.any():
+        return model
+    structure = model.structure.clone()
+    structure.remove_hydrogens()
+    return Model(structure, model.notes)
 
-    def _target(self, target: str, agreement: Agreement) -> tuple[Callable[[], Any], Floats, float]:
-        """Return the X-ray target, its second derivative in each amplitude, and its base weight."""
-        data, working = self._data, ~self._data.free
-        modelled = wp.zeros(len(data), device=self._device, requires_grad=True)
-        out = wp.zeros(1, dtype=wp.float64, device=self._device, requires_grad=True)
-        scale, shared = agreement.scale, {"mask": self._upload(working, wp.bool), "out": out}
-        arrays = self._upload(data.amplitudes), modelled
-        if target == "rice":
-            scale, variance, base_weight = scale * agreement.sigma_a, agreement.variance, 1.0
-            curvature = (2 - data._centric) / variance * agreement.figure_of_merit()
-            flags = self._upload(data._centric, wp.bool)
-            loss = xg.plan(xg.rice_xray_nll, *arrays, self._upload(variance), flags, **shared)
-        else:
-            sigmas = self._upload(data.sigmas)
-            floor = xg.sigma_floor(self._upload(data.sigmas[working]))
-            curvature = np.maximum(data.sigmas, floor.numpy()) ** -2
-            misfit = (data.amplitudes - np.abs(agreement.f_model)) ** 2 * curvature
-            # Dividing by the reduced χ² acts as if the sigmas were large enough to explain the
-            # misfit.
-            base_weight = 1 / max(float(misfit[working].mean()), 1)
-            loss = xg.plan(xg.gaussian_xray_nll, *arrays, sigmas, sigma_floor=floor, **shared)
-        solvent = np.column_stack([agreement.f_solvent.real, agreement.f_solvent.imag])
-        constants = [self._upload(solvent, wp.vec2), self._upload(scale)]
 
-        def run() -> Any:
-            inputs = [self._f_atoms(), *constants]
-            wp.launch(amplitudes, len(data), inputs, [modelled], device=self._device)
-            return loss.run()
+def _with_hydrogens(model: Model, restraints: Restraints, hydrogens: str) -> Riding:
+    """Return the atoms that scatter, with their restraints."""
+    if hydrogens == "input":
+        everything = np.arange(len(model))
+        return Riding(model, restraints._for(model), everything, everything, {})
+    atoms = riding(model, restraints, add=hydrogens == "riding")
+    b_factors = b_ratios(atoms.parents) * atoms.model.b_factors
+    return dataclasses.replace(atoms, model=atoms.model.moved(atoms.model.xyz, b_factors))
 
-        return run, curvature * scale**2 * working, base_weight
 
-    def cycle(
+def _next_weight(factor: float, first: float, before: Geometry, after: Geometry) -> float:
+    """Return the automatic weight after a cycle, given what the cycle did to the geometry."""
+    (low, high), strain = _STRAINS, after.strain
+    excess = max(strain / high, after.bond_rmsd / _MAX_BOND_RMSD)
+    # While a bad start is being repaired, its strain says nothing of the weight.
+    if excess > 1 and strain > before.strain / 2:
+        factor *= np.clip(0.95 / excess**2, 0.4, 0.85)
+    elif strain < low:
+        factor *= 1.4
+    return float(np.clip(factor, *np.multiply(first, _WEIGHT_RANGE)))
+
+
+def _has_settled(before: Cycle, after: Cycle) -> bool:
+    assert before.geometry
+    assert after.geometry
+    strains = before.geometry.strain, after.geometry.strain
+    is_relaxed = strains[0] - strains[1] <= _STRAIN_TOLERANCE * max(strains[0], 1)
+    return is_relaxed and before.r_work - after.r_work <= _R_TOLERANCE * before.r_work
+
+
+def _check_options(cycles: object, target: str, weight: float | None, hydrogens: object) -> None:
+    is_count = isinstance(cycles, int) and not isinstance(cycles, bool) and cycles >= 0
+    if cycles is not None and not is_count:
+        raise CrystalError(f"cycles={cycles!r} must be a whole number, 0 or more")
+    if target not in _TARGETS:
+        raise CrystalError(f"target={target!r} must be 'rice' or 'gaussian'")
+    if weight is not None and not 0 <= weight < math.inf:
+        raise CrystalError(f"weight={weight} must be finite and non-negative")
+    if hydrogens not in (None, "riding", "input", "none"):
+        raise CrystalError(f"hydrogens={hydrogens!r} must be 'riding', 'input' or 'none'")
+
+
+class _History:
+    """The scores of each cycle so far."""
+
+    def __init__(
         self,
-        model: Model,
-        restraints: Restraints,
-        agreement: Agreement,
-        target: str,
-        weight: float | None,
-    ) -> tuple[Model, float]:
-        """Run one cycle at a fixed solvent, scale and σA. Return the model and the weight used."""
-        parameters = self.parameters
-        xray_target, curvature, base_weight = self._target(target, agreement)
-        weight = self.weight_factor * base_weight if weight is None else weight
-        parameters.restart(model, curvatures(model, restraints, self._data, weight * curvature))
-        xyz = parameters.xyz
-        if not self._terms:
-            self._terms = [plan_term(name, xyz, term) for name, term in restraints.terms.items()]
-            similar = b_similarity(restraints)
-            self._terms.append(plan_term("bond_nll", parameters.log_b_points, similar))
-        # Only the contacts change from one cycle to the next.
-        terms = [*self._terms, plan_term("repulsion_nll", xyz, restraints.repulsion(model.xyz))]
+        target: XrayTarget,
+        restraints: Restraints | None,
+        callback: Callable[[Cycle], object] | None,
+    ) -> None:
+        self._target, self._restraints, self._callback = target, restraints, callback
+        self.cycles: list[Cycle] = []
 
-        # region book:objective
-        def objective() -> list[tuple[float, Any]]:
-            parameters.place()
-            return [(weight, xray_target()), *((1.0, term()) for term in terms)]
-
-        bounds: dict[str, Any] = {"lower": parameters.lower, "upper": parameters.upper}
-        xg.minimize(objective, parameters.variables, **bounds, max_iterations=_ITERATIONS)
-        # endregion book:objective
-        parameters.place()
-        return model.moved(parameters.xyz.numpy(), parameters.b_factors.numpy()), weight
+    def add(self, xyz: Floats, weight: float | None) -> None:
+        """Score the model to which the target was last fitted."""
+        fit, geometry = self._target._agreement, self._restraints and self._restraints.geometry(xyz)
+        r_factors, merit = self._target._r_factors(fit.f_model), float(fit.merit.mean())
+        self.cycles.append(Cycle(len(self.cycles), *r_factors, geometry, weight, merit))
+        if self._callback is not None:
+            self._callback(self.cycles[-1])
 
 
-def _map_coefficients(
-    data: Reflections, agreement: Agreement, merit: Floats
-) -> dict[str, Complexes]:
-    """Return F_model and the σA-weighted map coefficients (R. J. Read, Acta Cryst. A42, 140)."""
-    observed = merit * data.amplitudes * np.exp(1j * np.angle(agreement.f_model))
-    difference = observed - agreement.sigma_a * agreement.f_model
-    # A centric reflection's mFo has no model bias, so it stands in for 2mFo-DFc.
-    return {
-        "model": agreement.f_model,
-        "2mFo-DFc": observed + np.where(data._centric, 0, difference),
-        "mFo-DFc": difference,
-    }
+def _run_cycles(
+    refiner: Refiner,
+    target: XrayTarget,
+    history: _History,
+    cycles: int | None,
+    weight: float | None,
+) -> bool:
+    """Run the cycles, and return whether the last one converged."""
+    factor = first = float(np.clip(target._data.resolution.min() ** 2, *_FIRST_WEIGHTS))
+    converged = False
+    for _ in range(cycles or _MOST_CYCLES):
+        used = factor * target._natural_weight() if weight is None else weight
+        refiner.cycle(used)
+        history.add(refiner.xyz, used)
+        (before, after), last_factor = history.cycles[-2:], factor
+        if weight is None and before.geometry and after.geometry:
+            factor = _next_weight(factor, first, before.geometry, after.geometry)
+        converged = before.number > 0 and factor == last_factor and _has_settled(before, after)
+        if converged and cycles is None:
+            break
+    return converged
 
 
 def refine(
@@ -170,28 +194,35 @@ def refine(
     data: Reflections,
     restraints: Restraints | None,
     *,
-    cycles: int = 6,
+    cycles: int | None = None,
     target: str = "rice",
     weight: float | None = None,
+    hydrogens: str | None = None,
     device: wp.DeviceLike = None,
     callback: Callable[[Cycle], object] | None = None,
 ) -> Refinement:
     """Refine a model's positions and B factors against the working reflections.
 
-    Each cycle fits the bulk solvent, the scale and σA, and then takes twenty iterations of L-BFGS
-    on ``weight·(X-ray target) + restraints``. Occupancies stay fixed, and so does the anisotropic
-    part of each ADP. The free reflections take no part. See :doc:`/refinement`.
+    The overall B goes into the atoms, and a model that is far off is first moved as rigid bodies.
+    Each cycle then minimises ``weight·(X-ray target) + restraints``, and fits the bulk solvent, the
+    scale and σA again. Occupancies stay fixed, and so does the anisotropic part of each ADP. The
+    free reflections serve only to correct σA. See :doc:`/refinement`.
 
     Args:
         model: The starting model, which is not changed. If it has a cell and a space group, they
-            must match the data's.
-        data: The measured amplitudes.
+            must suit the data's.
+        data: The measured amplitudes. :func:`read_reflections` can limit their resolution.
         restraints: The result of :func:`build_restraints` for this model. It may be None if
             ``cycles`` is 0.
-        cycles: The number of cycles. With 0 the model is only scored.
+        cycles: The number of cycles; by default as many as it takes to converge. With 0 the model
+            is only scored.
         target: ``"rice"`` for maximum likelihood, or ``"gaussian"`` for least squares.
         weight: The weight of the X-ray target relative to the restraints. By default it is chosen
-            from the number of reflections per atom, and lowered if the geometry suffers.
+            from the resolution, and raised or lowered to keep the geometry sound.
+        hydrogens: ``"riding"`` replaces the model's hydrogens with riding ones, which are left out
+            of the result. ``"input"`` refines the model's own like any other atom, and ``"none"``
+            removes them. The default is ``"input"`` if the model has any, or is only scored, and
+            otherwise ``"riding"``.
         device: The Warp device to run on; by default the current one.
         callback: Called with the input's :class:`Cycle`, and with another after each cycle.
 
@@ -202,31 +233,44 @@ def refine(
         CrystalError: An option is invalid, or the model does not belong with the data or the
             restraints.
     """
-    if isinstance(cycles, bool) or not isinstance(cycles, int) or cycles < 0:
-        raise CrystalError(f"cycles={cycles!r} must be a whole number, 0 or more")
-    if target not in ("rice", "gaussian"):
-        raise CrystalError(f"target={target!r} must be 'rice' or 'gaussian'")
-    if weight is not None and not 0 <= weight < math.inf:
-        raise CrystalError(f"weight={weight} must be finite and non-negative")
-    if cycles and restraints is None:
-        raise CrystalError("refining needs restraints: make them with build_restraints")
-    model = in_crystal(model, data)
+    _check_options(cycles, target, weight, hydrogens)
+    hydrogens = hydrogens or default_hydrogens(model, cycles, restraints is not None)
+    if restraints is None and (cycles != 0 or hydrogens == "riding"):
+        what = "adding hydrogens" if cycles == 0 else "refining"
+        raise CrystalError(f"{what} needs restraints: make them with build_restraints")
+    model, data = reconcile(model, data)
     notes = [*model.notes, *data.notes, *(restraints.notes if restraints else ())]
-    restraints = restraints and restraints._for(model)
-    refiner, history = _Refiner(model, data, xg.default_workspace(device).device), []
-    used_weight = None
-    for number in range(cycles + 1):
-        agreement = refiner.agreement(model)
-        geometry = restraints.geometry(model.xyz) if restraints else None
-        r_work, r_free = agreement.r_factor(~data.free), agreement.r_factor(data.free)
-        assert r_work is not None
-        history.append(Cycle(number, r_work, r_free, geometry, used_weight))
-        if callback is not None:
-            callback(history[-1])
-        if number < cycles and restraints and geometry:
-            if number and geometry.strain > _MAX_STRAIN:
-                refiner.weight_factor *= max(_MAX_STRAIN / geometry.strain, 0.5) ** 2
-            model, used_weight = refiner.cycle(model, restraints, agreement, target, weight)
-    merit = agreement.figure_of_merit()
-    coefficients = _map_coefficients(data, agreement, merit)
-    return Refinement(model, data, history, coefficients, merit, target, notes)
+    if cycles != 0:
+        model, projectors, remarks = special_positions(model)
+        notes += remarks
+    written = model if hydrogens == "input" else _without_hydrogens(model)
+    atoms = restraints and _with_hydrogens(model, restraints, hydrogens)
+    scatterers = atoms.model if atoms else written
+    xray = _TARGETS[target](scatterers, data, device=device)
+    history, converged = _History(xray, atoms and atoms.restraints, callback), None
+    history.add(scatterers.xyz, None)
+    if cycles != 0 and atoms and restraints:
+        held = np.tile(np.eye(3), (len(scatterers), 1, 1))
+        held[atoms.kept] = projectors if hydrogens == "input" else projectors[~model._hydrogen]
+        refiner = Refiner(atoms, held[atoms.parents], xray)
+        notes += refiner.prepare()
+        converged = _run_cycles(refiner, xray, history, cycles, weight)
+        notes += refiner.strays()
+        if cycles is None and not converged:
+            notes.append(f"The refinement had not converged after {_MOST_CYCLES} cycles")
+        moved = written.moved(refiner.xyz[atoms.kept], refiner.b_factors[atoms.kept])
+        written = restraints._with_links(moved)
+    fit = xray._agreement
+    scales = {"k_sol": fit.k_sol, "b_sol": fit.b_sol, "overall_b": fit.overall_b}
+    return Refinement(
+        written,
+        data,
+        history.cycles,
+        fit.map_coefficients(),
+        fit.merit,
+        target,
+        notes,
+        hydrogens,
+        **scales,
+        converged=converged,
+    )
