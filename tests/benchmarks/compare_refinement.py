@@ -20,7 +20,6 @@ import numpy as np
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 
 from crystal_oracles import scored_by_gemmi, shaken
-
 from xraygrad import crystal
 
 #: Each start's model and data, and whether the model is shaken first.
