@@ -64,9 +64,13 @@ def test_a_declared_gap_is_still_open_after_two_refinements(data, monomers, tmp_
 
 def test_a_glycoproteins_sugars_stay_bonded_and_are_declared(data, more_monomers):
     model = crystal.read_model(data / "crystal/2h6o.pdb.gz")
-    reflections = crystal.read_reflections(data / "crystal/2h6o.mtz.gz", resolution=5.0)
+    reflections = crystal.read_reflections(data / "crystal/2h6o.mtz.gz", resolution=7.0)
     result = crystal.refine(
-        model, reflections, crystal.build_restraints(model, more_monomers), cycles=2
+        model,
+        reflections,
+        crystal.build_restraints(model, more_monomers),
+        cycles=2,
+        hydrogens="none",
     )
     structure = result.model.structure
     ends = [

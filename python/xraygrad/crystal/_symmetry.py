@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gemmi
 import numpy as np
@@ -137,5 +137,5 @@ def near_pairs(structure: gemmi.Structure, xyz: Floats, reach: float) -> Pairs:
     if not len(xyz) or not len(operations(structure)):
         return within
     mates = _pairs_with_mates(structure, xyz, reach)
-    first, second, distances, images = map(np.concatenate, zip(within[:4], mates[:4], strict=True))
-    return Pairs(first, second, distances, images, mates.operations)
+    columns: list[Any] = [np.concatenate(both) for both in zip(within[:4], mates[:4], strict=True)]
+    return Pairs._make([*columns, mates.operations])
