@@ -12,6 +12,7 @@ import pytest
 
 from reflection_files import SIGMA, F, cif_of, exact_structure_factors, mtz_of, read
 from xraygrad import crystal
+from xraygrad.crystal._scores import had_riding_hydrogens
 
 GEOMETRY = crystal.Geometry(0.0123, 1.456, 0.7, [], [], [], ("A/LEU 1/N - A/LEU 1/CA: bond",))
 
@@ -158,6 +159,16 @@ def test_an_undeclared_cis_peptide_is_declared(data, peptide, name):
     (found,) = gemmi.read_structure(name).cispeps
     assert found.partner_n.res_id.seqid.num == 214
     assert found.reported_angle == pytest.approx(2.7, abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["out.pdb", "out.cif"])
+@pytest.mark.parametrize("hydrogens", ["riding", "none"])
+def test_the_header_has_the_scale_and_tells_of_riding_hydrogens(peptide, name, hydrogens):
+    fitted = {"k_sol": 0.351, "b_sol": 46.2, "overall_b": (1, 2, -3, 0, 0.5, 0)}
+    crystal.save(result_for(*peptide, hydrogens=hydrogens, **fitted), name)
+    model = crystal.read_model(name)
+    assert had_riding_hydrogens(model) == (hydrogens == "riding")
+    assert {"0.351", "46.2", "-3.00", "0.50"} <= set(Path(name).read_text().split())
 
 
 def columns_of(path):

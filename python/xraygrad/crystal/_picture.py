@@ -8,6 +8,7 @@ import numpy as np
 from xraygrad.crystal._scores import Shell
 
 INCHES = (13, 4)
+_LEGEND: dict[str, Any] = {"fontsize": "small", "columnspacing": 0.8, "handlelength": 1}
 
 
 def draw(cycles: list[dict[str, Any]], shells: list[Shell], path: Path) -> None:
@@ -17,10 +18,11 @@ def draw(cycles: list[dict[str, Any]], shells: list[Shell], path: Path) -> None:
 
     figure = Figure(figsize=INCHES, layout="constrained")
     fit, bonds, final = figure.subplots(1, 3)
-    angles = bonds.twinx()
+    merit, angles = fit.twinx(), bonds.twinx()
     for axes, key, label, colour, form in (
         (fit, "r_work", "R", "C0", ".3f"),
         (fit, "r_free", "R-free", "C1", ".3f"),
+        (merit, "mean_fom", "mean FOM", "C7", ".2f"),
         (bonds, "bond_rmsd", "bonds, Å", "C2", ".3f"),
         (angles, "angle_rmsd", "angles, °", "C4", ".2f"),
     ):
@@ -31,11 +33,12 @@ def draw(cycles: list[dict[str, Any]], shells: list[Shell], path: Path) -> None:
         if axes is not fit:
             axes.set_ylabel(label, color=colour)
             axes.set_ylim(0, 1.25 * np.nanmax([*values, 0]) or 1)
-    if rigid := [number for number, cycle in enumerate(cycles) if cycle.get("rigid")]:
-        fit.axvspan(rigid[0] - 1, rigid[-1], color="0.92", label="rigid bodies")
     fit.set(title="Fit to the data", xlabel="cycle")
     bonds.set(title="Rms deviation from ideal geometry", xlabel="cycle")
-    angles.legend(handles=[*bonds.lines, *angles.lines], loc="upper right", ncols=2)
+    bottom, top = fit.get_ylim()
+    fit.set_ylim(bottom, top + 0.2 * (top - bottom))  # which leaves room for the legend
+    for left, right in ((fit, merit), (bonds, angles)):
+        right.legend(handles=[*left.lines, *right.lines], loc="upper center", ncols=3, **_LEGEND)
 
     # The axis is linear in 1/d², and a shell is drawn at the middle of its volume.
     centres = np.array([(shell.d_max**-3 + shell.d_min**-3) / 2 for shell in shells]) ** (2 / 3)
@@ -46,6 +49,5 @@ def draw(cycles: list[dict[str, Any]], shells: list[Shell], path: Path) -> None:
     ticks = np.linspace(centres[0], centres[-1], min(5, len(centres)))
     final.set_xticks(ticks, [f"{tick**-0.5:.2f}" for tick in ticks])
     final.set(title="Final fit by resolution", xlabel="resolution, Å")
-    for axes in (fit, final):
-        axes.legend()
+    final.legend(**_LEGEND)
     figure.savefig(path, dpi=100)

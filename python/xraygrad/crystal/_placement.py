@@ -131,8 +131,3 @@ def reconcile(model: Model, data: Reflections, *, move: bool = True) -> tuple[Mo
     if move and np.linalg.norm(scaled - model.xyz, axis=1).max() > _NEGLIGIBLE:
         placed = _best_placed(placed, scaled, data)
     return placed, data
-
-
-def in_crystal(model: Model, data: Reflections) -> Model:
-    """Return the model that :func:`reconcile` does."""
-    return reconcile(model, data)[0]

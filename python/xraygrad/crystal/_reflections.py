@@ -88,9 +88,6 @@ class Reflections:
         operations = self.space_group.operations()
         return np.array(operations.epsilon_factor_without_centering_array(self.hkl), float)
 
-    _centric = property(lambda self: self.centric)
-    _epsilon = property(lambda self: self.epsilon)
-
     def _from(self, source: Source | None) -> "Reflections":
         """Record the file that these new reflections were read from, and return them."""
         vars(self)["_source"] = source

@@ -110,7 +110,7 @@ def _overall(result: "Refinement") -> dict[str, Any]:
     """Return the items of ``_refine``. One that is not known is None."""
     data, last, (whole,) = result.data, result.cycles[-1], fit_by_shell(result, 1)
     details = f"{last.number} CYCLES." if last.number else "THE MODEL WAS SCORED, AND NOT REFINED."
-    tensor = [_fixed(b, 2) for b in getattr(result, "overall_b", None) or [None] * 6]
+    tensor = [_fixed(b, 2) for b in result.overall_b or [None] * 6]
     return {
         "pdbx_refine_id": _METHOD,
         "pdbx_diffrn_id": 1,
@@ -129,10 +129,9 @@ def _overall(result: "Refinement") -> dict[str, Any]:
         "B_iso_mean": _fixed(result.model.b_factors[_heavy(result.model)].mean(), 2),
         **dict(zip(_LAYOUT["OVERALL ANISOTROPIC B VALUE."], tensor, strict=True)),
         "solvent_model_details": "FLAT BULK SOLVENT MODEL",
-        "solvent_model_param_ksol": _fixed(getattr(result, "k_sol", None), 3),
-        "solvent_model_param_bsol": _fixed(getattr(result, "b_sol", None), 1),
-        "details": details
-        + (f"\n{_RIDING}" if getattr(result, "hydrogens", None) == "riding" else ""),
+        "solvent_model_param_ksol": _fixed(result.k_sol, 3),
+        "solvent_model_param_bsol": _fixed(result.b_sol, 1),
+        "details": details + (f"\n{_RIDING}" if result.hydrogens == "riding" else ""),
     }
 
 
