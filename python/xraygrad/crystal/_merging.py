@@ -193,7 +193,7 @@ def merge(
     kept = _within(resolution, limits, notes)
     _screening.refuse_sparse(hkl[resolution >= resolution[kept].min()], cell, group)
     kept &= ~outliers
-    notes.append(_free_note(flags, np.count_nonzero(free & kept)))
+    notes.append(_free_note(flags, int(np.sum(free & kept))))
 
     def by_row(numbers: Floats | Mask, where: Mask | Indices) -> Floats:
         column = np.full(len(rows), np.nan)
