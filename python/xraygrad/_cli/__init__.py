@@ -3,6 +3,8 @@
 import argparse
 import atexit
 import gc
+import io
+import logging
 import re
 import sys
 from collections.abc import Sequence
@@ -36,8 +38,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # It may not be able to encode °, Å or a name.
+            stream.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(arguments)
     atexit.register(gc.freeze)  # Python's last collection of Warp's objects would take a second.
+    logging.disable()  # Libraries log their failures at length, and we report them in one line.
     try:
         from xraygrad._util.errors import allocating
 
@@ -49,4 +55,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("xraygrad: interrupted", file=sys.stderr)
         return 130
+    finally:
+        logging.disable(logging.NOTSET)
     return 0

@@ -1,7 +1,6 @@
 """The device that a command runs on."""
 
 import argparse
-import os
 import warnings
 from typing import TYPE_CHECKING
 
@@ -18,17 +17,13 @@ def start(device: str | None) -> "wp.Device":
     """Start Warp and return the device. Remarks go to stdout, because stderr is for failures."""
     import warp as wp
 
-    from xraygrad._core.device import resolve_device
+    from xraygrad._core.device import resolve_device, stderr_sent_to
 
     wp.config.log_level = wp.LOG_ERROR  # resolve_device tells of an old driver in one line
-    stderr = os.dup(2)
     try:
-        os.dup2(1, 2)
-        with warnings.catch_warnings(record=True) as remarks:
+        with stderr_sent_to(1), warnings.catch_warnings(record=True) as remarks:
             found = resolve_device(device)
     finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
         wp.config.log_level = wp.LOG_WARNING
     for remark in remarks:
         print(remark.message)

@@ -82,19 +82,26 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 class _Progress:
-    """A progress bar, which appears once the number of slabs is known."""
+    """A progress bar on a terminal. A log gets a plain line for each tenth of the slabs."""
 
     def __init__(self) -> None:
         self._bar: Any = None
+        self._tenths = 0
 
     def __call__(self, finished: float, slabs: int) -> None:
         from tqdm import tqdm
 
+        tenths = 10 * int(finished) // slabs
         if self._bar is None:
             if finished:
                 print(f"Resuming: {finished:.0f} of {slabs} slabs are finished", flush=True)
             form = "{l_bar}{bar}| {n:.2f}/{total} slabs [{elapsed}<{remaining}]"
-            self._bar = tqdm(total=slabs, initial=finished, bar_format=form, smoothing=0.05)
+            self._bar = tqdm(
+                total=slabs, initial=finished, bar_format=form, smoothing=0.05, disable=None
+            )
+        elif self._bar.disable and self._tenths < tenths < 10:
+            print(f"Progress: {tenths}0%", flush=True)
+        self._tenths = max(tenths, self._tenths)
         self._bar.update(min(finished, slabs) - self._bar.n)
 
     def close(self) -> None:

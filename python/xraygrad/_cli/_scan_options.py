@@ -1,7 +1,6 @@
 """The flags that supply what a scan's files lack."""
 
 import argparse
-import logging
 from typing import Any
 
 import xraygrad as xg
@@ -48,5 +47,4 @@ def given(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def open_scan(options: argparse.Namespace) -> Any:
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # we report its failures ourselves
     return xg.ct.open_scan(options.scan, **given(options))

@@ -8,6 +8,7 @@ import os
 import shutil
 import tempfile
 import warnings
+from collections.abc import Iterator
 
 import warp as wp
 
@@ -33,18 +34,36 @@ def _use_temporary_cache() -> None:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def stderr_sent_to(descriptor: int) -> Iterator[None]:
+    """Redirect the process's standard error, to which Warp's native library writes."""
+    original = os.dup(2)
+    try:
+        os.dup2(descriptor, 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+def _init() -> None:
+    """Call ``wp.init``. A machine with no NVIDIA driver needs no warning that it has none."""
+    with open(os.devnull, "wb") as null, stderr_sent_to(2 if _driver_version() else null.fileno()):
+        wp.init()
+
+
 @functools.cache
 def start_warp() -> None:
     """Start Warp. If its usual cache cannot be written, it gets one for this process alone."""
     chosen = "WARP_CACHE_PATH" in os.environ
     with _starting:
         try:
-            wp.init()
+            _init()
         except OSError as failure:
             if chosen or not str(wp.config.kernel_cache_dir).startswith(str(failure.filename)):
                 raise
             _use_temporary_cache()
-            wp.init()
+            _init()
         if not chosen and not os.access(str(wp.config.kernel_cache_dir), os.W_OK):
             _use_temporary_cache()
         mend_warp()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 
+from xraygrad._util.cgroups import core_limits
 from xraygrad._util.errors import ContractError
 
 
@@ -17,7 +18,8 @@ def cpu_threads() -> int:
         if not setting.isdecimal() or int(setting) < 1:
             raise ContractError(f"XRAYGRAD_NUM_THREADS={setting!r} must be a whole number above 0")
         return int(setting)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *core_limits()])
 
 
 @cache

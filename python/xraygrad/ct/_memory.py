@@ -1,26 +1,20 @@
 """Finding how much memory there is, and refusing at the start work that cannot fit."""
 
-import contextlib
 import os
 import sys
-from pathlib import Path
 
+from xraygrad._util.cgroups import memory_limits
 from xraygrad.ct._scan import ScanError
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def host_memory() -> int:
-    """Return the machine's memory in bytes, or any lower limit on its container or this process."""
-    limits = [sys.maxsize]
+    """Return the machine's memory in bytes, or any lower limit on this process or its job."""
+    limits = [sys.maxsize, *memory_limits()]
     if sys.platform != "win32":
         import resource
 
         limits += [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
         limits += [resource.getrlimit(resource.RLIMIT_AS)[0]]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
     return min(limit for limit in limits if limit > 0)
 
 

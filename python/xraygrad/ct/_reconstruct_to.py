@@ -110,6 +110,7 @@ def reconstruct_to(
     )
     rows = range(scan.shape[1])[choose_rows(slices, scan.shape[1])]
     job = Job(scan, rows, int(bin), settings, slab and int(slab), to_file=True)
+    job.scale.require_plausible()
     checkpoint = Checkpoint(paths[0], job)
     try:
         with checkpoint.locked(scan._files), start_workers(device, workers, scheduler) as started:

@@ -2,7 +2,6 @@ import errno
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -16,44 +15,15 @@ import tifffile
 from arrays import relative_error
 from foam import Foam
 from scan_files import write
+from slab_runs import COMMAND, files, interrupt, records, run, tall_scan
 from xraygrad import ct
 from xraygrad._cli import main
-
-COMMAND = [sys.executable, "-c", "import sys, xraygrad._cli as cli; sys.exit(cli.main())"]
-SETTINGS = {"slab": 2, "iterations": 12}
-
-
-def tall_scan(path, rows=12, **storage):
-    scan, _ = ct.simulate_scan(32, views=24, rows=rows)
-    write(path, data=None, data_white=scan.flat, data_dark=scan.dark)
-    with h5py.File(path, "a") as file:
-        file.create_dataset("exchange/data", data=scan.counts.astype("u2"), **storage)
-    return path
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tall_scan("scan.h5")
-
-
-def run(output="out.tif", scan="scan.h5", **changes):
-    return ct.reconstruct_to(output, ct.open_scan(scan), **SETTINGS | changes)
-
-
-def files(output):
-    return [
-        Path(output).with_suffix(s).read_bytes() for s in (Path(output).suffix, ".png", ".json")
-    ]
-
-
-def records():
-    return sorted(Path("out.tif.partial").glob("slab-*.json"))
-
-
-def interrupt(finished, slabs):
-    if finished >= 2 and len(records()) >= 2:
-        raise KeyboardInterrupt
 
 
 def test_slabs_leave_no_seams():
@@ -178,42 +148,6 @@ def test_a_killed_run_resumes_to_the_same_bits(device, capsys, degrees):
     assert main([*arguments, "out.tif"]) == 0
     assert "Resuming" in capsys.readouterr().out
     assert files("out.tif") == files("plain.tif")
-
-
-def test_two_workers_of_which_one_is_killed_write_the_same_bits(device):
-    pytest.importorskip("distributed")
-    import psutil
-
-    killed = []
-
-    def kill_one(finished, slabs):
-        if finished and not killed:
-            workers = [p for p in psutil.Process().children() if "spawn_main" in str(p.cmdline())]
-            killed.append(finished)
-            workers[-1].send_signal(signal.SIGKILL)
-
-    run("plain.tif", slab=1)
-    run(slab=1, workers=2, device=device, progress=kill_one)
-    assert killed[0] < 12
-    assert files("out.tif") == files("plain.tif")
-
-
-def test_a_running_scheduler_serves_too_and_is_left_running(device):
-    distributed = pytest.importorskip("distributed")
-    run("plain.h5")
-    settings = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(n_workers=1, processes=False, **settings) as cluster:
-        run("out.h5", scheduler=cluster.scheduler_address, device=device)
-        assert cluster.status.name == "running"
-    assert files("out.h5") == files("plain.h5")
-
-
-def test_without_dask_only_workers_are_refused(monkeypatch):
-    monkeypatch.setitem(sys.modules, "distributed", None)
-    monkeypatch.setitem(sys.modules, "dask", None)
-    with pytest.raises(ct.ScanError, match=r"xraygrad\[dask\]"):
-        run(workers=2)
-    assert len(run(method="fbp")["slabs"]) == 6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs an address-space limit")

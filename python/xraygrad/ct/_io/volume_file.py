@@ -17,7 +17,7 @@ import numpy as np
 from xraygrad._util.files import sync
 from xraygrad._util.libraries import require
 from xraygrad.ct._io.report import PER_PIXEL
-from xraygrad.ct._scan import Floats
+from xraygrad.ct._scan import Floats, ScanError
 
 TIFF, HDF5 = (".tif", ".tiff"), (".h5", ".hdf5")
 #: The version of the volume file's layout.
@@ -25,6 +25,8 @@ _FORMAT = 1
 _FLOAT = np.dtype("<f4")
 #: Voxels are written this many bytes at a time.
 _PIECE = 2**26
+#: The smallest and the largest voxel, in millimetres. A TIFF cannot record one far beyond these.
+_VOXEL_RANGE = (1e-8, 1e4)
 
 
 class Scale(NamedTuple):
@@ -41,6 +43,15 @@ class Scale(NamedTuple):
             "unit": "1/mm" if self.pixel_size else PER_PIXEL,
             "voxel_size": self.pixel_size and self.pixel_size * self.factor,
         }
+
+    def require_plausible(self) -> None:
+        """Refuse a voxel whose size is surely in the wrong unit."""
+        smallest, largest = _VOXEL_RANGE
+        if self.pixel_size and not smallest <= self.pixel_size * self.factor <= largest:
+            raise ScanError(
+                f"a voxel would be {self.pixel_size * self.factor:g} mm wide, which is not between "
+                "0.01 nm and 10 m: check --pixel-size, whose unit is mm unless you give one"
+            )
 
     def apply(self, volume: Floats, out: Floats | None = None) -> Floats:
         """Convert attenuation per voxel to the unit that is stored."""
@@ -128,6 +139,7 @@ class VolumeFile(NamedTuple):
     @classmethod
     def create(cls, path: Path, shape: tuple[int, ...], scale: Scale) -> "VolumeFile":
         """Write the header, and reserve the voxels' space if the file system can."""
+        scale.require_plausible()
         size = _FLOAT.itemsize * math.prod(shape)
         path.unlink(missing_ok=True)
         require_space(path.parent, size, "a volume of {} × {} × {}".format(*shape))
@@ -141,6 +153,23 @@ class VolumeFile(NamedTuple):
                 if failure.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
                     raise
         return cls(path, shape, offset)
+
+    def has_its_header(self) -> bool:
+        """Return whether a reader would find the voxels in the file."""
+        import tifffile
+
+        try:
+            if self.path.suffix.lower() in TIFF:
+                with tifffile.TiffFile(self.path) as file:
+                    series = file.series[0]
+                    found = series.size, series.dataoffset, len(file.pages)
+            else:
+                with require("h5py", "an HDF5 volume").File(self.path) as file:
+                    volume = file["volume"]
+                    found = volume.size, volume.id.get_offset(), len(volume)
+        except Exception:  # a reader may raise anything on a damaged file
+            return False
+        return found == (math.prod(self.shape), self.offset, self.shape[0])
 
     def _at(self, index: int) -> int:
         return self.offset + index * _FLOAT.itemsize * math.prod(self.shape[1:])

@@ -33,10 +33,12 @@ _MIXED_METHODS = (
 )
 #: The names of the files that a run may leave in the folder.
 _OURS = re.compile(
-    r"lock|(plan|slab-\d+)\.(json|new)|volume\.(tiff?|h5|hdf5|png|json)|residual\.npy"
+    r"lock|(plan|slab-\d+)\.(json|new)|(volume|mended)\.(tiff?|h5|hdf5|png|json)|residual\.npy"
     rf"|frames-\d\.raw|{re.escape(files.DRAFTS)}\w+",
     re.IGNORECASE,
 )
+#: What every format records of a finished slab.
+_SLAB_KEYS = {"squares", "flaws", "losses", "iterations", "converged", "message", "crc32"}
 
 
 def _store(path: Path, contents: dict[str, Any]) -> None:
@@ -57,6 +59,7 @@ class Checkpoint:
     def __init__(self, output: Path, job: Job) -> None:
         self.folder = output.with_name(f"{output.name}.partial")
         self._draft, self._request = self.folder / f"volume{output.suffix}", job.request()
+        self._scale = job.scale
         self._shape, self._width = job.shape, job.scan.shape[2] // job.factor
         #: What the report should say about the resumed run.
         self.notes: list[str] = []
@@ -83,7 +86,12 @@ class Checkpoint:
             raise ScanError(f"{self.folder} is in use: another run is writing there") from None
         disposable = False
         try:
-            self._resume()
+            try:
+                self._resume()
+            except (KeyError, TypeError, AttributeError):
+                raise ScanError(
+                    f"{self.folder} has a damaged plan.json: delete the folder to start anew"
+                ) from None
             try:
                 yield
                 disposable = True
@@ -135,20 +143,44 @@ class Checkpoint:
                 f"{self.folder} holds {len(records)} finished slabs of a run with another "
                 f"{' and '.join(changed)}: repeat that run to finish it, or delete the folder"
             )
-        if changed:
+        if not records:
             return
         slabs = [SlabBounds(*bounds) for bounds in stored["slabs"]]
         self._shape = tuple(stored["shape"])
         survey = Survey.from_json(stored["survey"], self._shape[-1])
+        if stored["format"] == _FORMAT:  # Only an earlier format may leave a field to its default.
+            for field in dataclasses.fields(Survey):
+                if field.name not in stored["survey"]:
+                    raise KeyError(field.name)
         self.plan = SlabPlan(slabs, survey, stored["device"])
         if self._draft.is_file() and self._draft.stat().st_size == stored["bytes"]:
             self.volume = VolumeFile(self._draft, self._shape, stored["offset"])
             for index in range(len(slabs)):
-                record = _load(self._record(index))
-                if record and record["crc32"] == self._read_back(self.plan.slices(index)):
+                record, slices = _load(self._record(index)), self.plan.slices(index)
+                if record.keys() >= _SLAB_KEYS and record["crc32"] == self._read_back(slices):
                     self.finished[index] = record
+                if self._shape[0] // 2 in slices and not self._has_residual():
+                    self.finished.pop(index, None)
+            if not self.volume.has_its_header():
+                self._mend_volume(stored)
         if stored["format"] == 1 and self.finished:
             self.notes.append(_MIXED_METHODS)
+
+    def _has_residual(self) -> bool:
+        with contextlib.suppress(OSError, ValueError, EOFError):
+            return self.residual().ndim == 2
+        return False
+
+    def _mend_volume(self, stored: dict[str, Any]) -> None:
+        """Copy the finished slabs into a file with a new header."""
+        assert self.volume is not None
+        assert self.plan is not None
+        mended = VolumeFile.create(self._draft.with_stem("mended"), self._shape, self._scale)
+        for slices in map(self.plan.slices, self.finished):
+            mended.write(slices.start, np.stack([self.volume.read(index) for index in slices]))
+        self.volume = mended._replace(path=mended.path.replace(self._draft))
+        layout = {"offset": mended.offset, "bytes": self._draft.stat().st_size}
+        _store(self.folder / "plan.json", stored | layout)
 
     def _read_back(self, slices: range) -> int:
         """Add a stored slab to the picture's sections, and return its checksum."""

@@ -56,7 +56,8 @@ def _fill(
     try:
         while waiting or running:
             progress(sum(fractions.copy().values()), len(plan.slabs))
-            while waiting and len(running) < max(workers.threads(), 1):
+            threads = max(workers.threads(), 1)
+            while waiting and len(running) < threads:
                 index = waiting.pop()
                 watch = functools.partial(step, index) if workers.in_process else None
                 running[workers.submit(job.reconstruct, plan.slabs[index], watch)] = index
@@ -83,13 +84,13 @@ def run(
     stored = store.plan
 
     def split(job: Job) -> tuple[list[SlabBounds], str]:
-        slabs: tuple[list[SlabBounds], str]
-        slabs = workers.submit(job.slabs, workers.local, stored and stored.slabs).result()
-        return slabs
+        return workers.run(job.slabs, workers.local, stored and stored.slabs)
 
     # What cannot fit is refused before the scan is read, though the survey may yet widen it.
     job = store.decode(job, split(job)[0])
-    survey = stored.survey if stored else workers.submit(job.make_survey).result()
+    if stored:
+        workers.run(job.require_same_frames, stored.survey)
+    survey = stored.survey if stored else workers.run(job.make_survey)
     job = dataclasses.replace(job, survey=survey)
     slabs, device = split(job)
     store.prepare(job)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import math
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from xraygrad.ct._preprocess.field_of_view import FieldOfView
 from xraygrad.ct._preprocess.resampling import Resampling
 from xraygrad.ct._preprocess.tilt import MOST_TILT
 from xraygrad.ct._rays import ScanRays
-from xraygrad.ct._scan import Indices, Scan, StoredRows, at_the_axis
+from xraygrad.ct._scan import Indices, Scan, ScanError, StoredRows, at_the_axis
 from xraygrad.ct._schedule.split import MemoryNeeds, SlabBounds, into_slabs
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._solve.estimates import Survey
@@ -60,6 +61,13 @@ def _decoded(stack: Frames, rows: range, path: Path) -> Frames:
             file.write(stack.pick(frames).read(np.asarray(rows)).data)
     offsets = range(-rows.start * line, count * size - rows.start * line, size)
     return Raw(stack.name, Stretch(path.resolve(), offsets, stack.dtype), stack.shape[1:])
+
+
+def _checksum(sample: StoredRows) -> int:
+    """Return a checksum of the sample's middle row, which changes if any frame is replaced."""
+    middle = sample.counts.shape[1] // 2
+    parts = sample.counts[:, middle], sample.flat[middle], sample.dark[middle]
+    return zlib.crc32(b"".join(part.astype("<f4").tobytes() for part in parts))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,9 +180,21 @@ class Job:
         return dataclasses.replace(self, scan=dataclasses.replace(self.scan, _frames=stacks))
 
     def make_survey(self, device: wp.Device) -> Survey:
+        sample, recorded = self._read(self._rays.sample_rows()), self.scan._recorded
+        checksum = _checksum(sample)
         with exclusive_device():
-            recorded = self.scan._recorded
-            return survey(self._read, self._rays, recorded, self.settings, self.factor, device)
+            found = survey(
+                sample, self._read, self._rays, recorded, self.settings, self.factor, device
+            )
+        return dataclasses.replace(found, checksum=checksum)
+
+    def require_same_frames(self, _: wp.Device, stored: Survey) -> None:
+        """Refuse to resume if the frames are not those that the stored survey was made from."""
+        if stored.checksum not in (None, _checksum(self._read(self._rays.sample_rows()))):
+            raise ScanError(
+                "the scan's frames have changed since the finished slabs were made: restore them "
+                "to finish that run, or delete its .partial folder to start anew"
+            )
 
     def reconstruct(self, device: wp.Device, bounds: SlabBounds, callback: Callback) -> Slab:
         """Read and reconstruct a slab. If it goes to a file, convert it to the file's unit."""

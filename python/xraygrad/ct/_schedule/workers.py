@@ -4,8 +4,9 @@ import contextlib
 import functools
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, TypeVar
 
 import warp as wp
@@ -40,6 +41,13 @@ class Workers(NamedTuple):
         # The partial hides the arguments from Dask, which would take their tuples and lists apart.
         return self.executor.submit(functools.partial(_on_worker, self.device, function, arguments))
 
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Submit a task, and watch the workers until it ends."""
+        future = self.submit(function, *arguments)
+        while not wait([future], timeout=0.5).done:
+            self.threads()
+        return future.result()
+
 
 class _InThisThread(Executor):
     def submit(
@@ -61,32 +69,59 @@ def _on_worker(name: Any, function: Callable[..., T], arguments: tuple[Any, ...]
 
     wp.config.log_level = wp.LOG_WARNING
     device, number = xg.Workspace(name).device, get_worker().name
-    if device.is_cuda and name in (None, "cuda") and isinstance(number, int):
+    has_own_gpu = "dask_cuda" in sys.modules  # It makes each worker's own GPU its first.
+    if device.is_cuda and name in (None, "cuda") and isinstance(number, int) and not has_own_gpu:
         device = wp.get_cuda_device(number % wp.get_cuda_device_count())
     return function(device, *arguments)
+
+
+class _ThreadCount:
+    """Counts a Dask cluster's threads, and says so whenever it comes to have none."""
+
+    def __init__(self, client: Any) -> None:
+        self._client, self._had_workers = client, True
+
+    def __call__(self) -> int:
+        if self._client.status != "running":
+            raise CancelledError
+        workers = len(self._client.nthreads())
+        if self._had_workers and not workers:
+            print("The Dask scheduler has no workers: waiting for one (Ctrl-C stops)", flush=True)
+        self._had_workers = workers > 0
+        return IN_FLIGHT * workers
+
+
+def _local_cluster(workers: int) -> Any:
+    import distributed
+
+    threads = max(1, cpu_threads() // workers)
+    return distributed.LocalCluster(
+        n_workers=workers,
+        threads_per_worker=IN_FLIGHT,
+        memory_limit=0,  # slabs are sized to fit
+        host="127.0.0.1",
+        security=True,  # TLS with a key for this run, so other users of the machine cannot join
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+        silence_logs=logging.CRITICAL,
+        env={"XRAYGRAD_NUM_THREADS": os.environ.get("XRAYGRAD_NUM_THREADS", str(threads))},
+    )
 
 
 @contextlib.contextmanager
 def _dask(device: str | None, workers: int | None, scheduler: str | None) -> Iterator[Workers]:
     try:
+        import dask
         import distributed
     except ImportError:
         raise ScanError("workers and schedulers need Dask: pip install 'xraygrad[dask]'") from None
     with contextlib.ExitStack() as stack:
         cluster: Any = scheduler
         if workers:
-            threads = max(1, cpu_threads() // workers)
-            cluster = distributed.LocalCluster(
-                n_workers=workers,
-                threads_per_worker=IN_FLIGHT,
-                memory_limit=0,  # slabs are sized to fit
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                scheduler_kwargs={"dashboard": False},
-                silence_logs=logging.CRITICAL,
-                env={"XRAYGRAD_NUM_THREADS": os.environ.get("XRAYGRAD_NUM_THREADS", str(threads))},
-            )
-            stack.enter_context(cluster)
+            # The web pages, which anyone on the machine could open, are left out.
+            pages = {f"distributed.{part}.http.routes": [] for part in ("scheduler", "worker")}
+            stack.enter_context(dask.config.set(pages))
+            cluster = stack.enter_context(_local_cluster(workers))
         try:
             client = distributed.Client(cluster, timeout=_TIMEOUT, set_as_default=False)
         except (OSError, ValueError) as failure:
@@ -95,12 +130,14 @@ def _dask(device: str | None, workers: int | None, scheduler: str | None) -> Ite
         executor = client.get_executor(pure=False)
         stack.callback(executor.shutdown, wait=False)
         try:
-            yield Workers(
-                executor, device, lambda: IN_FLIGHT * len(client.nthreads()), workers or 1
-            )
+            yield Workers(executor, device, _ThreadCount(client), workers or 1)
         except distributed.KilledWorker:
             raise ScanError(
                 "one slab ended every worker that tried it, perhaps for lack of memory"
+            ) from None
+        except (CancelledError, distributed.comm.CommClosedError):
+            raise ScanError(
+                "the Dask scheduler was lost: start one, and run this again to resume"
             ) from None
 
 

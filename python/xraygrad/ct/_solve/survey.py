@@ -8,6 +8,7 @@ from xraygrad.ct._preprocess.field_of_view import choose_field_of_view
 from xraygrad.ct._preprocess.overview import ReadRows, read_overview
 from xraygrad.ct._rays import ScanRays
 from xraygrad.ct._recorded import Recorded
+from xraygrad.ct._scan import StoredRows
 from xraygrad.ct._settings import Settings
 from xraygrad.ct._solve.estimates import Survey
 from xraygrad.ct._solve.overhang import with_possible_overhang
@@ -19,6 +20,7 @@ _WIDTH_VIEWS = 64
 
 
 def survey(
+    sample: StoredRows,
     read: ReadRows,
     rays: ScanRays,
     recorded: Recorded,
@@ -27,7 +29,7 @@ def survey(
     device: wp.Device,
 ) -> Survey:
     """Estimate the geometry, each view's exposure, the field of view and the regularisation."""
-    so_far = Surveyor(read(rays.sample_rows(), None), rays, recorded, settings, factor, device)
+    so_far = Surveyor(sample, rays, recorded, settings, factor, device)
     so_far.find_air_and_axis()
     so_far.require_a_flat_that_fits()
     if settings.instrument:

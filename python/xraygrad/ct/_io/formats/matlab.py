@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xraygrad.ct._io.formats.frames import Held, damaged
+from xraygrad.ct._io.formats.matlab_sizes import require_honest_sizes
 from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._io.formats.units import millimetres, radians
 from xraygrad.ct._scan import Floats, ScanError, check_angles
@@ -26,6 +27,7 @@ class Matlab(ScanReader):
 
         super().__init__()
         try:
+            require_honest_sizes(path.read_bytes())
             variables = matlab.loadmat(path, simplify_cells=True)
         except (matlab.MatReadError, TypeError, IndexError, zlib.error, struct.error) as failure:
             raise damaged(failure) from None
