@@ -64,13 +64,21 @@ def _unsigned(frames: npt.NDArray[Any]) -> npt.NDArray[Any]:
     return frames.astype(np.uint16) if frames.dtype.newbyteorder("=") == np.int16 else frames
 
 
+def require_real_angles(angles: Floats, source: str = "") -> None:
+    """Refuse an angle that is not finite, or is more than any stage turns, in either unit."""
+    for view in np.flatnonzero(~(np.abs(angles) <= 1e9)):
+        fault = (
+            f"is {angles[view]:g}, beyond ±1e9" if np.isfinite(angles[view]) else "is not finite"
+        )
+        raise ScanError(f"{source}angle {view} {fault}")
+
+
 def check_angles(angles: npt.ArrayLike, views: int) -> Floats:
     """Return the angles as float64, if there is one finite angle for each view."""
     radians = _numbers("angles", angles).astype(np.float64)
     if radians.shape != (views,):
         raise ScanError(f"angles has shape {radians.shape}, but there are {views} views")
-    if not np.isfinite(radians).all():
-        raise ScanError(f"angle {np.argmin(np.isfinite(radians))} is not finite")
+    require_real_angles(radians)
     return radians
 
 

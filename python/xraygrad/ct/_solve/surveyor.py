@@ -31,6 +31,8 @@ from xraygrad.ct._solve.verdict import TRANSPOSED
 _MIN_SIZE = 8
 #: A view with less than this fraction of the usual signal was taken with no beam.
 _BLANK_FRACTION = 0.02
+#: Air corrects a flat field that is wrong by up to this factor, such as 1 for 32-bit counts.
+_MOST_RESCALING = 1e10
 
 
 def _with_steady_beam(scan: Scan, exposure: Floats) -> Scan:
@@ -63,7 +65,9 @@ class Surveyor:
         signal, _ = self.scan.signal(np.arange(rays.columns))
         lit = signal > _BLANK_FRACTION * max(np.quantile(signal, 0.9), 0.0)
         if not lit.any():
-            raise ScanError("no view is brighter than the dark field: was the beam off?")
+            raise ScanError(
+                "no view is brighter than the dark field: was the beam off, or is --dark wrong?"
+            )
         if not lit.all():
             self.notes.append(f"blank views masked: {np.sum(~lit)}")
             self.views = self.views[lit]
@@ -138,6 +142,11 @@ class Surveyor:
     def require_a_flat_that_fits(self) -> None:
         """Refuse a flat field that is far dimmer than the views, unless air has corrected it."""
         if self.settings.instrument and self.air is not None:
+            if not 1 / _MOST_RESCALING < (beam := self.air.mean()) < _MOST_RESCALING:
+                raise ScanError(
+                    f"air is {beam:.3g} times as bright as the flat field: give the right one "
+                    "with --flat"
+                )
             return
         transmission = self._sample().transmission()
         measured = np.isfinite(transmission)

@@ -1,22 +1,24 @@
 """Stacks of detector frames that stay on disk until some of their rows are wanted."""
 
 import abc
+import contextlib
 import copy
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad._util.errors import one_line
+from xraygrad._util.errors import XraygradError, one_line
 from xraygrad.ct._io.formats.units import OblongPixels
 from xraygrad.ct._scan import Indices, ScanError, require_real
 
 #: A header that claims more bytes than this, which its file does not hold, is taken as damaged.
 MAX_UNSTORED_BYTES = 2**26
+_BRIGHTEST = 1e20
 
 
 def runs(indices: Indices) -> list[tuple[slice, slice]]:
@@ -54,12 +56,8 @@ class Frames(abc.ABC):
     def read(self, rows: Indices) -> npt.NDArray[Any]:
         """Read these rows, given in ascending order, of every frame."""
         out = np.empty((len(self._chosen), len(rows), self._frame[1]), self.dtype)
-        try:
+        with decoding(f"{self.name} "):
             self._fill(out, np.asarray(self._chosen), rows)
-        except ScanError:
-            raise
-        except (OSError, KeyError, RuntimeError, ValueError) as failure:
-            raise damaged(failure, f"{self.name} ") from None
         return out
 
     @abc.abstractmethod
@@ -72,6 +70,17 @@ def damaged(failure: Exception, subject: str = "") -> ScanError:
     return ScanError(f"{subject}cannot be read, and may be truncated or damaged: {reason}")
 
 
+@contextlib.contextmanager
+def decoding(subject: str = "") -> Iterator[None]:
+    """Blame the file for a library's failure. On a damaged file, they raise errors of any kind."""
+    try:
+        yield
+    except (XraygradError, ImportError, MemoryError):
+        raise
+    except Exception as failure:
+        raise damaged(failure, subject) from failure
+
+
 def require_square(width: float, height: float) -> None:
     """Refuse pixels whose sides, in millimetres, differ by more than 1%."""
     if not math.isclose(width, height, rel_tol=0.01):
@@ -82,6 +91,8 @@ class Uniform(Frames):
     """One frame of one value."""
 
     def __init__(self, value: float, frame: Sequence[int]) -> None:
+        if abs(value) > _BRIGHTEST:
+            raise ScanError(f"no detector has a flat or dark field of {value:g}")
         super().__init__(f"{value:g} everywhere", (1, *frame), np.float64)
         self._value = value
 

@@ -1,7 +1,6 @@
 """The INI files in which laboratory scanners describe a scan, and what all of them record."""
 
 import configparser
-import math
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -41,7 +40,7 @@ class Header:
             if default is None:
                 raise ScanError(f"{self.path.name} has no {key} under [{section}]")
             return default
-        if not re.fullmatch(NUMBER, number := text.replace(",", ".")) or math.isinf(float(number)):
+        if not re.fullmatch(NUMBER, number := text.replace(",", ".")) or abs(float(number)) > 1e20:
             raise ScanError(f"{self.path.name} has {key}={text}, which is not a number")
         return float(number)
 

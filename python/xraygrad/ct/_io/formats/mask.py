@@ -1,15 +1,16 @@
 """An image that marks a detector's bad pixels."""
 
-import struct
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad.ct._io.formats.frames import damaged
+from xraygrad.ct._io.formats.frames import decoding
 from xraygrad.ct._io.formats.png import open_png
 from xraygrad.ct._scan import Bools, ScanError
+
+_MOST_BYTES = 2**30
 
 
 def _painted(channels: npt.NDArray[Any]) -> Bools:
@@ -27,6 +28,8 @@ def _tiff(path: Path) -> npt.NDArray[Any]:
     from xraygrad.ct._io.formats.tiff import open_tiff
 
     with open_tiff(path) as file:
+        if file.series[0].nbytes > _MOST_BYTES:
+            raise ScanError(f"it claims shape {file.series[0].shape}, which no detector has")
         values, axes = file.series[0].asarray(), file.series[0].axes
         if len(file.series) > 1:
             raise ScanError(f"it holds {len(file.series)} images, not one")
@@ -60,12 +63,8 @@ def read_mask(path: Path) -> Bools:
         raise ScanError("no such file")
     if path.suffix.lower() not in _READERS:
         raise ScanError("a mask is a TIFF, PNG or .npy file")
-    try:
+    with decoding():
         values = _READERS[path.suffix.lower()](path)
-    except ScanError:
-        raise
-    except (OSError, ValueError, LookupError, RuntimeError, struct.error) as failure:
-        raise damaged(failure) from None
     if values.dtype.kind not in "buif":
         raise ScanError(f"it must hold real numbers, not {values.dtype}")
     if not values.size or values.ndim == 0 or any(length > 1 for length in values.shape[:-2]):

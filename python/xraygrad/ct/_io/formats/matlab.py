@@ -1,14 +1,12 @@
 """MATLAB files in the layout of the University of Helsinki's open CT data."""
 
-import struct
-import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from xraygrad.ct._io.formats.frames import Held, damaged
-from xraygrad.ct._io.formats.matlab_sizes import require_honest_sizes
+from xraygrad.ct._io.formats.frames import Held, decoding
+from xraygrad.ct._io.formats.matlab_structure import require_sound_structure
 from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._io.formats.units import millimetres, radians
 from xraygrad.ct._scan import Floats, ScanError, check_angles
@@ -26,11 +24,9 @@ class Matlab(ScanReader):
         from scipy.io import matlab
 
         super().__init__()
-        try:
-            require_honest_sizes(path.read_bytes())
+        with decoding():
+            require_sound_structure(path.read_bytes())
             variables = matlab.loadmat(path, simplify_cells=True)
-        except (matlab.MatReadError, TypeError, IndexError, zlib.error, struct.error) as failure:
-            raise damaged(failure) from None
         found = [k for k, v in variables.items() if isinstance(v, dict) and "sinogram" in v]
         if not found:
             raise ScanError("there is no struct with a sinogram, as in the Helsinki CT data")

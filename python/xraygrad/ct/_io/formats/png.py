@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad.ct._io.formats.frames import Frames, damaged
+from xraygrad.ct._io.formats.frames import Frames, decoding
 from xraygrad.ct._scan import Indices, ScanError
 
 #: The type of each of Pillow's grey modes.
@@ -21,10 +21,8 @@ def open_png(path: Path) -> Any:
     """Read a file's header. Its pixels are decoded when they are asked for."""
     from PIL import Image
 
-    try:
+    with decoding(f"{path.name} "):
         return Image.open(path, formats=["PNG"])
-    except (OSError, Image.DecompressionBombError) as failure:
-        raise damaged(failure, f"{path.name} ") from None
 
 
 def is_colour(path: Path) -> bool:

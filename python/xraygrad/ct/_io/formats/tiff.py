@@ -1,7 +1,6 @@
 """The frames in one TIFF file."""
 
 import math
-import struct
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -16,6 +15,7 @@ from xraygrad.ct._io.formats.frames import (
     Raw,
     Stretch,
     damaged,
+    decoding,
     require_square,
 )
 from xraygrad.ct._io.formats.units import millimetres
@@ -109,20 +109,18 @@ def _frames(path: Path, file: Any, views: bool) -> Frames:
 def read_header(path: Path, views: bool) -> Frames:
     """Locate the frames of a single image or a stack, which are views or else flats or darks."""
     try:
-        with open_tiff(path) as file:
+        with decoding(), open_tiff(path) as file:
             return _frames(path.resolve(), file, views)
     except ScanError as refusal:
         raise ScanError(f"{path.name} {str(refusal).removeprefix(f'{path.name} ')}") from None
-    except (OSError, ValueError, KeyError, IndexError, TypeError, struct.error) as failure:
-        raise damaged(failure, f"{path.name} ") from None
 
 
 def is_reconstruction(path: Path) -> bool:
     """Return whether xraygrad wrote a TIFF."""
     try:
-        with open_tiff(path) as file:
+        with decoding(), open_tiff(path) as file:
             return bool(file.pages[0].software == "xraygrad")
-    except (OSError, ValueError, IndexError, struct.error):
+    except ScanError:
         return False
 
 

@@ -1,7 +1,6 @@
 """Zeiss Xradia scans: one OLE file, whose streams hold the frames and the settings."""
 
 import contextlib
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import olefile
 
-from xraygrad.ct._io.formats.frames import Frames, damaged
+from xraygrad.ct._io.formats.frames import Frames, decoding
 from xraygrad.ct._io.formats.reader import Missing, ScanReader
 from xraygrad.ct._io.formats.units import millimetres, radians
 from xraygrad.ct._recorded import Recorded
@@ -23,11 +22,8 @@ _CONE = 1
 
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[Any]:
-    try:
-        with path.open("rb") as stream, olefile.OleFileIO(stream) as file:
-            yield file
-    except (IndexError, OverflowError, RecursionError, TypeError, struct.error) as failure:
-        raise damaged(failure) from None
+    with decoding(), path.open("rb") as stream, olefile.OleFileIO(stream) as file:
+        yield file
 
 
 def _floats(file: Any, name: str, count: int) -> Floats | None:
