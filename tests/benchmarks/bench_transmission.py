@@ -83,16 +83,17 @@ def cuda(report, device):
         agree(arrays[result].numpy(), right, 1e-5, work)
         report.add(f"{work}, 2^26", times["ours"], "copy", times["copy"], 0.92)
 
-    def waited():
-        xg.transmit(L, N0, validate=False, **one)
-        xg.default_workspace(device).check_status()
-
-    validated = {"ours": lambda: xg.transmit(L, N0, **one), "waited": waited}
-    times = race(validated | {"read": copier(4 * size, device)})
-    budget = times["waited"] + times["read"]
-    report.add(
-        "transmit, counts, validated, 2^26", times["ours"], "call + read + wait", budget, 1.0
-    )
+    counts = four["out_counts"]
+    counts.assign(expected)
+    for work, validated, arrays in (
+        ("transmit, counts, validated", lambda: xg.transmit(L, N0), 2),
+        ("transmission_nll, validated", lambda: xg.transmission_nll(L, counts, N0), 2),
+        ("mse of each element, validated", lambda: xg.mse_loss(L, seed, reduction="none"), 3),
+        ("transmit into a given array, validated", lambda: xg.transmit(L, N0, **one), 2),
+    ):
+        times = race({"ours": validated, "copy": copier(4 * size * arrays, device)})
+        target = None if "given" in work else 0.85
+        report.add(f"{work}, 2^26", times["ours"], "copy", times["copy"], target)
 
     times = race(likelihood(size, device) | {"copy": copier(12 * size, device)})
     for peer, target in (

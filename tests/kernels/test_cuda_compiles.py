@@ -219,3 +219,11 @@ def test_no_module_of_kernels_is_left_out_here():
         source = path.read_text(encoding="utf-8")
         if re.search(r"^ *@(wp\.)?kernel\b", source, re.MULTILINE):
             assert re.search(rf"\b{path.stem}\b", tested), path
+
+
+@pytest.mark.parametrize("dtype", [wp.float32, wp.float16])
+def test_a_loss_that_screens_its_inputs_loads_each_of_them_once(cuda_ptx_of, dtype):
+    values = wp.ones(2**20, dtype=dtype)
+    _, screening = cuda_ptx_of(lambda workspace: xg.huber(values, values, workspace=workspace))
+    assert wide_accesses("ld", screening) == 2
+    assert ".local" not in screening

@@ -13,6 +13,7 @@ import warp as wp
 
 from xraygrad_kernels.elementwise.program import Operand, Program, Role
 from xraygrad_kernels.runtime.reduction import sum_over_warp
+from xraygrad_kernels.runtime.status import Flag
 
 #: The CPU adds into this many interleaved sums, which vectorises without reordering anything.
 _CPU_SUM_LANES = 16
@@ -39,7 +40,8 @@ class LoopSource:
         self.width = program.width
         self.real = f"wp::{program.real.__name__}"
         self.sum_lanes = 1 if program.cuda else _CPU_SUM_LANES
-        self.checked = [x for x in program.inputs if x.domain]
+        tested = [x for x in program.inputs if x.domain]
+        self.checked, self.screened = ([], tested) if program.outputs else (tested, [])
         names = tuple(x.name for x in self.checked)
         self.parameters = program.formula.parameters if program.formula else names
         self.results = program.formula.results if program.formula else names
@@ -93,6 +95,8 @@ class LoopSource:
             fields[f"x_{operand.name}"] = vector(self.width, operand.dtype)
         fields |= {f"y_{y.name}": vector(self.width, real) for y in self.program.outputs}
         fields |= {f"y_{x.name}": vector(self.width, wp.int32) for x in self.checked}
+        if self.screened:
+            fields["outside"] = vector(self.width, wp.int32)
         for role, lanes in ((Role.DEVICE_SCALAR, self.sum_lanes), (Role.TRAILING, self.width)):
             fields |= {
                 f"sum_{y.name}": vector(lanes, wp.float64) for y in self.program.outputs_with(role)
@@ -263,6 +267,12 @@ class LoopSource:
             inside = x.domain and x.domain.condition(self.real)
             lines.append(f"{{ const auto v = y[{self.results.index(x.name)}];")
             lines.append(f"s.y_{x.name}.c[lane] = live & !({inside}); }}")
+        if self.screened:
+            lines.append("bool inside = true;")
+            for x in self.screened:
+                inside = x.domain and x.domain.condition(self.real)
+                lines.append(f"{{ const {self.real} v({self._value(x)}); inside &= {inside}; }}")
+            lines.append("s.outside.c[lane] = live & !inside;")
         return _lines(lines)
 
     def store(self) -> str:
@@ -284,6 +294,9 @@ class LoopSource:
             lines.append(self._each_lane(f"s.sum_{y.name}[l] += s.y_{y.name}[l];"))
         lines += [self._sum_row(y) for y in self.program.outputs_with(Role.LEADING)]
         lines += [self._note_offender(k, x) for k, x in enumerate(self.checked)]
+        if self.screened:
+            lines += ["{ int any = 0;", self._each_lane("any |= s.outside[l];")]
+            lines.append(f"s.flags |= any ? {Flag.INPUT.value} : 0; }}")
         lines.append(f"s.row += {'a.segments' if self.program.cuda else 1}; s.index += s.stride;")
         return _lines(lines)
 

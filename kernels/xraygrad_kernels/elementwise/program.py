@@ -34,7 +34,7 @@ class Operand(NamedTuple):
     name: str
     role: Role
     dtype: DType
-    #: The values that an input may hold. Only a domain check tests them.
+    #: The values that an input may hold, if the kernel is to test them.
     domain: Domain | None = None
     #: This input is a mask: where it is 0, every output is exactly 0 and no domain is checked.
     is_mask: bool = False
@@ -67,7 +67,8 @@ class Program(NamedTuple):
     """A formula bound to operands.
 
     A program with no outputs is a domain check. It tests each input that has a domain or, if there
-    is a formula, the formula's result with that input's name.
+    is a formula, the formula's result with that input's name. A program with outputs *screens*
+    such inputs: it only raises ``Flag.INPUT`` if one lies outside its domain.
     """
 
     formula: Formula | None

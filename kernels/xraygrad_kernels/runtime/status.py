@@ -21,11 +21,13 @@ STATUS_WORDS = 8
 
 
 class Flag(IntFlag):
-    """The kinds of result that a kernel reports as not finite."""
+    """The kinds of result that a kernel reports as not finite, and a report on its inputs."""
 
     NONE = 0
     GRADIENT = 1
     VALUE = 2
+    #: Some input lies outside its domain. Only a domain check says which.
+    INPUT = 4
 
 
 #: The same bits as plain integers, for use in kernels.

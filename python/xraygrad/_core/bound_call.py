@@ -135,7 +135,8 @@ class BoundCall:
     def run(self, validate: bool) -> None:
         """Run the steps, after validation if that is asked for."""
         if validate:
-            self.loaded.validate(self.values, self.workspace, run=True)
+            fresh = not self.loaded.given_outputs
+            self.loaded.validate(self.values, self.workspace, run=True, fresh=fresh)
         else:
             self.workspace._launch(self.loaded.launches(), self.values, self.workspace._status)
 

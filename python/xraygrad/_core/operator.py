@@ -255,6 +255,13 @@ class Operator(ABC):
                 checks.append(DomainCheck(scalars.size, [operand], make_steps))
         return checks
 
+    def screened_forward(self) -> list[Step]:
+        """Return forward steps that also raise ``Flag.INPUT`` if any domain check would fail.
+
+        There are none if the checks are best made on their own.
+        """
+        return []
+
     def array_for_number(self, name: str) -> ArrayType:
         """Return the type of an array that, filled with an input's number, has the same effect."""
         axes = next(iter(self.numbers[name].shapes), ["1"])

@@ -30,7 +30,7 @@ from xraygrad._core.operator import (
     tangent_name,
 )
 from xraygrad._core.steps import Rebound, Step
-from xraygrad._core.validation import Validator
+from xraygrad._core.validation import Validator, passes_screening
 from xraygrad._core.workspace import Workspace
 from xraygrad._util.errors import ContractError
 
@@ -160,6 +160,13 @@ class Recipe:
         for name, value in values.items():
             operator.numbers[name].check_number(name, value, operator.domain(name), operator.real)
 
+    def screened_steps(self) -> list[Step]:
+        """Return steps that do the same work and check the inputs in one pass, if there are any."""
+        if self.definition.is_vjp or self.gradients or self.tangents or self.second_tangents:
+            return []
+        with compiling:
+            return self.operator.screened_forward()
+
     def validator(self) -> Validator:
         """Return the validator of the inputs, seeds and tangents that the steps read."""
         operator = self.operator
@@ -211,10 +218,21 @@ class LoadedRecipe:
             loaded[active] = Launches(steps, self._device)
         return loaded[active]
 
-    def validate(self, values: Mapping[str, float], workspace: Workspace, run: bool) -> None:
-        """Check the inputs' contents and, if they pass and ``run`` is true, run the steps."""
-        loaded = vars(self._per_thread)
+    def validate(
+        self, values: Mapping[str, float], workspace: Workspace, run: bool, fresh: bool = False
+    ) -> None:
+        """Check the inputs' contents and, if they pass and ``run`` is true, run the steps.
+
+        Outputs that are ``fresh`` are not yet the caller's, so one pass may check and write.
+        """
+        loaded, name = vars(self._per_thread), self.recipe.definition.name
+        if fresh:
+            if "screened" not in loaded:
+                steps = self.recipe.screened_steps()
+                loaded["screened"] = Launches(steps, self._device) if steps else None
+            if loaded["screened"] and passes_screening(name, loaded["screened"], values, workspace):
+                return
         if "validator" not in loaded:
             loaded["validator"] = self.recipe.validator()
         work = self.launches() if run else None
-        loaded["validator"].run(self.recipe.definition.name, work, values, workspace)
+        loaded["validator"].run(name, work, values, workspace)

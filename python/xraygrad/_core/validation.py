@@ -12,7 +12,7 @@ from xraygrad._core.steps import Step
 from xraygrad._core.workspace import Workspace, raise_for
 from xraygrad._util.errors import ContractError
 from xraygrad_kernels.elementwise.program import Operand, Role
-from xraygrad_kernels.runtime.status import decode_offender
+from xraygrad_kernels.runtime.status import Flag, decode_offender
 
 
 class DomainCheck(NamedTuple):
@@ -37,6 +37,37 @@ def _element_as_text(address: int, dtype: type, index: int, device: wp.Device) -
     return str(value[0])
 
 
+def _run_and_wait(
+    launches: Sequence[Launches], values: Mapping[str, float], workspace: Workspace
+) -> tuple[int, int]:
+    """Return the flags and the offender word that these launches leave."""
+    if workspace._is_capturing():
+        raise ContractError(
+            "validation waits for the device, which a CUDA graph cannot: pass validate=False"
+        )
+    status = workspace._call_status
+    flags = offender = 1  # An interruption must leave the status clear too.
+    try:
+        for each in launches:
+            workspace._launch(each, values, status)
+        flags, offender = status.read()
+    finally:
+        if flags or offender:
+            status.clear()
+    return flags, offender
+
+
+def passes_screening(
+    name: str, work: Launches, values: Mapping[str, float], workspace: Workspace
+) -> bool:
+    """Do work that screens its inputs. If they do not pass, a Validator names the offender."""
+    flags, _ = _run_and_wait([work], values, workspace)
+    if flags & Flag.INPUT:
+        return False
+    raise_for(flags, name)
+    return True
+
+
 class Validator:
     """Runs a call's domain checks, and then its work unless they find an offender."""
 
@@ -56,20 +87,8 @@ class Validator:
         self, name: str, work: Launches | None, values: Mapping[str, float], workspace: Workspace
     ) -> None:
         """Check, do the work, wait once, and raise for an offender or for the work's flags."""
-        if workspace._is_capturing():
-            raise ContractError(
-                "validation waits for the device, which a CUDA graph cannot: pass validate=False"
-            )
-        status = workspace._call_status
-        flags = offender = 1  # An interruption must leave the status clear too.
-        try:
-            workspace._launch(self._checks, values, status)
-            if work is not None:
-                workspace._launch(work, values, status)
-            flags, offender = status.read()
-        finally:
-            if flags or offender:
-                status.clear()
+        launches = [self._checks] if work is None else [self._checks, work]
+        flags, offender = _run_and_wait(launches, values, workspace)
         if offender:
             raise ContractError(self._describe(values, *decode_offender(offender)))
         raise_for(flags, name)

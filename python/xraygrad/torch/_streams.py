@@ -62,7 +62,7 @@ class Stream:
         if capturing:
             raise ContractError("validation waits for the device, which a CUDA graph cannot")
         with self._lock:
-            recipe.validate(values, self._workspace, run=True)
+            recipe.validate(values, self._workspace, run=True, fresh=True)
 
 
 _stream = functools.cache(Stream)

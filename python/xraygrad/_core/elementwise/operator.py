@@ -1,5 +1,6 @@
 """The base of the operators that apply one formula to every element."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ from xraygrad_kernels.runtime.status import Flag
 
 #: The roles of an array that is given in full, as one element, or once for all views.
 SHARED = (Role.ELEMENT, Role.DEVICE_SCALAR, Role.TRAILING)
+#: With fewer elements, a second read costs too little to be worth compiling another kernel.
+FEWEST_SCREENED = 2**20
 
 
 @dataclass(frozen=True)
@@ -206,6 +209,17 @@ class ElementwiseOperator(Operator):
             if x.name in arrays
         ]
         return [self.check_of(None, operands)]
+
+    def screened_forward(self) -> list[Step]:
+        if self.size < FEWEST_SCREENED or len(self.domain_checks(self.arrays)) > 1:
+            return []
+        screening = copy.copy(self)
+        screening.operands = self.operands | {
+            name: self.operands[name]._replace(domain=self.domain(name)) for name in self.arrays
+        }
+        steps = screening.forward()
+        reads_all = all(any(f"of_{name}" in step.fields for step in steps) for name in self.arrays)
+        return steps if reads_all else []
 
     def check_of(self, condition: Formula | None, operands: Sequence[Operand]) -> DomainCheck:
         """Return the check of the operands that have a domain, or of a condition's results."""
