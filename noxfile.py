@@ -1,7 +1,5 @@
 """``nox`` runs lint, types, tests and book; ``nox -s bench`` measures speed."""
 
-import sys
-
 import nox
 
 nox.needs_version = ">=2025.2.9"
@@ -75,7 +73,8 @@ def bench(session: nox.Session) -> None:
     session.run("python", "tests/benchmarks/run.py", *session.posargs)
 
 
-@nox.session(python=False)
+@nox.session
 def figures(session: nox.Session) -> None:
-    """The book's tables of speeds, from files that ``nox -s bench -- --json FILE`` wrote."""
-    session.run(sys.executable, "tests/benchmarks/tables.py", *session.posargs)
+    """The book's tables and charts of speed, from the results of ``nox -s bench -- --json FILE``."""
+    session.install("matplotlib")
+    session.run("python", "tests/benchmarks/tables.py", *session.posargs)

@@ -1,5 +1,6 @@
 """The book's examples run, and check their own results."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -13,6 +14,13 @@ def test_the_example_runs_and_reports(example, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out
+
+
+def test_the_readmes_program_runs_as_it_stands(capsys):
+    readme = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
+    (program,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    exec(program, {})
+    assert float(capsys.readouterr().out.split("% from the truth")[0].split()[-1]) < 2
 
 
 def test_the_generated_kernel_is_shown_as_it_is_today(capsys, cpu):

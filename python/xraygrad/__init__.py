@@ -7,7 +7,7 @@ from typing import Any
 
 from xraygrad._util import moved_modules
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 moved_modules.install()
 

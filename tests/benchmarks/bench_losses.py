@@ -68,17 +68,23 @@ class Work:
             with wp.Tape() as tape:
                 self.loss(*arrays, reduction="sum", out=out, validate=False, **self.options)
             tape.backward(out)
+            tape.zero()
 
         return step
 
-    def in_torch(self, wrap=lambda function: function):
-        def loss(*inputs):
-            if self.name == "gaussian_nll":  # PyTorch's own waits for the device to validate
-                x, t, var = *inputs[:2], inputs[2].clamp(min=1e-6)
-                return (0.5 * (var.log() + (x - t) ** 2 / var)).sum()
-            return torch_loss(self.name, inputs, "sum", **self.options)
+    def torch_sum(self, *inputs):
+        if self.name == "gaussian_nll":  # PyTorch's own waits for the device to validate
+            x, t, var = *inputs[:2], inputs[2].clamp(min=1e-6)
+            return (0.5 * (var.log() + (x - t) ** 2 / var)).sum()
+        return torch_loss(self.name, inputs, "sum", **self.options)
 
-        return torch_step(wrap(loss), [x.float() for x in self.tensors], self.fitted)
+    def in_torch(self, wrap=lambda function: function):
+        return torch_step(wrap(self.torch_sum), [x.float() for x in self.tensors], self.fitted)
+
+    def in_torch_func(self):
+        """The value and the gradient from one compiled function, which can fuse them."""
+        fused = torch.compile(torch.func.grad_and_value(self.torch_sum, self.fitted), dynamic=False)
+        return lambda: fused(*self.tensors)[::-1]
 
     def in_jax(self):
         import jax
@@ -133,7 +139,9 @@ def cuda(report, device):
         work = Work(name, 2**26, device)
         peers = {"jax.jit": work.in_jax(), "torch.compile": work.in_torch(compiled)}
         work.check(peers["jax.jit"][0], 1e-4)
+        peers["torch.func"] = work.in_torch_func()
         work.check(peers["torch.compile"], 1e-4)
+        work.check(peers["torch.func"], 1e-4)
         times = race(
             {"ours": work.ours, "tape": work.taped(), "copy": copier(work.nbytes, device)} | peers,
             0.015,
@@ -141,8 +149,8 @@ def cuda(report, device):
         for ours, peer, target, column in (
             ("ours", "copy", 0.9, "Of a copy"),
             ("ours", "jax.jit", 1.0, "Over jax.jit"),
-            ("ours", "torch.compile", 1.9, "Over torch.compile"),
-            ("tape", "torch.compile", 1.0, "On a tape, over that"),
+            ("ours", "torch.func", 1.0, "Over compiled torch.func"),
+            ("tape", "torch.compile", 1.0, "On a tape, over compiled autograd"),
         ):
             form = "on a tape" if ours == "tape" else "float32"
             report.add(f"{name}, {form}, 2^26", times[ours], peer, times[peer], target, column)

@@ -54,7 +54,6 @@ def likelihood(size, device):
     agree(out.numpy(), value, 1e-4, "transmission_nll")
     agree(grad.numpy(), gradient, 1e-4, "its gradient")
     if device.is_cuda:
-        contenders["torch.compile"] = torch_step(torch.compile(torch_nll, dynamic=False), tensors)
         fused = torch.compile(torch.func.grad_and_value(torch_nll), dynamic=False)
         contenders["compiled torch.func"] = lambda: fused(*tensors)
         contenders["jax.jit"] = jax_step(L, y)
@@ -99,8 +98,7 @@ def cuda(report, device):
     for peer, target in (
         ("copy", 0.92),
         ("jax.jit", 1.0),
-        ("torch.compile", 1.9),
-        ("compiled torch.func", None),
+        ("compiled torch.func", 1.0),
         ("PyTorch eager", None),
     ):
         report.add("transmission_nll and gradient, 2^26", times["call"], peer, times[peer], target)

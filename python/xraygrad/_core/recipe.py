@@ -58,7 +58,9 @@ def no_such_derivative(definition: Definition, order: int) -> ContractError:
 
 
 class Recipe:
-    """One kind of call, checked: it holds no array, so it serves every call that looks the same.
+    """One kind of call, checked: it serves every call with the same shapes, dtypes and options.
+
+    It keeps none of the caller's arrays, though it may keep tables that its operator has made.
 
     Args:
         definition: The function that is called.
