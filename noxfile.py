@@ -75,6 +75,6 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def figures(session: nox.Session) -> None:
-    """The book's tables and charts of speed, from the results of ``nox -s bench -- --json FILE``."""
+    """The book's tables and charts of speed, from ``nox -s bench -- --json FILE``."""
     session.install("matplotlib")
     session.run("python", "tests/benchmarks/tables.py", *session.posargs)
