@@ -22,6 +22,8 @@ from xraygrad_kernels.runtime.memory import block_loader, load_int32, store_floa
 from xraygrad_kernels.runtime.reduction import block_max, block_size, warp_size, warp_sum
 from xraygrad_kernels.runtime.status import halted, report_element
 
+#: The threads in a CUDA block of the kernels that give each atom a warp.
+ATOM_BLOCK = 128
 #: The lowest B is rounded to a multiple of 1 / this, so that small changes leave the blur alone.
 _B_STEPS = 64
 #: Loses every maximum.
@@ -297,7 +299,8 @@ def gather_kernel(
     walk, Atom = walker(real, cuda, "sum"), wp.types.vector(size + 1, wp.float64)
     real_bytes = wp.types.type_size_in_bytes(real)
 
-    @kernel("gather_gradients", _Arguments)
+    # The walk waits on its loads, so it needs warps more than registers for the float64 around it.
+    @kernel("gather_gradients", _Arguments, launch_bounds=(ATOM_BLOCK, 5))
     def gather_gradients(a: _Arguments) -> None:
         item = a.first + wp.tid()
         if halted(a.status) or item >= a.items:

@@ -134,7 +134,7 @@ class FftOfDensity(Method):
         fields["sums"], fours = group.spectra, models * math.prod(shape) // 4
         return [
             KernelStep(density.sums_kernel(real, clear=True), fours, fields, 0),
-            KernelStep(kernel, 32 * models * self._atoms, fields, 0, 128),
+            KernelStep(kernel, 32 * models * self._atoms, fields, 0, density.ATOM_BLOCK),
             KernelStep(density.sums_kernel(real, clear=False), fours, fields, 0),
         ]
 
@@ -175,7 +175,7 @@ class FftOfDensity(Method):
             steps += [
                 self._over_spectra(group, True, surveys=surveys, seed="seed"),
                 RealFftStep(spectra, grids, layout, self._device, spectra, inverse=True),
-                KernelStep(kernel, items, fields | own, atoms * _WORK_PER_ATOM, 128),
+                KernelStep(kernel, items, fields | own, atoms * _WORK_PER_ATOM, density.ATOM_BLOCK),
             ]
         return steps
 
