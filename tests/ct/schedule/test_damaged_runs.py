@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 from slab_runs import files, run, tall_scan
 from xraygrad import ct
+from xraygrad.ct._schedule.job import Job
 
 FAST = {"method": "fbp", "instrument": False}
 
@@ -73,6 +75,33 @@ def test_what_a_cut_or_missing_file_held_is_made_again(name, fraction):
         path.unlink()
     assert resumed_from("out.tif") == (0 if name == "volume.tif" else 5)
     assert files("out.tif") == files("plain.tif")
+
+
+def test_a_kill_at_any_stage_is_resumed_to_the_same_bytes(monkeypatch):
+    """A copy of the folder is what a kill would leave. One is made before each sync and rename."""
+    Path("run").mkdir()
+    scan = tall_scan(Path("scan.h5").resolve(), rows=6, chunks=(1, 6, 32), compression="gzip")
+    settings = {"method": "fbp", "tilt": 1.0, "fit": "shifts"}
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
+    kills = []
+
+    def after_a_copy(function):
+        def copy_and_call(*arguments):
+            kills.append(shutil.copytree("run", f"kill-{len(kills)}"))
+            return function(*arguments)
+
+        return copy_and_call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", after_a_copy(os.fsync))
+        patch.setattr(os, "replace", after_a_copy(os.replace))
+        patch.setattr(Job, "make_survey", after_a_copy(Job.make_survey))
+        run("run/out.tif", scan, **settings)
+    assert len(kills) > 20
+    for folder in kills:
+        run(f"{folder}/out.tif", scan, **settings)
+        assert files(f"{folder}/out.tif") == files("run/out.tif")
+        assert not Path(folder, "out.tif.partial").exists()
 
 
 def without_each_key(contents):

@@ -219,7 +219,7 @@ class ElementwiseOperator(Operator):
         }
         steps = screening.forward()
         reads_all = all(any(f"of_{name}" in step.fields for step in steps) for name in self.arrays)
-        return steps if reads_all else []
+        return list(steps) if reads_all else []
 
     def check_of(self, condition: Formula | None, operands: Sequence[Operand]) -> DomainCheck:
         """Return the check of the operands that have a domain, or of a condition's results."""

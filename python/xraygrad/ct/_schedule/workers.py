@@ -119,7 +119,7 @@ def _dask(device: str | None, workers: int | None, scheduler: str | None) -> Ite
         cluster: Any = scheduler
         if workers:
             # The web pages, which anyone on the machine could open, are left out.
-            pages = {f"distributed.{part}.http.routes": [] for part in ("scheduler", "worker")}
+            pages = {f"distributed.{part}.http.routes": () for part in ("scheduler", "worker")}
             stack.enter_context(dask.config.set(pages))
             cluster = stack.enter_context(_local_cluster(workers))
         try:

@@ -70,7 +70,7 @@ def find_steady(blocks: BlockMeans, reach: int) -> None:
         for run in _candidates(steps[row], significant[row], unmirrored[row], blocks.widest):
             if not significant[row, run].all():  # A narrower run has taken one of its steps.
                 continue
-            if blocks.is_centred(row, run[0], run[-1]):
+            if blocks.is_centred(int(row), run[0], run[-1]):
                 continue
             in_blocks, rising = _measured(slopes[:, row], run, reach), steps[row, run] > 0
             rises, falls = in_blocks[:, rising].sum(axis=1), -in_blocks[:, ~rising].sum(axis=1)
