@@ -22,8 +22,9 @@ from xraygrad.crystal._sigma_a import Errors, figure_of_merit, fit_errors
 
 def solvent_mask(model: Model, xyz: Floats, occupancies: Floats, data: Reflections) -> Complexes:
     """Return the structure factors of the solvent mask, which is 1 wherever there is no atom."""
-    structure = model.structure.clone()
-    values = zip(structure[0].all(), xyz.tolist(), occupancies.tolist(), strict=True)
+    structure, heavy = model.structure.clone(), ~model._hydrogen
+    structure.remove_hydrogens()
+    values = zip(structure[0].all(), xyz[heavy].tolist(), occupancies[heavy].tolist(), strict=True)
     for site, position, occupancy in values:
         atom = site.atom
         atom.pos, atom.occ = gemmi.Position(*position), occupancy

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import gemmi
 import numpy as np
 import warp as wp
 from scipy import sparse
@@ -18,7 +19,7 @@ from xraygrad_kernels.crystal.refinement import place_bodies
 #: The resolution limit of each stage in Å. One reaches about a third of that distance.
 _LIMITS = (8.0, 5.0, 3.5)
 #: A stage takes at least so many reflections, and ten more for each body, whatever its limit.
-_LEAST_REFLECTIONS = 50
+_LEAST_REFLECTIONS = 15
 #: Anything with fewer atoms than this scatters too little to be placed alone.
 _LEAST_ATOMS = 100
 
@@ -67,6 +68,13 @@ def _fit(target: XrayTarget, xyz: Floats, b: Floats, bodies: Indices, device: wp
     return place().numpy().astype(float)
 
 
+def _origin_shift(data: Reflections, shift: Floats) -> Floats:
+    """Return the part of a shift that lies along polar axes, where it changes no amplitude."""
+    rotations = np.array([op.rot for op in data.space_group.operations().sym_ops]) / gemmi.Op.DEN
+    orthogonal = np.array(data.cell.orth.mat.tolist())
+    return orthogonal @ rotations.mean(axis=0) @ np.linalg.solve(orthogonal, shift)
+
+
 def fit_rigid_bodies(
     model: Model, data: Reflections, bonds: Indices, device: wp.Device
 ) -> tuple[Floats, int]:
@@ -89,4 +97,4 @@ def fit_rigid_bodies(
             if np.mean(np.sum((xyz - before) ** 2, axis=1)) < (limit / 25) ** 2:
                 break
             target.update(xyz, b)
-    return xyz, bodies.max() + 1
+    return xyz - _origin_shift(data, (xyz - model.xyz).mean(axis=0)), int(bodies.max()) + 1

@@ -21,7 +21,7 @@ from xraygrad.crystal._model import Floats, Indices, Mask
 from xraygrad.crystal._reflections import Reflections
 
 #: A curve has at most so many segments, and so many reflections for each fix it well enough.
-_MOST_SEGMENTS, _PER_SEGMENT = 16, 500
+_MOST_SEGMENTS, _PER_SEGMENT = 16, 250
 #: The number of segments in the free set's correction.
 _CORRECTION_SEGMENTS = 3
 #: The prior's sigma for a change in the logarithm of a curve.

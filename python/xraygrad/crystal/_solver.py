@@ -34,8 +34,8 @@ _RIGID_GAIN = 0.95
 _OVERLAP = 2.0
 #: In Å⁻²: stands in for the torsions and contacts, and for the bending of a bond in a long step.
 _OTHER_CURVATURE = 50.0
-#: An unbonded atom is named if it moves this far in Å, or ends at this multiple of the median B.
-_STRAY_SHIFT, _STRAY_B = 1.0, 4.0
+#: An unbonded atom is named if it moves this far in Å, or its B ends this far above the median.
+_STRAY_SHIFT, _STRAY_B = 1.0, 60.0
 
 
 class Refiner:
@@ -53,7 +53,7 @@ class Refiner:
         self._parameters = Parameters(atoms.model, atoms.parents, projectors, self._device)
         #: The present positions and B factors.
         self.xyz, self.b_factors = atoms.model.xyz, atoms.model.b_factors
-        self._start, self._priors = self.xyz, None
+        self._start = self._listed_at = self.xyz
 
     def _refit(self, keep_mask: bool = False) -> None:
         adp = adp_of(self._parameters.anisotropy, self.b_factors)
@@ -136,11 +136,18 @@ class Refiner:
             ),
         ]
 
+    def _list_contacts(self) -> None:
+        """List the contacts again, unless nearly all atoms are within reach of the last list."""
+        if np.quantile(np.linalg.norm(self.xyz - self._listed_at, axis=1), 0.99) > 0.4:
+            self._atoms.restraints.update(self.xyz)
+            self._listed_at = self.xyz
+
     def _minimize(self, weight: float) -> None:
         """Move the atoms and change their B, at a fixed solvent, scale and σA."""
         parameters, restraints, target = self._parameters, self._atoms.restraints, self._target
         parameters.restart(self.xyz, self.b_factors)
-        restraints.update(self.xyz)
+        target._constants.refresh()
+        self._list_contacts()
         jelly, jelly_weight = self._priors.jelly_body(self.xyz), weight / target._natural_weight()
         jelly_loss = plan_term("bond_nll", parameters.xyz, jelly)
         inverses = self._inverse_hessians(jelly, jelly_weight)
@@ -180,10 +187,10 @@ class Refiner:
         bonds = bonds[~model._hydrogen[bonds].any(axis=1)]
         is_lone = ~model._hydrogen & (np.bincount(bonds.ravel(), minlength=len(model)) == 0)
         moved = np.linalg.norm(self.xyz - self._start, axis=1) > _STRAY_SHIFT
-        faded = self.b_factors > _STRAY_B * np.median(self.b_factors)
+        faded = self.b_factors > np.median(self.b_factors) + _STRAY_B
         names = [model.label(atom) for atom in np.flatnonzero(is_lone & (moved | faded))]
         what = (
-            f"Waters and ions to check, as they moved over {_STRAY_SHIFT:g} Å or have over "
-            f"{_STRAY_B:g} times the median B"
+            f"Waters and ions to check, as they moved over {_STRAY_SHIFT:g} Å or their B is "
+            f"{_STRAY_B:g} Å² above the median"
         )
         return [f"{what}: {', '.join(names)}"] if names else []

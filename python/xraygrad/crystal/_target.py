@@ -133,8 +133,10 @@ class XrayTarget:
             CrystalError: The arrays are not those of one model, or cannot be scaled to the data.
         """
         self._fit(xyz, b, occupancies, keep_mask=False)
+        self._constants.refresh()
 
     def _fit(self, xyz: Any, b: Any, occupancies: Any, keep_mask: bool) -> None:
+        """Fit on the host alone. The arrays that the loss reads are left as they were."""
         xyz, occupancies, f_atoms = self._one_model(xyz, b, occupancies)
         f_mask = (
             self._agreement.f_mask
@@ -142,7 +144,6 @@ class XrayTarget:
             else solvent_mask(self._model, xyz, occupancies, self._data)
         )
         self._agreement: Agreement = Agreement(f_atoms, f_mask, self._data)
-        self._constants.refresh()
 
     def r_factors(
         self,
