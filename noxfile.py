@@ -74,6 +74,13 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def refinement(session: nox.Session) -> None:
+    """Six real refinements beside servalcat's, on the files in XRAYGRAD_DATA."""
+    session.install("--no-compile", "-e", ".", "servalcat==0.4.142")
+    session.run("python", "tests/benchmarks/compare_refinement.py", *session.posargs)
+
+
+@nox.session
 def figures(session: nox.Session) -> None:
     """The book's tables and charts of speed, from ``nox -s bench -- --json FILE``."""
     session.install("matplotlib")

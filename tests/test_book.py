@@ -10,7 +10,9 @@ EXAMPLES = sorted((Path(__file__).parents[1] / "book/examples").glob("*.py"))
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
-def test_the_example_runs_and_reports(example, tmp_path, monkeypatch, capsys):
+def test_the_example_runs_and_reports(example, tmp_path, monkeypatch, capsys, request):
+    if "XRAYGRAD_DATA" in example.read_text(encoding="utf-8"):
+        request.getfixturevalue("data")
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out

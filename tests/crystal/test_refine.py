@@ -125,6 +125,46 @@ def test_hydrogens_go_with_their_atoms(peptide, monomers):
     assert np.mean((refined.xyz - model.xyz)[model.elements == "H", 0]) < -0.25
 
 
+def test_riding_hydrogens_scatter_and_are_not_written(data, measured, monomers):
+    model = crystal.read_model(data / "crystal/1g8a.pdb.gz")
+    restraints = crystal.build_restraints(model, monomers)
+    scores = {}
+    for hydrogens, atoms in ((None, 4093), ("riding", 2232), ("none", 2232)):
+        result = crystal.refine(model, measured, restraints, cycles=0, hydrogens=hydrogens)
+        assert (len(result.model), result.hydrogens) == (atoms, hydrogens or "input")
+        scores[hydrogens] = result.cycles[0].r_free
+    assert scores["riding"] == pytest.approx(scores[None], abs=0.003)
+    assert scores["none"] > scores["riding"] + 0.01
+
+
+def test_the_command_takes_limits_and_a_way_with_hydrogens(command, tmp_path, capsys):
+    for flags, hydrogens in (([], "riding"), (["--hydrogens", "none"], "none")):
+        assert command("--resolution", "2:8", *flags) == 0
+        report = json.loads((tmp_path / "refined.json").read_text())
+        assert (report["hydrogens"], report["atoms"], report["converged"]) == (hydrogens, 47, True)
+        assert 2 <= report["resolution"][0] < 2.02 < 6 < report["resolution"][1] <= 8
+        assert f"The worst geometry:\n  {report['worst'][0]}\n" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        command("--resolution", "2-8")
+    assert "'2-8' is not like 2.5 or 2.5:20" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("target", ["rice", "gaussian"])
+def test_a_weight_of_zero_only_regularises_and_no_free_set_is_needed(peptide, monomers, target):
+    model, data = (
+        shaken(peptide[0], 0.2),
+        dataclasses.replace(peptide[1], free=peptide[1].free & False),
+    )
+    restraints = crystal.build_restraints(model, monomers)
+    tidied, fitted = (
+        crystal.refine(model, data, restraints, target=target, weight=weight).cycles[-1]
+        for weight in (0, None)
+    )
+    assert (tidied.weight, tidied.r_free) == (0, None)
+    assert tidied.geometry.bond_rmsd < 0.005 < fitted.geometry.bond_rmsd
+    assert fitted.r_work < tidied.r_work - 0.05
+
+
 def test_the_maps_show_an_atom_that_was_left_out(peptide):
     model, data = peptide
     structure = model.structure.clone()

@@ -17,16 +17,10 @@ from xraygrad.crystal._restraints import Geometry, Restraints
 from xraygrad.crystal._scores import had_riding_hydrogens
 from xraygrad.crystal._solver import Refiner
 from xraygrad.crystal._special_positions import special_positions
-from xraygrad.crystal._target import LeastSquaresTarget, XrayTarget
+from xraygrad.crystal._target import LeastSquaresTarget, XrayTarget, faster_method
+from xraygrad.crystal._weight import AutomaticWeight
 
 _TARGETS = {"rice": XrayTarget, "gaussian": LeastSquaresTarget}
-#: The automatic weight starts at the square of the resolution in Å, held within this range. Coarser
-#: data have less power to distort a bond, so they can bear more.
-_FIRST_WEIGHTS = (3.0, 12.0)
-#: It changes if the geometry's rms Z-score leaves this range, or the bonds' rms exceeds this in Å.
-_STRAINS, _MAX_BOND_RMSD = (0.6, 1.0), 0.018
-#: It stays between these multiples of its first value.
-_WEIGHT_RANGE = (0.1, 2.0)
 #: A refinement has converged when a cycle lowers R, and the geometry's Z-score, by less than these
 #: shares, and leaves the weight as it is. It ends after so many cycles in any case.
 _R_TOLERANCE, _STRAIN_TOLERANCE, _MOST_CYCLES = 0.01, 0.1, 15
@@ -113,26 +107,6 @@ def _with_hydrogens(model: Model, restraints: Restraints, hydrogens: str) -> Rid
     return dataclasses.replace(atoms, model=atoms.model.moved(atoms.model.xyz, b_factors))
 
 
-def _next_weight(factor: float, first: float, before: Geometry, after: Geometry) -> float:
-    """Return the automatic weight after a cycle, given what the cycle did to the geometry."""
-    (low, high), strain = _STRAINS, after.strain
-    excess = max(strain / high, after.bond_rmsd / _MAX_BOND_RMSD)
-    # While a bad start is being repaired, its strain says nothing of the weight.
-    if excess > 1 and strain > before.strain / 2:
-        factor *= np.clip(0.95 / excess**2, 0.4, 0.85)
-    elif strain < low:
-        factor *= 1.4
-    return float(np.clip(factor, *np.multiply(first, _WEIGHT_RANGE)))
-
-
-def _has_settled(before: Cycle, after: Cycle) -> bool:
-    assert before.geometry
-    assert after.geometry
-    strains = before.geometry.strain, after.geometry.strain
-    is_relaxed = strains[0] - strains[1] <= _STRAIN_TOLERANCE * max(strains[0], 1)
-    return is_relaxed and before.r_work - after.r_work <= _R_TOLERANCE * before.r_work
-
-
 def _check_options(cycles: object, target: str, weight: float | None, hydrogens: object) -> None:
     is_count = isinstance(cycles, int) and not isinstance(cycles, bool) and cycles >= 0
     if cycles is not None and not is_count:
@@ -174,16 +148,23 @@ def _run_cycles(
     weight: float | None,
 ) -> bool:
     """Run the cycles, and return whether the last one converged."""
-    factor = first = float(np.clip(target._data.resolution.min() ** 2, *_FIRST_WEIGHTS))
+    automatic = AutomaticWeight(target._data.resolution.min())
     converged = False
     for _ in range(cycles or _MOST_CYCLES):
-        used = factor * target._natural_weight() if weight is None else weight
+        used = automatic.value * target._natural_weight() if weight is None else weight
         refiner.cycle(used)
         history.add(refiner.xyz, used)
-        (before, after), last_factor = history.cycles[-2:], factor
-        if weight is None and before.geometry and after.geometry:
-            factor = _next_weight(factor, first, before.geometry, after.geometry)
-        converged = before.number > 0 and factor == last_factor and _has_settled(before, after)
+        before, after = history.cycles[-2:]
+        assert before.geometry
+        assert after.geometry
+        is_steady = weight is not None or not automatic.adjust(before.geometry, after.geometry)
+        strains = before.geometry.strain, after.geometry.strain
+        converged = (
+            is_steady
+            and before.number > 0
+            and before.r_work - after.r_work <= _R_TOLERANCE * before.r_work
+            and strains[0] - strains[1] <= _STRAIN_TOLERANCE * max(strains[0], 1)
+        )
         if converged and cycles is None:
             break
     return converged
@@ -246,7 +227,8 @@ def refine(
     written = model if hydrogens == "input" else _without_hydrogens(model)
     atoms = restraints and _with_hydrogens(model, restraints, hydrogens)
     scatterers = atoms.model if atoms else written
-    xray = _TARGETS[target](scatterers, data, device=device)
+    method = faster_method(scatterers, data, device, calls=1 if cycles == 0 else 100)
+    xray = _TARGETS[target](scatterers, data, method=method, device=device)
     history, converged = _History(xray, atoms and atoms.restraints, callback), None
     history.add(scatterers.xyz, None)
     if cycles != 0 and atoms and restraints:

@@ -13,7 +13,7 @@ import xraygrad as xg
 from xraygrad.crystal._model import Floats, Indices, Model
 from xraygrad.crystal._parameters import member_lists
 from xraygrad.crystal._reflections import Reflections
-from xraygrad.crystal._target import XrayTarget
+from xraygrad.crystal._target import XrayTarget, faster_method
 from xraygrad_kernels.crystal.refinement import place_bodies
 
 #: The resolution limit of each stage in Å. One reaches about a third of that distance.
@@ -91,7 +91,8 @@ def fit_rigid_bodies(
         rows = np.sort(coarsest_first[: max(count, _LEAST_REFLECTIONS + 10 * (moving.max() + 1))])
         columns = {k: getattr(data, k)[rows] for k in ("hkl", "amplitudes", "sigmas", "free")}
         coarse = dataclasses.replace(data, **columns)
-        target = XrayTarget(model.moved(xyz), coarse, device=device)
+        method = faster_method(model, coarse, device, calls=20)
+        target = XrayTarget(model.moved(xyz), coarse, method=method, device=device)
         for _ in range(4):
             before, xyz = xyz, _fit(target, xyz, b, moving, device)
             if np.mean(np.sum((xyz - before) ** 2, axis=1)) < (limit / 25) ** 2:

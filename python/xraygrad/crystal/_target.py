@@ -19,6 +19,19 @@ from xraygrad_kernels.crystal.target import amplitudes, scaled_sum
 
 #: Added to an intensity, so that the amplitude of a structure factor of 0 has a gradient.
 _TINY = 1e-30
+#: The number of evaluations for which a caller's own target chooses its method.
+_MANY_CALLS = 10_000
+
+
+def _diffraction(model: Model, data: Reflections, method: str) -> xg.Diffraction:
+    cell, group = model.structure.cell, model.structure.find_spacegroup()
+    return xg.Diffraction(data.hkl, cell, group, model.elements.tolist(), method=method)
+
+
+def faster_method(model: Model, data: Reflections, device: wp.DeviceLike, calls: int) -> str:
+    """Return the method that gives so many values and gradients sooner, its start-up included."""
+    found = xg.default_workspace(device).device
+    return _diffraction(model, data, "direct")._fastest(found, calls).method
 
 
 class XrayTarget:
@@ -35,14 +48,15 @@ class XrayTarget:
     * ``b`` is B in Å², (atoms,), or Cartesian U in Å², (atoms, 6).
     * ``occupancies`` is (atoms,), and by default the model's.
 
-    For :meth:`f_model` and :meth:`nll`, any of them may have leading batch axes: one for a Warp
+    The first fit uses the model's U if it has any. To go on with B alone, call :meth:`update` with
+    that first. For :meth:`f_model` and :meth:`nll`, any of them may have leading batch axes: one for a Warp
     array, and any number for the others. All models of a batch share the solvent, scale and σA.
 
     Args:
         model: Supplies the elements, and the positions, ADPs and occupancies of the first fit.
         data: The measured amplitudes.
         method: How structure factors are computed, ``"direct"`` or ``"fft"``. By default it is
-            whichever should be faster for one model on ``device``.
+            whichever should be faster on ``device``.
         device: The Warp device of :meth:`update` and :meth:`r_factors`; by default the current one.
             The other methods run where their arrays are.
 
@@ -58,12 +72,11 @@ class XrayTarget:
         method: str | None = None,
         device: wp.DeviceLike = None,
     ) -> None:
-        self._model, _ = reconcile(model, data, move=False)
-        model, found = self._model, xg.default_workspace(device).device
-        self._data, self._device = data, found.alias
-        crystal = data.hkl, model.structure.cell, model.structure.find_spacegroup()
-        chosen = xg.Diffraction(*crystal, model.elements.tolist(), method=method or "direct")
-        self._diffraction = chosen if method else chosen._fastest(found)
+        self._model = model = reconcile(model, data, move=False)[0]
+        self._data, self._device = data, xg.default_workspace(device).device.alias
+        self._diffraction = _diffraction(
+            model, data, method or faster_method(model, data, device, _MANY_CALLS)
+        )
         self._constants = Constants(self._host_values)
         self.update(model.xyz, adp_of(anisotropy_of(model), model.b_factors))
 
@@ -174,9 +187,12 @@ class XrayTarget:
         """
         given = self._constants.like(xyz)
         occupancies = given["occupancies"] if occupancies is None else occupancies
-        ops = operators(xyz)
+        ops, kind = operators(xyz), kind_of(xyz)
+        for name, array in (("b", b), ("occupancies", occupancies)):
+            if (other := kind_of(array, name)) != kind:
+                raise CrystalError(f"{name} is {' '.join(other)}, but xyz is {' '.join(kind)}")
         f_atoms = ops.structure_factors(xyz, b, occupancies, self._diffraction, validate=False)
-        if kind_of(xyz)[0] != "warp":
+        if kind[0] != "warp":
             return given["scale"][:, None] * (f_atoms + given["solvent"])
         result = wp.empty_like(f_atoms)
         before, after = (array.reshape((-1, len(self._data), 2)) for array in (f_atoms, result))
