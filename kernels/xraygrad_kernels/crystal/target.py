@@ -16,7 +16,7 @@ def scaled_sum(
     f_model: wp.array3d[Any],  # (models, reflections, 2), in the data's unit
 ) -> None:
     """Compute the model's structure factors, scale·(F_atoms + F_solvent)."""
-    model, k = wp.tid()
+    model, k = wp.tid()  # type: ignore[misc]
     for part in range(2):
         f_model[model, k, part] = scale[k] * (atoms[model, k, part] + solvent[k, part])
 
@@ -30,7 +30,7 @@ def amplitudes(
     f_obs: wp.array2d[Any],  # (models, reflections), a copy of the measurements for each model
 ) -> None:
     """Compute the two arrays that a loss compares."""
-    model, k = wp.tid()
+    model, k = wp.tid()  # type: ignore[misc]
     parts = wp.vector(f_model[model, k, 0], f_model[model, k, 1])
     f_calc[model, k] = factors[k] * wp.length(parts)
     f_obs[model, k] = measured[k]

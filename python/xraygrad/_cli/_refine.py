@@ -134,5 +134,7 @@ def run(options: argparse.Namespace) -> None:
     for note in result.notes:
         if note not in notes:
             print(note)
+    if result.converged:
+        print("Converged: the last cycle hardly lowered R")
     _warn(result.cycles[0], result.cycles[-1])
     print("Wrote {}, {}, {} and {}".format(*crystal.save(result, output)))

@@ -158,7 +158,7 @@ class Vectors:
         assert self.preconditioner is not None
         work = self._preconditioned
         self._run(RESTRICT, 0, {"v": v, "q": self._direction, "held": 0.0, "direction": work})
-        self.preconditioner([parts["work"] for _, _, parts in self._parts(work=work)])
+        self.preconditioner([self._slices[work.ptr, k] for k, _, _ in self._parts(work=work)])
         return work
 
     def choose_direction(self) -> bool:

@@ -133,7 +133,8 @@ class _History:
 
     def add(self, xyz: Floats, weight: float | None) -> None:
         """Score the model to which the target was last fitted."""
-        fit, geometry = self._target._agreement, self._restraints and self._restraints.geometry(xyz)
+        fit = self._target._agreement
+        geometry = self._restraints.geometry(xyz) if self._restraints else None
         r_factors, merit = self._target._r_factors(fit.f_model), float(fit.merit.mean())
         self.cycles.append(Cycle(len(self.cycles), *r_factors, geometry, weight, merit))
         if self._callback is not None:
@@ -225,11 +226,11 @@ def refine(
         model, projectors, remarks = special_positions(model)
         notes += remarks
     written = model if hydrogens == "input" else _without_hydrogens(model)
-    atoms = restraints and _with_hydrogens(model, restraints, hydrogens)
+    atoms = _with_hydrogens(model, restraints, hydrogens) if restraints else None
     scatterers = atoms.model if atoms else written
     method = faster_method(scatterers, data, device, calls=1 if cycles == 0 else 100)
     xray = _TARGETS[target](scatterers, data, method=method, device=device)
-    history, converged = _History(xray, atoms and atoms.restraints, callback), None
+    history, converged = _History(xray, atoms.restraints if atoms else None, callback), None
     history.add(scatterers.xyz, None)
     if cycles != 0 and atoms and restraints:
         held = np.tile(np.eye(3), (len(scatterers), 1, 1))
@@ -243,7 +244,6 @@ def refine(
         moved = written.moved(refiner.xyz[atoms.kept], refiner.b_factors[atoms.kept])
         written = restraints._with_links(moved)
     fit = xray._agreement
-    scales = {"k_sol": fit.k_sol, "b_sol": fit.b_sol, "overall_b": fit.overall_b}
     return Refinement(
         written,
         data,
@@ -253,6 +253,8 @@ def refine(
         target,
         notes,
         hydrogens,
-        **scales,
+        k_sol=fit.k_sol,
+        b_sol=fit.b_sol,
+        overall_b=fit.overall_b,
         converged=converged,
     )

@@ -1,6 +1,7 @@
 """Rigid-body refinement, which brings back a model that is too far off for its atoms to return."""
 
 import dataclasses
+from typing import Any
 
 import gemmi
 import numpy as np
@@ -47,7 +48,7 @@ def _bodies(model: Model, bonds: Indices) -> Indices:
 def _fit(target: XrayTarget, xyz: Floats, b: Floats, bodies: Indices, device: wp.Device) -> Floats:
     """Move the bodies to the nearest minimum of the target, and return the positions."""
 
-    def upload(values: Floats, requires_grad: bool = False) -> wp.array:
+    def upload(values: Floats, requires_grad: bool = False) -> Any:
         dtype = wp.vec3 if values.ndim == 2 else float
         return wp.array(values, dtype=dtype, device=device, requires_grad=requires_grad)
 
@@ -58,7 +59,7 @@ def _fit(target: XrayTarget, xyz: Floats, b: Floats, bodies: Indices, device: wp
     inputs = [*variables, upload(centres), *member_lists(bodies, device), upload(xyz)]
     placed, b_factors = upload(xyz, requires_grad=True), upload(b)
 
-    def place() -> wp.array:
+    def place() -> Any:
         wp.launch(place_bodies, len(sizes), inputs, [placed], device=device)
         return placed
 

@@ -100,7 +100,7 @@ class _Curves:
             trial, logs = values + step, self.logs[:, rows]
             logs[curves] += trial.reshape(shape) @ basis
             loss, derivatives = self._loss(logs, rows)
-            loss += trial @ precision @ trial / 2
+            loss += float(trial @ precision @ trial) / 2
             if not loss <= least:
                 step /= 3
                 continue

@@ -32,8 +32,9 @@ _FAR_OFF_R, _FAR_OFF_RESOLUTION = 0.35, 3.5
 _RIGID_GAIN = 0.95
 #: Atoms overlap, so the X-ray target curves about this much more when neighbours move together.
 _OVERLAP = 2.0
-#: In Å⁻²: stands in for the torsions and contacts, and for the bending of a bond in a long step.
-_OTHER_CURVATURE = 50.0
+#: The least curvature that is assumed in a shift, in Å⁻², and in log B. It keeps a step short where
+#: the data say little, as a longer one would stretch the bonds and run into contacts.
+_LEAST_IN_SHIFTS, _LEAST_IN_LOG_B = 50.0, 10.0
 #: An unbonded atom is named if it moves this far in Å, or its B ends this far above the median.
 _STRAY_SHIFT, _STRAY_B = 1.0, 60.0
 
@@ -61,7 +62,7 @@ class Refiner:
 
     def _absorb_overall_b(self) -> None:
         """Move the isotropic part of the overall B from the scale into the atoms."""
-        overall = np.mean(self._target._agreement.overall_b[:3])
+        overall = sum(self._target._agreement.overall_b[:3]) / 3
         if abs(overall) > 0.01 * np.median(self.b_factors):
             self.b_factors = self._parameters.with_added_b(self.b_factors, overall)
             self._refit(keep_mask=True)
@@ -101,7 +102,7 @@ class Refiner:
         notes = self._place_if_far_off()
         model, self._start = self._atoms.model, self.xyz
         scatters = ~model._hydrogen & (model.occupancies > 0)
-        curvature = np.median(self._xray_curvatures()[0][scatters | ~scatters.any()])
+        curvature = np.median(self._xray_curvatures()[0][scatters if scatters.any() else ...])
         uncertainty = max(curvature, 1e-3) ** -0.5
         self._priors = Priors(model, self._atoms.restraints, self.xyz, uncertainty)
         pairs, parameters = self._priors.b_similarity
@@ -125,15 +126,11 @@ class Refiner:
         geometry = jacobian_of([(groups[atoms], derivatives) for atoms, derivatives in rows], count)
         pairs, parameters = self._b_similarity
         differences = np.outer(1 / parameters["sigmas"], [1, -1])[..., None]
+        similarity = jacobian_of([(pairs, differences)], count)
+        diagonal = np.repeat(weight * in_shifts + _LEAST_IN_SHIFTS, 3).astype(float)
         return [
-            InverseHessian(
-                geometry, np.repeat(weight * in_shifts + _OTHER_CURVATURE, 3), self._device
-            ),
-            InverseHessian(
-                jacobian_of([(pairs, differences)], count),
-                weight * in_log_b + 10,
-                self._device,
-            ),
+            InverseHessian(geometry, diagonal, self._device),
+            InverseHessian(similarity, weight * in_log_b + _LEAST_IN_LOG_B, self._device),
         ]
 
     def _list_contacts(self) -> None:

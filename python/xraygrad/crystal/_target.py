@@ -1,7 +1,7 @@
 """The X-ray target: how likely the measured amplitudes are, given a model's atoms."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -17,18 +17,19 @@ from xraygrad.crystal._placement import reconcile
 from xraygrad.crystal._reflections import Reflections
 from xraygrad_kernels.crystal.target import amplitudes, scaled_sum
 
+Method: TypeAlias = Literal["direct", "fft"]
 #: Added to an intensity, so that the amplitude of a structure factor of 0 has a gradient.
 _TINY = 1e-30
 #: The number of evaluations for which a caller's own target chooses its method.
 _MANY_CALLS = 10_000
 
 
-def _diffraction(model: Model, data: Reflections, method: str) -> xg.Diffraction:
+def _diffraction(model: Model, data: Reflections, method: Method) -> xg.Diffraction:
     cell, group = model.structure.cell, model.structure.find_spacegroup()
     return xg.Diffraction(data.hkl, cell, group, model.elements.tolist(), method=method)
 
 
-def faster_method(model: Model, data: Reflections, device: wp.DeviceLike, calls: int) -> str:
+def faster_method(model: Model, data: Reflections, device: wp.DeviceLike, calls: int) -> Method:
     """Return the method that gives so many values and gradients sooner, its start-up included."""
     found = xg.default_workspace(device).device
     return _diffraction(model, data, "direct")._fastest(found, calls).method
@@ -48,9 +49,9 @@ class XrayTarget:
     * ``b`` is B in Å², (atoms,), or Cartesian U in Å², (atoms, 6).
     * ``occupancies`` is (atoms,), and by default the model's.
 
-    The first fit uses the model's U if it has any. To go on with B alone, call :meth:`update` with
-    that first. For :meth:`f_model` and :meth:`nll`, any of them may have leading batch axes: one for a Warp
+    For :meth:`f_model` and :meth:`nll`, any of them may have leading batch axes: one for a Warp
     array, and any number for the others. All models of a batch share the solvent, scale and σA.
+    The first fit uses the model's U if it has any. To go on with B alone, :meth:`update` with that.
 
     Args:
         model: Supplies the elements, and the positions, ADPs and occupancies of the first fit.
@@ -69,7 +70,7 @@ class XrayTarget:
         model: Model,
         data: Reflections,
         *,
-        method: str | None = None,
+        method: Literal["direct", "fft"] | None = None,
         device: wp.DeviceLike = None,
     ) -> None:
         self._model = model = reconcile(model, data, move=False)[0]
@@ -127,8 +128,12 @@ class XrayTarget:
                 )
             for atom in np.flatnonzero(~np.isfinite(values.reshape(atoms, -1)).all(axis=1)):
                 raise CrystalError(f"{name} is not finite for {self._model.label(atom)}")
-        arrays = [wp.array(a, dtype=float, device=self._device) for a in (xyz, b, occupancies)]
-        parts = xg.structure_factors(*arrays, self._diffraction).numpy().astype(float)
+        positions, adp, shares = (
+            wp.array(a, dtype=float, device=self._device) for a in (xyz, b, occupancies)
+        )
+        parts = (
+            xg.structure_factors(positions, adp, shares, self._diffraction).numpy().astype(float)
+        )
         return xyz, occupancies, parts[:, 0] + 1j * parts[:, 1]
 
     def update(
