@@ -1,7 +1,7 @@
 """Refine six real structures with ``xraygrad refine`` and with servalcat: ``nox -s refinement``.
 
-Both programs start from the same files, add riding hydrogens and look for undeclared links. Each is
-timed as a whole command. gemmi then scores both results alike, without hydrogens.
+Both programs add riding hydrogens, and servalcat's start declares the links that xraygrad finds.
+Each is timed as a whole command. gemmi then scores both results alike, without hydrogens.
 """
 
 import argparse
@@ -42,11 +42,13 @@ def spoilt(model):
 
 
 def write_start(name, source, folder):
-    """Write start.pdb and data.mtz, so that both programs see the same amplitudes and free set."""
+    """Write the starts, and data.mtz, so that both programs see the same amplitudes and free set."""
     model_file, data_file, shake = PAIRS[name]
     model = crystal.read_model(source / model_file, hydrogens=False)
     data = crystal.read_reflections(source / data_file)
-    crystal.write_model(spoilt(model) if shake else model, folder / "start.pdb")
+    start = spoilt(model) if shake else model
+    crystal.write_model(start, folder / "start.pdb")
+    crystal.write_model(crystal.build_restraints(start)._with_links(start), folder / "linked.pdb")
     mtz = gemmi.Mtz(with_base=True)
     mtz.spacegroup = data.space_group
     mtz.add_dataset("data")
@@ -63,8 +65,8 @@ def command_of(program, device):
         flags = f"refine start.pdb data.mtz -o xraygrad.pdb --device {device}"
         return [sys.executable, "-c", entry, *flags.split()]
     flags = (
-        "refine_xtal_norefmac --model start.pdb --hklin data.mtz --labin FP,SIGFP,FREE --free 0 "
-        "-s xray --ncycle 10 --hydrogen all --find_links -o servalcat"
+        "refine_xtal_norefmac --model linked.pdb --hklin data.mtz --labin FP,SIGFP,FREE --free 0 "
+        "-s xray --ncycle 10 --hydrogen all -o servalcat"
     )
     return [sys.executable, "-m", "servalcat", *flags.split()]
 

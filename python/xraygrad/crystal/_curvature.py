@@ -27,7 +27,7 @@ from xraygrad_kernels.crystal.refinement import B_OFFSET
 #: Rows of a Jacobian: each one's atoms (rows, n), and its derivatives in them (rows, n, axes).
 Rows = tuple[Indices, Floats]
 #: The highest degree of the polynomial that stands for the inverse.
-_MOST_STEPS = 30
+_MOST_STEPS = 16
 
 
 def xray_curvatures(model: Model, b_factors: Floats, data: Reflections, weights: Floats) -> Floats:

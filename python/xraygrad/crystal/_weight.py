@@ -36,7 +36,7 @@ class AutomaticWeight:
         if excess > 1 and relief > 0.5:  # The strain of a start that is being repaired is no guide.
             change = float(np.clip(0.9 / excess**3, 0.4, 0.8))
         elif after.strain < _LEAST_STRAIN and excess < 0.8:
-            change = 1.4
+            change = float(np.clip((0.7 / max(after.strain, 0.1)) ** 3, 1.0, 2.0))
         last = self.value
         self.value = float(np.clip(last * change, self._least, _RANGE[1] * self._first))
         self._last_change = self.value / last
