@@ -42,7 +42,7 @@ def spoilt(model):
 
 
 def write_start(name, source, folder):
-    """Write the starts, and data.mtz, so that both programs see the same amplitudes and free set."""
+    """Write the starts, and one MTZ with the amplitudes and the free set for both programs."""
     model_file, data_file, shake = PAIRS[name]
     model = crystal.read_model(source / model_file, hydrogens=False)
     data = crystal.read_reflections(source / data_file)
