@@ -66,7 +66,7 @@ class Refinement:
     #: A sentence for each choice that was made in reading the files and building the restraints,
     #: and for what the refinement did or found that is worth a look.
     notes: list[str]
-    #: How hydrogens were treated: ``"riding"``, ``"input"`` or ``"none"``. Riding ones count in
+    #: What was done with hydrogens, ``"riding"``, ``"input"`` or ``"none"``. Riding ones count in
     #: the scores and the maps, but are not in ``model``.
     hydrogens: str = "input"
     #: The bulk solvent's density, in electrons per Å³.
