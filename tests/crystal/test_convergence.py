@@ -9,8 +9,8 @@ from scipy.spatial.transform import Rotation
 from arrays import put
 from crystal_oracles import shaken
 from xraygrad import crystal
-from xraygrad.crystal._curvature import InverseHessian, geometry_rows, jacobian_of
-from xraygrad.crystal._weight import AutomaticWeight
+from xraygrad.crystal._solve.curvature import InverseHessian, geometry_rows, jacobian_of
+from xraygrad.crystal._solve.weight import AutomaticWeight
 
 
 def simulated(model, d_min, noise=0.03):

@@ -12,7 +12,7 @@ import pytest
 
 from reflection_files import SIGMA, F, cif_of, exact_structure_factors, mtz_of, read
 from xraygrad import crystal
-from xraygrad.crystal._scores import had_riding_hydrogens
+from xraygrad.crystal._io.scores import had_riding_hydrogens
 
 GEOMETRY = crystal.Geometry(0.0123, 1.456, 0.7, [], [], [], ("A/LEU 1/N - A/LEU 1/CA: bond",))
 
@@ -21,7 +21,7 @@ GEOMETRY = crystal.Geometry(0.0123, 1.456, 0.7, [], [], [], ("A/LEU 1/N - A/LEU 
 def folder(cpu, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Drawing takes most of the time of saving, and the tests of the command cover it.
-    monkeypatch.setattr("xraygrad.crystal._picture.draw", lambda *given: given[-1].touch())
+    monkeypatch.setattr("xraygrad.crystal._io.picture.draw", lambda *given: given[-1].touch())
 
 
 def result_for(model, data, **fields):

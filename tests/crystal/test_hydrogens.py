@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 from crystal_oracles import shaken
 from molecules import half_cystine, regularised
 from xraygrad import crystal
-from xraygrad.crystal._hydrogens import riding
+from xraygrad.crystal._chemistry.hydrogens import riding
 
 
 def ridden(data, library, name, **options):

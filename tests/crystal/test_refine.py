@@ -10,8 +10,8 @@ import pytest
 from crystal_oracles import scored_by_gemmi, shaken
 from xraygrad import crystal
 from xraygrad._cli import main
-from xraygrad.crystal import _agreement
-from xraygrad.crystal._sigma_a import Errors
+from xraygrad.crystal._solve import agreement
+from xraygrad.crystal._solve.sigma_a import Errors
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_free_reflections_act_on_the_model_only_through_sigma_a(
     )
     if target == "rice":  # Least squares has no σA.
         monkeypatch.setattr(
-            _agreement,
+            agreement,
             "fit_errors",
             lambda modelled, _: Errors(
                 np.ones_like(modelled), np.full_like(modelled, np.var(data.amplitudes) / 10)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from xraygrad import crystal
-from xraygrad.crystal._agreement import Agreement
-from xraygrad.crystal._sigma_a import fit_errors
+from xraygrad.crystal._solve.agreement import Agreement
+from xraygrad.crystal._solve.sigma_a import fit_errors
 
 CELL, GROUP = gemmi.UnitCell(46, 41, 54, 90, 98, 90), gemmi.SpaceGroup("P 1 21 1")
 HKL = gemmi.make_miller_array(CELL, GROUP, 1.25)

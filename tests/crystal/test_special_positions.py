@@ -6,7 +6,7 @@ import pytest
 
 from molecules import TWOFOLD, cysteine, model_of
 from xraygrad import crystal
-from xraygrad.crystal._special_positions import special_positions
+from xraygrad.crystal._chemistry.special_positions import special_positions
 
 HEXAGONAL = "CRYST1   30.000   30.000   20.000  90.00  90.00 120.00 {}"
 CUBIC = "CRYST1   30.000   30.000   30.000  90.00  90.00  90.00 {}"

@@ -96,8 +96,8 @@ def _warn(first: "Cycle", last: "Cycle") -> None:
 
 def run(options: argparse.Namespace) -> None:
     from xraygrad import crystal
+    from xraygrad.crystal._io.output import output_paths
     from xraygrad.crystal._model import model_bytes
-    from xraygrad.crystal._output import output_paths
     from xraygrad.crystal._placement import reconcile
     from xraygrad.crystal._refine import default_hydrogens
 

@@ -21,6 +21,7 @@ _MOVED = {
         for name in ("center", "opening", "output", "run", "scan_file")
     },
     "xraygrad.ct._schedule.run": "xraygrad.ct",
+    "xraygrad.crystal._output": "xraygrad.crystal",
     "xraygrad._libraries": "xraygrad._util.libraries",
     "xraygrad.ct._formats": "xraygrad.ct._io.formats",
     "xraygrad.ct._formats.frames": "xraygrad.ct._io.formats.frames",

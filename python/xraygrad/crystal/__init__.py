@@ -8,8 +8,8 @@ from xraygrad._util.libraries import require as _require
 _require("gemmi", __name__)
 
 from xraygrad.crystal._files import CrystalError
+from xraygrad.crystal._io.output import save
 from xraygrad.crystal._model import Model, read_model, write_model
-from xraygrad.crystal._output import save
 from xraygrad.crystal._refine import Cycle, Refinement, refine
 from xraygrad.crystal._reflections import Reflections, read_reflections
 from xraygrad.crystal._restraints import Geometry, Restraints, build_restraints

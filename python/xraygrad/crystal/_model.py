@@ -11,8 +11,8 @@ import numpy.typing as npt
 
 from xraygrad._util.files import PathLike, check_destinations, writing
 from xraygrad.crystal._files import CrystalError, blaming
-from xraygrad.crystal._model_reading import read_structure, standardize_frame
-from xraygrad.crystal._model_writing import is_our_model, structure_bytes
+from xraygrad.crystal._io.model_reading import read_structure, standardize_frame
+from xraygrad.crystal._io.model_writing import is_our_model, structure_bytes
 
 Floats = npt.NDArray[np.float64]
 Complexes = npt.NDArray[np.complex128]

@@ -5,10 +5,10 @@ import itertools
 import gemmi
 import numpy as np
 
-from xraygrad.crystal import _header, _screening
 from xraygrad.crystal._files import CrystalError
 from xraygrad.crystal._intensities import shell_means, shells_of
-from xraygrad.crystal._lattice import file_name_of, on_axes_of, printed_cell
+from xraygrad.crystal._io import header, screening
+from xraygrad.crystal._io.lattice import file_name_of, on_axes_of, printed_cell
 from xraygrad.crystal._model import Floats, Model
 from xraygrad.crystal._reflections import Reflections
 
@@ -105,7 +105,7 @@ def reconcile(model: Model, data: Reflections, *, move: bool = True) -> tuple[Mo
     ``move`` is false. A second call changes nothing.
     """
     _check_atoms(model)
-    _screening.refuse_wild(data.hkl, data.resolution)
+    screening.refuse_wild(data.hkl, data.resolution)
     structure, notes, before = model.structure.clone(), list(model.notes), model.structure.cell
     data = _in_models_group(structure, data)
     if before.is_crystal() and not before.is_similar(data.cell, _MAX_STRETCH, _MAX_DEGREES):
@@ -120,13 +120,13 @@ def reconcile(model: Model, data: Reflections, *, move: bool = True) -> tuple[Mo
             notes[-1] += f", for its own {printed_cell(before)}"
             change = data.cell.orth.combine(before.frac)
             scaled = model.xyz @ np.array(change.mat.tolist()).T
-            _header.follow_frame(structure, change)
+            header.follow_frame(structure, change)
         structure.cell = gemmi.UnitCell(*data.cell.parameters)
     if structure.find_spacegroup() != data.space_group:
         structure.spacegroup_hm = file_name_of(data.space_group)
-        _header.drop_remarks(structure, 290)
+        header.drop_remarks(structure, 290)
     structure.setup_cell_images()
-    _header.forget_scores(structure)
+    header.forget_scores(structure)
     placed = Model(structure, notes)
     if move and np.linalg.norm(scaled - model.xyz, axis=1).max() > _NEGLIGIBLE:
         placed = _best_placed(placed, scaled, data)

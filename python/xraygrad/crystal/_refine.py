@@ -1,29 +1,30 @@
 """Reciprocal-space refinement of a model against its amplitudes."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 
 import numpy as np
 import warp as wp
 
+from xraygrad.crystal._chemistry.hydrogens import Riding, riding
+from xraygrad.crystal._chemistry.special_positions import special_positions
 from xraygrad.crystal._files import CrystalError
-from xraygrad.crystal._hydrogens import Riding, riding
+from xraygrad.crystal._io.scores import had_riding_hydrogens
 from xraygrad.crystal._model import Complexes, Floats, Model
-from xraygrad.crystal._parameters import b_ratios
 from xraygrad.crystal._placement import reconcile
 from xraygrad.crystal._reflections import Reflections
 from xraygrad.crystal._restraints import Geometry, Restraints
-from xraygrad.crystal._scores import had_riding_hydrogens
-from xraygrad.crystal._solver import Refiner
-from xraygrad.crystal._special_positions import special_positions
+from xraygrad.crystal._solve.parameters import b_ratios
+from xraygrad.crystal._solve.solver import Refiner
+from xraygrad.crystal._solve.weight import AutomaticWeight
 from xraygrad.crystal._target import LeastSquaresTarget, XrayTarget, faster_method
-from xraygrad.crystal._weight import AutomaticWeight
 
 _TARGETS = {"rice": XrayTarget, "gaussian": LeastSquaresTarget}
 #: A refinement has converged when a cycle lowers R, and the geometry's Z-score, by less than these
 #: shares, and leaves the weight as it is. It ends after so many cycles in any case.
 _R_TOLERANCE, _STRAIN_TOLERANCE, _MOST_CYCLES = 0.01, 0.1, 15
+#: A greater weight would overflow the gradients.
+_MOST_WEIGHT = 1e30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,8 +114,10 @@ def _check_options(cycles: object, target: str, weight: float | None, hydrogens:
         raise CrystalError(f"cycles={cycles!r} must be a whole number, 0 or more")
     if target not in _TARGETS:
         raise CrystalError(f"target={target!r} must be 'rice' or 'gaussian'")
-    if weight is not None and not 0 <= weight < math.inf:
-        raise CrystalError(f"weight={weight} must be finite and non-negative")
+    if weight is not None and not 0 <= weight <= _MOST_WEIGHT:
+        raise CrystalError(
+            f"weight={weight} must be finite and non-negative, and at most {_MOST_WEIGHT:g}"
+        )
     if hydrogens not in (None, "riding", "input", "none"):
         raise CrystalError(f"hydrogens={hydrogens!r} must be 'riding', 'input' or 'none'")
 

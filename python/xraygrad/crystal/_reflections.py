@@ -9,9 +9,9 @@ import gemmi
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad.crystal._columns import read_table
 from xraygrad.crystal._files import CrystalError, PathLike, blaming
-from xraygrad.crystal._merging import MIN_WORKING, Source, merge
+from xraygrad.crystal._io.columns import read_table
+from xraygrad.crystal._io.merging import MIN_WORKING, Source, merge
 from xraygrad.crystal._model import Floats, Mask, Model
 
 

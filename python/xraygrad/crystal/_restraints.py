@@ -10,16 +10,12 @@ import numpy.typing as npt
 import warp as wp
 
 import xraygrad as xg
-from xraygrad.crystal._contacts import Contacts
-from xraygrad.crystal._files import CrystalError, PathLike
-from xraygrad.crystal._frameworks import AnyArray, Constants, kind_of, shape_of, to_numpy
-from xraygrad.crystal._geometry import Geometry as Geometry
-from xraygrad.crystal._geometry import measure
-from xraygrad.crystal._library import read_atom_types, read_library
-from xraygrad.crystal._linking import Chemistry, apply_library, chemistry_of_elements
-from xraygrad.crystal._links import with_links
-from xraygrad.crystal._model import Floats, Model
-from xraygrad.crystal._restraint_loss import (
+from xraygrad.crystal._chemistry.contacts import Contacts
+from xraygrad.crystal._chemistry.geometry import Geometry as Geometry
+from xraygrad.crystal._chemistry.geometry import measure
+from xraygrad.crystal._chemistry.library import read_atom_types, read_library
+from xraygrad.crystal._chemistry.links import with_links
+from xraygrad.crystal._chemistry.restraint_loss import (
     arguments,
     mate_table,
     padded,
@@ -27,7 +23,11 @@ from xraygrad.crystal._restraint_loss import (
     warp_mates,
     with_mates,
 )
-from xraygrad.crystal._symmetry import IDENTITY, cartesian, transformed
+from xraygrad.crystal._chemistry.symmetry import IDENTITY, cartesian, transformed
+from xraygrad.crystal._chemistry.topology import Chemistry, apply_library, chemistry_of_elements
+from xraygrad.crystal._files import CrystalError, PathLike
+from xraygrad.crystal._frameworks import AnyArray, Constants, kind_of, shape_of, to_numpy
+from xraygrad.crystal._model import Floats, Model
 from xraygrad.crystal._terms import Term, joined
 
 WarpArray: TypeAlias = "wp.array[Any, Any]"

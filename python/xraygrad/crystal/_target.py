@@ -8,13 +8,13 @@ import numpy.typing as npt
 import warp as wp
 
 import xraygrad as xg
-from xraygrad.crystal._agreement import Agreement, r_factor, solvent_mask
 from xraygrad.crystal._files import CrystalError
 from xraygrad.crystal._frameworks import AnyArray, Constants, kind_of, operators, shape_of, to_numpy
 from xraygrad.crystal._model import Complexes, Floats, Model
-from xraygrad.crystal._parameters import adp_of, anisotropy_of
 from xraygrad.crystal._placement import reconcile
 from xraygrad.crystal._reflections import Reflections
+from xraygrad.crystal._solve.agreement import Agreement, r_factor, solvent_mask
+from xraygrad.crystal._solve.parameters import adp_of, anisotropy_of
 from xraygrad_kernels.crystal.target import amplitudes, scaled_sum
 
 Method: TypeAlias = Literal["direct", "fft"]

@@ -12,6 +12,7 @@ import tifffile
 from PIL import Image
 from scipy.io import savemat
 
+from fuzzing import garbled, scrambled
 from scan_files import contents, write_tiffs
 from scanner_files import VENDORS, scan
 from xraygrad import ct
@@ -20,8 +21,6 @@ from zeiss_files import COUNTS, DEGREES, versa
 
 pytestmark = pytest.mark.usefixtures("cpu")
 TRIALS = int(os.environ.get("XRAYGRAD_TEST_STEPS", 60))
-WORDS = ["", "0", "-1", "1e-320", "1e308", "1e999", "nan", "9" * 30, "9" * 5000, "1,5", "x", "\0"]
-WORDS += ["=", "[", "..", "²", "٣", '"', "*", "1e9"]
 
 
 def is_read(path, **options):
@@ -39,28 +38,6 @@ def is_read(path, **options):
     assert 0 < (read.pixel_size or 1) < np.inf
     assert str(opened).startswith(str(path))
     return True
-
-
-def garbled(text, rng):
-    """Replace some numbers by strange words, and sometimes cut the text short."""
-    numbers = list(re.finditer(r"-?\d[\d.e+-]*", text))
-    for k in sorted(rng.choice(len(numbers), rng.integers(1, 3), replace=False), reverse=True):
-        text = (
-            text[: numbers[k].start()] + WORDS[rng.integers(len(WORDS))] + text[numbers[k].end() :]
-        )
-    return text[: rng.integers(len(text))] if rng.random() < 0.1 else text
-
-
-def scrambled(data, places, rng):
-    """Overwrite some bytes, or some 32-bit numbers with extreme ones."""
-    data = bytearray(data)
-    for place in rng.choice(places, rng.integers(1, 4)):
-        if rng.random() < 0.5:
-            data[place] = rng.integers(256)
-        else:
-            extreme = rng.choice([0, 1, 2**16, 2**30, 2**31 - 1, 2**32 - 1, 0x7FC00000])
-            struct.pack_into("<I", data, min(place & ~3, len(data) - 4), extreme)
-    return bytes(data)
 
 
 def fuzz(file, change, path=None, **options):

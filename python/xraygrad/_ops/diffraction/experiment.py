@@ -162,7 +162,7 @@ class Diffraction(Registered):
 
     @property
     def method(self) -> Literal["direct", "fft"]:
-        """How the structure factors are computed: "direct" or "fft"."""
+        """How the structure factors are computed, "direct" or "fft"."""
         return self._method
 
     def __repr__(self) -> str:

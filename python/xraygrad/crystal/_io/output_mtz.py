@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import gemmi
 import numpy as np
 
-from xraygrad.crystal import _mtz_header
-from xraygrad.crystal._choices import MODELLED
-from xraygrad.crystal._columns import CIF_COLUMNS, Column, Dataset, Table
-from xraygrad.crystal._merging import Source
+from xraygrad.crystal._io import mtz_header
+from xraygrad.crystal._io.choices import MODELLED
+from xraygrad.crystal._io.columns import CIF_COLUMNS, Column, Dataset, Table
+from xraygrad.crystal._io.merging import Source
 from xraygrad.crystal._model import Complexes, Floats
 from xraygrad.crystal._reflections import Reflections
 
@@ -126,7 +126,7 @@ def is_our_mtz(contents: bytes) -> bool:
     if signature := re.search(_UNSIGNED[:-8] + rb"([0-9A-F]{8})", contents):
         return int(signature[1], 16) == zlib.crc32(contents.replace(signature[0], _UNSIGNED))
     # An unsigned file is ours if it has our title and columns, and no program has added history.
-    words = [record.split() for record in _mtz_header.records(contents) if record]
+    words = [record.split() for record in mtz_header.records(contents) if record]
     labels = [found[1] for found in words if found[0] == "COLUMN"]
     maps = [label for pair in _LABELS.values() for label in pair]
     return (

@@ -8,10 +8,10 @@ import gemmi
 import numpy as np
 
 import xraygrad
-from xraygrad.crystal import _header
 from xraygrad.crystal._intensities import shells_of
+from xraygrad.crystal._io import header
+from xraygrad.crystal._io.model_writing import Scores
 from xraygrad.crystal._model import Mask, Model
-from xraygrad.crystal._model_writing import Scores
 
 if TYPE_CHECKING:
     from xraygrad.crystal._refine import Refinement
@@ -76,7 +76,7 @@ class Shell(NamedTuple):
 
 def had_riding_hydrogens(model: Model) -> bool:
     """Return whether the header says that xraygrad scored this model with riding hydrogens."""
-    return _RIDING in _header.refinement_text(model.structure)
+    return _RIDING in header.refinement_text(model.structure)
 
 
 def _r_factor(result: "Refinement", rows: Mask) -> float | None:
@@ -234,8 +234,8 @@ def _cis_peptides(structure: gemmi.Structure) -> list[gemmi.CisPep]:
 def final_structure(result: "Refinement") -> gemmi.Structure:
     """Return the refined structure, with its method, resolution and cis peptides in its header."""
     structure = result.model.structure.clone()
-    _header.forget_scores(structure)
-    _header.drop_remarks(structure, 2)
+    header.forget_scores(structure)
+    header.drop_remarks(structure, 2)
     structure.resolution = result.data.resolution.min()
     if "_exptl.method" not in structure.info and not structure.meta.experiments:
         structure.info["_exptl.method"] = _METHOD

@@ -8,8 +8,8 @@ import gemmi
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad.crystal._atom_kinds import AtomKind, AtomKinds, kind_of_element
-from xraygrad.crystal._linking import Chemistry
+from xraygrad.crystal._chemistry.atom_kinds import AtomKind, AtomKinds, kind_of_element
+from xraygrad.crystal._chemistry.topology import Chemistry
 from xraygrad.crystal._model import Floats, Indices, Model
 from xraygrad.crystal._restraints import Restraints
 from xraygrad.crystal._terms import renumbered

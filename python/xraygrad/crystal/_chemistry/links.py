@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import gemmi
 import numpy as np
 
-from xraygrad.crystal._model import Floats, Model
-from xraygrad.crystal._symmetry import (
+from xraygrad.crystal._chemistry.symmetry import (
     IDENTITY,
     SAME_SITE,
     cartesian,
@@ -18,6 +17,7 @@ from xraygrad.crystal._symmetry import (
     nearest_operations,
     transformed,
 )
+from xraygrad.crystal._model import Floats, Model
 
 #: The atoms that link consecutive residues.
 _BACKBONE = (("C", "N"), ("O3'", "P"))

@@ -7,9 +7,9 @@ References:
 
 import numpy as np
 
+from xraygrad.crystal._chemistry.symmetry import near_pairs
 from xraygrad.crystal._model import Floats, Model
 from xraygrad.crystal._restraints import Restraints
-from xraygrad.crystal._symmetry import near_pairs
 from xraygrad.crystal._terms import Term
 
 #: In Å: atoms within this distance are neighbours.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import gemmi
 import numpy as np
 
+from xraygrad.crystal._chemistry.library import AtomType
 from xraygrad.crystal._files import CrystalError
-from xraygrad.crystal._library import AtomType
 from xraygrad.crystal._model import Model
 
 #: In Å: the united radii where the library has none. Other elements get their van der Waals radii.

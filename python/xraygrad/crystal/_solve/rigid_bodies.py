@@ -12,8 +12,8 @@ from scipy.spatial import KDTree
 
 import xraygrad as xg
 from xraygrad.crystal._model import Floats, Indices, Model
-from xraygrad.crystal._parameters import member_lists
 from xraygrad.crystal._reflections import Reflections
+from xraygrad.crystal._solve.parameters import member_lists
 from xraygrad.crystal._target import XrayTarget, faster_method
 from xraygrad_kernels.crystal.refinement import place_bodies
 

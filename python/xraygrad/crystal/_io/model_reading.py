@@ -6,7 +6,6 @@ from pathlib import Path
 import gemmi
 import numpy as np
 
-from xraygrad.crystal import _header
 from xraygrad.crystal._files import (
     CrystalError,
     PathLike,
@@ -16,7 +15,8 @@ from xraygrad.crystal._files import (
     parse_cif,
     read_bytes,
 )
-from xraygrad.crystal._lattice import radiation_notes
+from xraygrad.crystal._io import header
+from xraygrad.crystal._io.lattice import radiation_notes
 
 _NUMBER = re.compile(r" *[-+]?(\d+\.?\d*|\.\d+) *")
 _COLUMNS = {"x": (30, 38), "y": (38, 46), "z": (46, 54), "occupancy": (54, 60), "B": (60, 66)}
@@ -56,7 +56,7 @@ def _parse_pdb(text: str) -> tuple[gemmi.Structure, list[str]]:
     structure.merge_chain_parts()
     if not all(line[76:78].strip().isalpha() for _, line in records):
         _name_elements(structure)
-    _header.remember(structure, _header.records_of(text), is_cif=False)
+    header.remember(structure, header.records_of(text), is_cif=False)
     return structure, [] if ends else ["The model has no END record: check that it is whole"]
 
 
@@ -67,7 +67,7 @@ def _parse_mmcif(document: gemmi.cif.Document) -> gemmi.Structure:
     structure = gemmi.make_structure_from_block(blocks[0])
     structure.merge_chain_parts()
     others = "".join(f"\n{b.as_string()}" for b in document if b.name != blocks[0].name)
-    _header.remember(structure, _header.categories_of(blocks[0]), is_cif=True, appendix=others)
+    header.remember(structure, header.categories_of(blocks[0]), is_cif=True, appendix=others)
     return structure
 
 
@@ -75,7 +75,7 @@ def _header_notes(structure: gemmi.Structure) -> list[str]:
     stated = dict(structure.info).get("_exptl.method", "").split(";")
     methods = [*stated, *(experiment.method for experiment in structure.meta.experiments)]
     method = "; ".join(dict.fromkeys(filter(None, map(str.strip, methods))))
-    notes, remarks = radiation_notes("The model is", method), _header.refinement_text(structure)
+    notes, remarks = radiation_notes("The model is", method), header.refinement_text(structure)
     # The wwPDB keeps REFMAC's remark when it adds the TLS part, and then says so or gives ANISOU.
     is_residual = _RESIDUAL.search(remarks) and "SUM OF TLS AND RESIDUAL" not in remarks
     if is_residual and not any(s.atom.aniso.nonzero() for model in structure for s in model.all()):
@@ -111,7 +111,7 @@ def standardize_frame(structure: gemmi.Structure) -> list[str]:
     moves = not change.approx(gemmi.Transform(), 4e-3)
     if cell.is_crystal() and is_rigid and np.linalg.det(rotation) > 0 and moves:
         structure.standardize_crystal_frame()
-        _header.follow_frame(structure, change)
+        header.follow_frame(structure, change)
         notes = [
             "The model's SCALE matrix has other axes or origin: it is moved to the standard ones"
         ]

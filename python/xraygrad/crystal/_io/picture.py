@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from xraygrad.crystal._scores import Shell
+from xraygrad.crystal._io.scores import Shell
 
 INCHES = (13, 4)
 _LEGEND: dict[str, Any] = {"fontsize": "small", "columnspacing": 0.8, "handlelength": 1}

@@ -6,20 +6,20 @@ import numpy as np
 import warp as wp
 
 import xraygrad as xg
-from xraygrad.crystal._agreement import r_factor
-from xraygrad.crystal._curvature import (
+from xraygrad.crystal._chemistry.hydrogens import Riding
+from xraygrad.crystal._model import Floats
+from xraygrad.crystal._restraints import plan_term
+from xraygrad.crystal._solve.agreement import r_factor
+from xraygrad.crystal._solve.curvature import (
     InverseHessian,
     distance_rows,
     geometry_rows,
     jacobian_of,
     xray_curvatures,
 )
-from xraygrad.crystal._hydrogens import Riding
-from xraygrad.crystal._model import Floats
-from xraygrad.crystal._parameters import Parameters, adp_of
-from xraygrad.crystal._priors import Priors
-from xraygrad.crystal._restraints import plan_term
-from xraygrad.crystal._rigid_bodies import fit_rigid_bodies
+from xraygrad.crystal._solve.parameters import Parameters, adp_of
+from xraygrad.crystal._solve.priors import Priors
+from xraygrad.crystal._solve.rigid_bodies import fit_rigid_bodies
 from xraygrad.crystal._target import XrayTarget
 from xraygrad.crystal._terms import Term
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xraygrad.crystal._columns import Column
 from xraygrad.crystal._files import CrystalError
+from xraygrad.crystal._io.columns import Column
 from xraygrad.crystal._model import Floats, Mask
 
 #: The MTZ types of adjacent columns that make a measurement, in order of preference: amplitudes,

@@ -3,14 +3,14 @@
 import gemmi
 import numpy as np
 
-from xraygrad.crystal._model import Floats, Model
-from xraygrad.crystal._symmetry import (
+from xraygrad.crystal._chemistry.symmetry import (
     SAME_SITE,
     cartesian,
     near_pairs,
     nearest_operations,
     transformed,
 )
+from xraygrad.crystal._model import Floats, Model
 
 #: In Å: how near to its own mate an atom of a larger molecule must be. Such a molecule is often
 #: disordered about an axis, with atoms that are close to it only by chance.

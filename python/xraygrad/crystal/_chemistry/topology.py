@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import gemmi
 import numpy as np
 
-from xraygrad.crystal._atom_kinds import AtomKinds, kinds_of_elements, look_up_atoms
-from xraygrad.crystal._files import blaming
-from xraygrad.crystal._library import AtomType
-from xraygrad.crystal._links import (
+from xraygrad.crystal._chemistry.atom_kinds import AtomKinds, kinds_of_elements, look_up_atoms
+from xraygrad.crystal._chemistry.library import AtomType
+from xraygrad.crystal._chemistry.links import (
     Backbone,
     Link,
     connection,
@@ -18,8 +17,9 @@ from xraygrad.crystal._links import (
     numbered,
     trace_backbone,
 )
+from xraygrad.crystal._chemistry.symmetry import cartesian, inverse
+from xraygrad.crystal._files import blaming
 from xraygrad.crystal._model import Floats, Indices, Model
-from xraygrad.crystal._symmetry import cartesian, inverse
 from xraygrad.crystal._terms import Term, holding, list_terms, selected
 
 #: In Å: the usual distance from a metal to an oxygen that it binds.

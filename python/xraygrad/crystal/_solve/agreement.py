@@ -17,7 +17,7 @@ from xraygrad._util.threads import cpu_threads
 from xraygrad.crystal._files import CrystalError
 from xraygrad.crystal._model import Complexes, Floats, Mask, Model
 from xraygrad.crystal._reflections import Reflections
-from xraygrad.crystal._sigma_a import Errors, figure_of_merit, fit_errors
+from xraygrad.crystal._solve.sigma_a import Errors, figure_of_merit, fit_errors
 
 
 def solvent_mask(model: Model, xyz: Floats, occupancies: Floats, data: Reflections) -> Complexes:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from xraygrad._util import files
-from xraygrad.crystal import _picture
 from xraygrad.crystal._files import CrystalError, PathLike
-from xraygrad.crystal._model_writing import is_our_model, structure_bytes, without_gz
-from xraygrad.crystal._output_mtz import is_our_mtz, mtz_bytes
+from xraygrad.crystal._io import picture as _picture
+from xraygrad.crystal._io.model_writing import is_our_model, structure_bytes, without_gz
+from xraygrad.crystal._io.output_mtz import is_our_mtz, mtz_bytes
+from xraygrad.crystal._io.scores import final_structure, fit_by_shell, scores_of
 from xraygrad.crystal._refine import Cycle, Refinement
 from xraygrad.crystal._restraints import Geometry
-from xraygrad.crystal._scores import final_structure, fit_by_shell, scores_of
 
 #: The version of the JSON report's layout.
 _FORMAT = 1

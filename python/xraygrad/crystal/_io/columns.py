@@ -10,8 +10,8 @@ import numpy.typing as npt
 
 from xraygrad.crystal import _files
 from xraygrad.crystal._files import GEMMI_ERRORS, CrystalError, PathLike
+from xraygrad.crystal._io.mtz_header import DAMAGED, UNMERGED, check_header
 from xraygrad.crystal._model import Floats
-from xraygrad.crystal._mtz_header import DAMAGED, UNMERGED, check_header
 
 #: mmCIF's measured columns in the order that MTZ would have them, with their MTZ label and type.
 CIF_COLUMNS = {

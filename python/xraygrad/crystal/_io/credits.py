@@ -10,8 +10,8 @@ import textwrap
 import gemmi
 from gemmi.cif import as_string, quote
 
-from xraygrad.crystal import _header
-from xraygrad.crystal._header import Sections
+from xraygrad.crystal._io import header
+from xraygrad.crystal._io.header import Sections
 
 
 def _rows(categories: Sections, name: str) -> list[dict[str, str]]:
@@ -62,7 +62,7 @@ def _journal(categories: Sections) -> list[str]:
 
 def as_records(structure: gemmi.Structure) -> Sections:
     """Return the AUTHOR, JRNL, COMPND and HETNAM records of a structure from an mmCIF file."""
-    categories, ligands = _header.original(structure, True), []
+    categories, ligands = header.original(structure, True), []
     molecules: list[str] = []
     names = {row.get("id"): row.get("pdbx_description") for row in _rows(categories, "_entity.")}
     chains = {
@@ -118,7 +118,7 @@ def _citation(lines: list[str]) -> Sections:
 
 def add_categories(structure: gemmi.Structure, categories: Sections) -> None:
     """Add the citation and the molecules' names of a structure from a PDB file to its mmCIF."""
-    records = _header.original(structure, False)
+    records = header.original(structure, False)
     if "JRNL" in records:
         categories |= _citation(records["JRNL"])
     if "COMPND" not in records and "HETNAM" not in records:

@@ -7,12 +7,12 @@ import gemmi
 import numpy as np
 import numpy.typing as npt
 
-from xraygrad.crystal import _screening
-from xraygrad.crystal._choices import Flags, Measured, choose_free, choose_measured, split_labels
-from xraygrad.crystal._columns import Dataset, Table
 from xraygrad.crystal._files import CrystalError
 from xraygrad.crystal._intensities import french_wilson
-from xraygrad.crystal._lattice import check_lattice, on_axes_of, radiation_notes
+from xraygrad.crystal._io import screening
+from xraygrad.crystal._io.choices import Flags, Measured, choose_free, choose_measured, split_labels
+from xraygrad.crystal._io.columns import Dataset, Table
+from xraygrad.crystal._io.lattice import check_lattice, on_axes_of, radiation_notes
 from xraygrad.crystal._model import Floats, Indices, Mask, Model
 
 #: The fewest working reflections that can be used.
@@ -98,7 +98,7 @@ def _unique(
     _, first, places, counts = np.unique(keys, True, True, True)
     if counts.max() > 2:
         raise CrystalError(
-            f"reflection {_screening.printed(hkl[first[counts.argmax()]])} occurs {counts.max()} "
+            f"reflection {screening.printed(hkl[first[counts.argmax()]])} occurs {counts.max()} "
             "times: merge the data first"
         )
     if counts.max() > 1:
@@ -116,19 +116,19 @@ def _amplitudes(merged: Merged, are_intensities: bool) -> tuple[Floats, Floats, 
     """Return the amplitudes, their sigmas and the outliers. The values may be intensities."""
     hkl, values, sigmas, free, cell, group, _ = merged
     if not are_intensities:
-        return values, sigmas, _screening.outliers(hkl, values, ~free, cell, group)
+        return values, sigmas, screening.outliers(hkl, values, ~free, cell, group)
     operations = group.operations()
     epsilon = operations.epsilon_factor_without_centering_array(hkl).astype(float)
     lattice = cell.calculate_1_d2_array(hkl) / 4, epsilon, operations.centric_flag_array(hkl)
     converted = french_wilson(values, sigmas, *lattice)
-    outliers = _screening.outliers(hkl, converted[0], ~free, cell, group)
+    outliers = screening.outliers(hkl, converted[0], ~free, cell, group)
     if outliers.any():  # they have raised the prior of their shells
         converted = french_wilson(values, sigmas, *lattice, outliers)
     return *converted, outliers
 
 
 def _outlier_note(hkl: npt.NDArray[np.int32]) -> str:
-    listed = ", ".join(map(_screening.printed, hkl[:6])) + (", ..." if len(hkl) > 6 else "")
+    listed = ", ".join(map(screening.printed, hkl[:6])) + (", ..." if len(hkl) > 6 else "")
     return (
         f"Left out {len(hkl)} reflections as outliers, far stronger than their neighbours: {listed}"
     )
@@ -170,7 +170,7 @@ def merge(
     notes = [measured.note, *radiation_notes("The data are", method)]
     cell, group = _cell_and_group(table, dataset, model, notes)
     rows = _usable_rows(table, measured, group, notes)
-    wild = _screening.refuse_wild(
+    wild = screening.refuse_wild(
         table.hkl[rows], cell.calculate_d_array(table.hkl[rows]), limits[0]
     )
     if wild.any():
@@ -191,7 +191,7 @@ def merge(
         notes.append(_outlier_note(hkl[outliers]))
     resolution = cell.calculate_d_array(hkl)
     kept = _within(resolution, limits, notes)
-    _screening.refuse_sparse(hkl[resolution >= resolution[kept].min()], cell, group)
+    screening.refuse_sparse(hkl[resolution >= resolution[kept].min()], cell, group)
     kept &= ~outliers
     notes.append(_free_note(flags, int(np.sum(free & kept))))
 

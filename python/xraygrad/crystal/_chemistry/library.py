@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import gemmi
 
+from xraygrad.crystal._chemistry.standard_links import standard_links
 from xraygrad.crystal._files import CrystalError, PathLike, as_text, blaming, parse_cif, read_bytes
-from xraygrad.crystal._standard_links import standard_links
 
 _DEBIAN = Path("/usr/share/refmac/monomers")
 _AMINO_ACIDS = gemmi.expand_one_letter_sequence("ACDEFGHIKLMNPQRSTVWY", gemmi.ResidueKind.AA)

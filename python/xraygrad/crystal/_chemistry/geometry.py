@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xraygrad.crystal._contacts import Contacts
+from xraygrad.crystal._chemistry.contacts import Contacts
 from xraygrad.crystal._model import Floats, Indices, Mask, Model
 from xraygrad.crystal._terms import Term, members
 

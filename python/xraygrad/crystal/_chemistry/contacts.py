@@ -9,9 +9,15 @@ import numpy as np
 import numpy.typing as npt
 from scipy import sparse
 
-from xraygrad.crystal._linking import Chemistry
+from xraygrad.crystal._chemistry.symmetry import (
+    SAME_SITE,
+    Pairs,
+    cartesian,
+    near_pairs,
+    transformed,
+)
+from xraygrad.crystal._chemistry.topology import Chemistry
 from xraygrad.crystal._model import Floats, Indices, Mask, Model
-from xraygrad.crystal._symmetry import SAME_SITE, Pairs, cartesian, near_pairs, transformed
 from xraygrad.crystal._terms import Term, members
 
 #: In Å: the repulsion's sigma, and how far beyond its closest approach a pair is still listed.

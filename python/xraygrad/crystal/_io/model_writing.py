@@ -12,11 +12,12 @@ import gemmi
 
 import xraygrad
 from xraygrad._util.files import written_with
-from xraygrad.crystal import _credits, _header
 from xraygrad.crystal._files import CrystalError, as_text, is_cif, parse_cif, read_bytes
-from xraygrad.crystal._header import Sections
-from xraygrad.crystal._lattice import file_name_of
-from xraygrad.crystal._model_reading import read_structure
+from xraygrad.crystal._io import credits
+from xraygrad.crystal._io import header as _header
+from xraygrad.crystal._io.header import Sections
+from xraygrad.crystal._io.lattice import file_name_of
+from xraygrad.crystal._io.model_reading import read_structure
 
 #: The line that marks a model as ours, with the checksum of all the others.
 _SIGNATURE = re.compile(r"(?m)^(?:REMARK 999|#) WRITTEN BY XRAYGRAD, CRC-32 (\w{8}) *\n")
@@ -81,7 +82,7 @@ def _pdb_text(structure: gemmi.Structure, scores: Scores | None) -> str:
         if len(link.link_id) > 8:  # which is all that a LINKR record has room for
             link.link_id = ""
     _renumber(structure)
-    records = _credits.as_records(structure) | _header.current(structure, is_cif=False)
+    records = credits.as_records(structure) | _header.current(structure, is_cif=False)
     records["REMARK"] = _remarks(structure, scores)
     if structure.cell.is_crystal():
         records["SCALE"] = [
@@ -106,7 +107,7 @@ def _with_our_software(table: dict[str, list[str]]) -> dict[str, list[str]]:
 def _mmcif_text(structure: gemmi.Structure, scores: Scores | None) -> str:
     structure.assign_label_seq_id()
     categories = _header.current(structure, is_cif=True)
-    _credits.add_categories(structure, categories)
+    credits.add_categories(structure, categories)
     entry = categories["_entry."]["id"][:1]
     if scores:
         categories |= scores.categories

@@ -1,0 +1,1 @@
+"""From a monomer library to a model's restraints, links, contacts and hydrogens."""

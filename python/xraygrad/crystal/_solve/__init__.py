@@ -1,0 +1,1 @@
+"""Fitting the scale and σA, and the steps of a refinement."""
