@@ -5,6 +5,7 @@ import tarfile
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 import warp as wp
 from hypothesis import HealthCheck, settings
@@ -64,6 +65,23 @@ def device(request):
     """Every test runs with each device in turn as Warp's current one."""
     with wp.ScopedDevice(request.param) as current:
         yield current
+
+
+@pytest.fixture(autouse=True, scope="session")
+def launches_match_their_kernels():
+    """Warp repeats a thread along an axis that its kernel ignores. On CUDA alone, each repeat then
+    adds to the gradients again, so such a launch is refused here, where the CPU can find it."""
+    launch = wp.launch
+
+    def checked(kernel, dim, *arguments, **keywords):
+        launched = launch(kernel, dim, *arguments, **keywords)
+        indexed = [each.adj.kernel_dim for each in kernel.overloads.values() or [kernel]]
+        assert np.size(dim) <= max(indexed), f"{kernel.key} is launched over too many axes"
+        return launched
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(wp, "launch", checked)
+        yield
 
 
 @pytest.fixture

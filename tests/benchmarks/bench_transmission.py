@@ -87,7 +87,7 @@ def cuda(report, device):
     for work, validated, arrays in (
         ("transmit, counts, validated", lambda: xg.transmit(L, N0), 2),
         ("transmission_nll, validated", lambda: xg.transmission_nll(L, counts, N0), 2),
-        ("mse of each element, validated", lambda: xg.mse_loss(L, seed, reduction="none"), 3),
+        ("mse of each element, validated", lambda: xg.mse(L, seed, reduction="none"), 3),
         ("transmit into a given array, validated", lambda: xg.transmit(L, N0, **one), 2),
     ):
         times = race({"ours": validated, "copy": copier(4 * size * arrays, device)})

@@ -206,7 +206,9 @@ def spread_kernel(real: DType, size: int, cuda: bool, jvp: bool) -> Kernel:
     On CUDA it adds to ``sums``. On the CPU it writes ``grids``, in ``shares`` items for each.
     """
     (load_atom, load_tangent), u_of = atom_loaders(real, size), _adp_readers(size)[0]
-    walk = walker(real, cuda, "add_quadratic" if jvp else "add")
+    # CUDA's atomic additions set the pace, so an isotropic atom's Gaussians share one walk there.
+    together = cuda and size == 4 and not jvp
+    walk = walker(real, cuda, "add_quadratic" if jvp else "add_several" if together else "add")
     real_bytes, planes = wp.types.type_size_in_bytes(real), PLANES[cuda]
 
     @wp.func
@@ -217,7 +219,7 @@ def spread_kernel(real: DType, size: int, cuda: bool, jvp: bool) -> Kernel:
         numbers = load_atom(a, model, atom)
         centre, occupancy = _centre(a, _position(numbers)), numbers[size]
         first, stop = _gaussians_of(a, atom)
-        for row in range(first, stop):
+        for row in range(wp.where(together, stop - 1, first), stop):
             peak, covariance = _gaussian(a, row, u_of(numbers), survey[0])
             terms = Terms()
             if wp.static(jvp):
@@ -237,6 +239,16 @@ def spread_kernel(real: DType, size: int, cuda: bool, jvp: bool) -> Kernel:
             else:
                 terms[0] = occupancy
             terms = terms * (wp.float64(1) / survey[1]) * (peak * pow2(a.sum_bits, peak))
+            if wp.static(together):
+                b = numbers[3] + survey[0]
+                widest = _load_pair(a.gaussians, row)
+                for k in range(4):
+                    if first + k < row:
+                        narrower = _load_pair(a.gaussians, first + k)
+                        ratio = (widest[1] + b) / (narrower[1] + b)
+                        height = narrower[0] / widest[0] * ratio * wp.sqrt(ratio)
+                        terms[1 + 2 * k] = terms[0] * height
+                        terms[2 + 2 * k] = ratio - wp.float64(1)
             shares = wp.where(cuda, 1, a.shares)
             walk(grid, wp.vec3i(a.nz, a.ny, a.nx), centre, covariance, terms, share, shares)
 
@@ -300,7 +312,7 @@ def gather_kernel(
     real_bytes = wp.types.type_size_in_bytes(real)
 
     # The walk waits on its loads, so it needs warps more than registers for the float64 around it.
-    @kernel("gather_gradients", _Arguments, launch_bounds=(ATOM_BLOCK, 5))
+    @kernel("gather_gradients", _Arguments, launch_bounds=(ATOM_BLOCK, 8))
     def gather_gradients(a: _Arguments) -> None:
         item = a.first + wp.tid()
         if halted(a.status) or item >= a.items:

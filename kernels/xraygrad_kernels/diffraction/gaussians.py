@@ -28,9 +28,9 @@ REACH = 18
 _NEGLIGIBLE = REACH + 2
 #: No Gaussian may fall faster than exp(-STEEPEST·steps²), or a patch's corners could underflow.
 STEEPEST = 0.5
-#: What a walk does: it adds the Gaussian, adds it times a quadratic, or sums each term's product
-#: with the Gaussian and the grid.
-Task = Literal["add", "add_quadratic", "sum"]
+#: What a walk does: it adds the Gaussian, adds it with narrower ones of the same shape, adds it
+#: times a quadratic, or sums each term's product with the Gaussian and the grid.
+Task = Literal["add", "add_several", "add_quadratic", "sum"]
 Terms = wp.types.vector(10, wp.float64)
 
 # Each back end defines V, one value for each point of a patch, and the operations on it. `here` is
@@ -108,6 +108,25 @@ _TASKS = {
         "step": "add_to_grid(below, down, weight), add_to_grid(above, up, weight);",
         "after": "",
     },
+    # The terms are the Gaussian's weight, and then four pairs: a narrower Gaussian's weight, and by
+    # what fraction its exponent is the greater. One atomic addition then serves them all.
+    "add_several": {
+        "before": """
+            auto weight_at = [&](V distance) {
+                const V exponent = mul_add(distance * -g.fall.c[1], distance, -across);
+                V weight = terms.c[0];
+                #pragma unroll
+                for (int k = 1; k < 9; k += 2)
+                    if (terms.c[k] != 0) weight += terms.c[k] * power(exponent * terms.c[k + 1]);
+                return weight;
+            };
+        """,
+        "step": """
+            add_to_grid(below, down, weight_at(along + T(0.5) - out));
+            add_to_grid(above, up, weight_at(along + T(0.5) + out));
+        """,
+        "after": "",
+    },
     "add_quadratic": {
         "before": """
             const T* c = terms.c;
@@ -180,7 +199,7 @@ def walker(real: DType, cuda: bool, task: Task) -> Any:
     Shape = struct(
         "Shape", {"fall": Vector} | dict.fromkeys(("x_by_z", "y_by_z", "y_by_x", "shrink"), real)
     )
-    source = _PATCH_WALK.format(negligible=_NEGLIGIBLE, unroll=2 if cuda else 1, **_TASKS[task])
+    source = _PATCH_WALK.format(negligible=_NEGLIGIBLE, unroll=4 if cuda else 1, **_TASKS[task])
 
     @wp.func_native(_number_format(real) + per_backend(_CUDA_LANES, _CPU_LANES) + source)
     def walk_patch(

@@ -202,7 +202,7 @@ class XrayTarget:
         result = wp.empty_like(f_atoms)
         before, after = (array.reshape((-1, len(self._data), 2)) for array in (f_atoms, result))
         inputs = [before, given["solvent"], given["scale"]]
-        wp.launch(scaled_sum, before.shape, inputs, [after], device=result.device)
+        wp.launch(scaled_sum, before.shape[:2], inputs, [after], device=result.device)
         return result
 
     def nll(self, xyz: AnyArray, b: AnyArray, occupancies: AnyArray = None) -> AnyArray:
