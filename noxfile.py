@@ -31,14 +31,24 @@ def types(session: nox.Session) -> None:
     session.run("mypy", "tests/support/users_script.py")
 
 
-@nox.session
-def tests(session: nox.Session) -> None:
-    """The tests, on every device present. Arguments after ``--`` go to pytest."""
+def run_tests(session: nox.Session, marks: str) -> None:
     install(session, "tests")
     # Subprocesses reuse bytecode, and the workers already fill the cores.
     quick = {"PYTHONDONTWRITEBYTECODE": None, "OMP_NUM_THREADS": "1"}
     workers = ("-n", "auto", "--maxprocesses=8", "--dist=worksteal")
-    session.run("pytest", "-q", *workers, *session.posargs, env=quick)
+    session.run("pytest", "-q", *workers, "-m", marks, *session.posargs, env=quick)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The tests, on every device present. Arguments after ``--`` go to pytest."""
+    run_tests(session, "not long")
+
+
+@nox.session
+def long(session: nox.Session) -> None:
+    """The long runs on real data, which need XRAYGRAD_DATA."""
+    run_tests(session, "long")
 
 
 @nox.session

@@ -85,6 +85,19 @@ def launches_match_their_kernels():
 
 
 @pytest.fixture
+def quick_pictures(monkeypatch):
+    """Save every figure blank, at its own size. Drawing would take most of a small run's time."""
+    from matplotlib.figure import Figure
+
+    save = Figure.savefig
+
+    def save_blank(figure, *arguments, **keywords):
+        save(Figure(figsize=figure.get_size_inches()), *arguments, **keywords)
+
+    monkeypatch.setattr(Figure, "savefig", save_blank)
+
+
+@pytest.fixture
 def cuda(device):
     if not device.is_cuda:
         pytest.skip("needs a CUDA device")

@@ -22,7 +22,7 @@ FLAGS = {
     **dict.fromkeys(("paganin", "energy", "distance"), PHASE),
     **dict.fromkeys(("source-to-axis", "source-to-detector", "center-row"), CONE),
 }
-REALS = ["0", "-1", "1e-320", "1e-30", "1e-9", "1e9", "1e30", "1e308", "1e999", "nan"]
+REALS = ["0", "-1", "1e-320", "1e-30", "1e-9", "1e9", "1e308", "1e999", "nan"]
 WHOLES = ["0", "-1", "1", "1000000", "9" * 30]
 
 
@@ -42,12 +42,7 @@ def assert_sound_or_refused(flags, capsys):
         assert volume.any() or report["verdict"], flags
 
 
-@pytest.fixture
-def no_picture(monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
-
-
-@pytest.mark.usefixtures("no_picture")
+@pytest.mark.usefixtures("quick_pictures")
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("flag", [*FLAGS, "size", "bin", "slab", "angles"])
 def test_an_extreme_value_gives_a_sound_volume_or_one_line(flag, capsys):

@@ -73,6 +73,7 @@ def test_angles_and_rmsd_match_gemmis(protein, monomers):
     assert (geometry.cis, geometry.inverted) == (["A/PRO 214/N"], [])
 
 
+@pytest.mark.long
 def test_a_shaken_protein_keeps_its_links_and_is_repaired(protein, monomers):
     model = shaken(protein, 0.3 * 3**0.5)  # 0.3 Å along each axis
     restraints = crystal.build_restraints(model, monomers)

@@ -114,6 +114,7 @@ def test_the_weight_does_not_chase_strain_that_is_in_the_restraints(inherent, le
     assert least < weight.value < most
 
 
+@pytest.mark.long
 def test_a_poor_model_gains_weight_but_no_merit_from_overfitting(data, monomers):
     model = crystal.read_model(data / "crystal/5d5w_mr.pdb.gz")
     measured = crystal.read_reflections(data / "crystal/5d5w.mtz.gz")

@@ -11,7 +11,7 @@ from fuzzing import garbled, scrambled
 from xraygrad import crystal
 from xraygrad._cli import main
 
-pytestmark = pytest.mark.usefixtures("cpu")
+pytestmark = pytest.mark.usefixtures("cpu", "quick_pictures")
 TRIALS = int(os.environ.get("XRAYGRAD_TEST_STEPS", 60))
 
 

@@ -14,6 +14,8 @@ import pytest
 from xraygrad import crystal
 from xraygrad._cli import main
 
+pytestmark = pytest.mark.usefixtures("quick_pictures")
+
 
 @pytest.fixture(autouse=True)
 def folder(cpu, data, tmp_path, monkeypatch):

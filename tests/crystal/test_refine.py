@@ -48,6 +48,7 @@ def test_scores_match_gemmis(data, measured, hydrogens, expected):
         assert (score.r_work, score.r_free) == pytest.approx(reference, abs=0.005)
 
 
+@pytest.mark.long
 def test_a_shaken_protein_refines(data, measured, monomers, device):
     model = shaken(crystal.read_model(data / "crystal/1g8a.pdb.gz", hydrogens=False), 0.3)
     restraints = crystal.build_restraints(model, monomers)

@@ -62,6 +62,7 @@ def test_a_declared_gap_is_still_open_after_two_refinements(data, monomers, tmp_
     assert [link.link_id for link in crystal.read_model(path).structure.connections] == ["gap"]
 
 
+@pytest.mark.long
 def test_a_glycoproteins_sugars_stay_bonded_and_are_declared(data, more_monomers):
     model = crystal.read_model(data / "crystal/2h6o.pdb.gz")
     reflections = crystal.read_reflections(data / "crystal/2h6o.mtz.gz", resolution=7.0)

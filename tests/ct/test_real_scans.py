@@ -57,6 +57,7 @@ def test_the_neutron_sinogram_has_no_rings_and_its_rods_read_right(data, method,
 @pytest.mark.parametrize(
     ("columns", "method"), [(np.s_[205:415], "fit"), (np.s_[225:], "fbp"), (np.s_[:259], "fbp")]
 )
+@pytest.mark.long
 def test_a_half_acquisition_cut_from_it_gives_the_whole_field(data, columns, method):
     result = ct.reconstruct(cropped(data, columns), method=method)
     assert result.center + (columns.start or 0) == pytest.approx(244.8, abs=0.5)
@@ -64,6 +65,7 @@ def test_a_half_acquisition_cut_from_it_gives_the_whole_field(data, columns, met
 
 
 @METHODS
+@pytest.mark.long
 def test_local_tomography_cut_from_it_has_no_bright_rim(data, method):
     image = ct.reconstruct(cropped(data, np.s_[165:326]), method=method, iterations=20).volume[0]
     assert rod(image, (36, -75)) == pytest.approx(0.016, rel=0.15)
@@ -91,6 +93,7 @@ def test_the_laboratory_cones_tilt_and_sense_are_found(data, angles, tmp_path, c
     assert report["verdict"] is None
 
 
+@pytest.mark.long
 def test_the_laboratory_cones_plate_reads_right_in_the_fit(data, device, tmp_path):
     band = "" if device.is_cuda else "--slices=39:48 --tilt=-0.93 --iterations=8"
     volume, report = run(data / "ct/cone_tube_bin4.tif", tmp_path, f"{CONE} --angles=360:0 {band}")
@@ -98,6 +101,7 @@ def test_the_laboratory_cones_plate_reads_right_in_the_fit(data, device, tmp_pat
     assert report["verdict"] is None
 
 
+@pytest.mark.long
 def test_the_laboratory_cone_on_its_side_is_named_or_with_the_flag_read(data, tmp_path):
     views = tifffile.imread(data / "ct/cone_tube_bin4.tif")
     tifffile.imwrite(path := tmp_path / "side.tif", views.transpose(0, 2, 1))

@@ -14,6 +14,8 @@ from scan_files import contents, write, write_tiffs
 from xraygrad import ct
 from xraygrad._cli import main
 
+pytestmark = pytest.mark.usefixtures("quick_pictures")
+
 QUICK = {"method": "fbp", "instrument": False}
 
 

@@ -12,6 +12,8 @@ from scan_files import contents, write, write_nxtomo
 from xraygrad import ct
 from xraygrad.ct import _memory
 
+pytestmark = pytest.mark.usefixtures("quick_pictures")
+
 COUNTS, FLAT = np.arange(1.0, 33).reshape(4, 2, 4), np.full((2, 4), 40)
 
 

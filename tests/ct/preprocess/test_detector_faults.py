@@ -12,6 +12,8 @@ from xraygrad import ct
 from xraygrad._cli import main
 from xraygrad.ct._preprocess.stripes.blocks import median_of_blocks, running_median
 
+pytestmark = pytest.mark.usefixtures("quick_pictures")
+
 METHODS = pytest.mark.parametrize("method", ["fit", "fbp"])
 PHOTONS, ANGLES = 8000, half_turn(170)
 

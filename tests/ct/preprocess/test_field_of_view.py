@@ -7,6 +7,8 @@ from scan_files import write_nxtomo
 from specimens import Specimen, counted, half_turn, scan_of, whole_turn
 from xraygrad import ct
 
+pytestmark = pytest.mark.usefixtures("quick_pictures")
+
 METHODS = pytest.mark.parametrize("method", ["fit", "fbp"])
 PHOTONS = 1e4
 

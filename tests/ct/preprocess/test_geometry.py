@@ -13,6 +13,8 @@ from xraygrad import ct
 from xraygrad._cli import main
 from xraygrad.ct._preprocess.resampling import resample
 
+pytestmark = pytest.mark.usefixtures("quick_pictures")
+
 PHOTONS = 2e4
 
 

@@ -15,6 +15,8 @@ from xraygrad import ct
 from xraygrad._cli import main
 from xraygrad.ct._preprocess.paganin import retrieve_phase
 
+pytestmark = pytest.mark.usefixtures("quick_pictures")
+
 PHOTONS, PIXEL = 5e4, 2e-3
 #: 25 keV is a wavelength of 0.49594 Å.
 OPTICS, WAVELENGTH = {"energy": "25keV", "distance": "8cm"}, 4.9594e-8

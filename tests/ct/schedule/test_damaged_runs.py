@@ -41,6 +41,7 @@ def resumed_from(output):
 
 
 @pytest.mark.parametrize("view", [1, 7, 22])
+@pytest.mark.usefixtures("quick_pictures")
 def test_a_frame_that_was_replaced_is_noticed_and_nothing_is_lost(view):
     stop_before_the_end("out.tif")
     shutil.copy("scan.h5", "original.h5")
@@ -77,12 +78,12 @@ def test_what_a_cut_or_missing_file_held_is_made_again(name, fraction):
     assert files("out.tif") == files("plain.tif")
 
 
+@pytest.mark.usefixtures("quick_pictures")
 def test_a_kill_at_any_stage_is_resumed_to_the_same_bytes(monkeypatch):
     """A copy of the folder is what a kill would leave. One is made before each sync and rename."""
     Path("run").mkdir()
     scan = tall_scan(Path("scan.h5").resolve(), rows=6, chunks=(1, 6, 32), compression="gzip")
     settings = {"method": "fbp", "tilt": 1.0, "fit": "shifts"}
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
     kills = []
 
     def after_a_copy(function):
@@ -112,6 +113,7 @@ def without_each_key(contents):
 
 
 @pytest.mark.parametrize("name", ["plan.json", "slab-00001.json"])
+@pytest.mark.usefixtures("quick_pictures")
 def test_a_record_that_lacks_any_key_is_refused_or_changes_nothing(name):
     run("plain.tif", **FAST)
     intact = stop_before_the_end("out.tif").rename("intact")

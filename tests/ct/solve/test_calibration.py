@@ -8,6 +8,8 @@ from scan_files import write
 from xraygrad import ct
 from xraygrad._cli import main
 
+pytestmark = pytest.mark.usefixtures("quick_pictures")
+
 TRUTH = ct.simulate_scan(96, views=1, rows=1)[1]
 FLAT = np.full((1, 96), 1e5)
 
@@ -23,6 +25,7 @@ def error(volume):
 
 
 @pytest.mark.parametrize("off", [5, -5])
+@pytest.mark.long
 def test_the_tooths_centre_is_fitted_from_five_columns_off(data, off, device):
     factor = 1 if device.is_cuda else 4
     scan = ct.open_scan(data / "ct/tooth.h5").read(bin=factor)

@@ -152,6 +152,7 @@ def test_matlab_files_that_are_not_scans_are_refused_with_the_reason(tmp_path):
             ct.open_scan(path)
 
 
+@pytest.mark.long
 def test_the_measured_fan_has_one_coefficient_and_a_spectrum(data):
     from matplotlib.image import imread
 
@@ -180,6 +181,7 @@ def test_the_measured_fan_has_one_coefficient_and_a_spectrum(data):
     assert fit(image, [0.3] * 3, [0.02, 0.04, 0.1])[1] < 0.01
 
 
+@pytest.mark.long
 def test_the_measured_fans_reconstruction_has_its_area_integral(data, device, tmp_path):
     effort = {} if device.is_cuda else {"bin": 4, "iterations": 30}
     report = ct.reconstruct_to(tmp_path / "a.tif", ct.open_scan(data / MEASURED), **effort)

@@ -165,6 +165,7 @@ def test_the_tooth_reads_right_in_two_regions_even_with_its_flats_scaled(data, m
     assert disc(result.volume[0], 240, 108, 6) == pytest.approx(0.00753, rel=0.02)
 
 
+@pytest.mark.long
 def test_a_quarter_of_the_tooths_views_predict_the_rest(data):
     scan = ct.read_scan(data / "ct/tooth.h5")
     result = ct.reconstruct(part(scan, slice(None, None, 4)))
@@ -174,6 +175,7 @@ def test_a_quarter_of_the_tooths_views_predict_the_rest(data):
     assert relative_error(predicted, scan.line_integrals()[unseen]) <= 0.0192
 
 
+@pytest.mark.long
 def test_the_tooth_gives_the_same_volume_in_every_form(data, tmp_path):
     def volume(path, **options):
         scan = ct.open_scan(path, **options).read(bin=2)

@@ -8,6 +8,8 @@ from specimens import Specimen, counted, half_turn, scan_of
 from xraygrad import ct
 from xraygrad._cli import main
 
+pytestmark = pytest.mark.usefixtures("quick_pictures")
+
 ANGLES = half_turn(120)
 
 

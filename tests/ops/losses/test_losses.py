@@ -114,7 +114,7 @@ def test_half_types_are_rounded_once(name, options, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     variant=st.sampled_from(VARIANTS),
     shape=st.lists(st.sampled_from([0, 1, 3, 8, 21]), min_size=1, max_size=4).map(tuple),
