@@ -54,9 +54,7 @@ def _in_models_group(structure: gemmi.Structure, data: Reflections) -> Reflectio
 
 def _correlation(model: Model, data: Reflections) -> float:
     """Correlate a model's amplitudes with the working ones at low resolution, shell by shell."""
-    spacings = np.sort(data.resolution[~data.free])[::-1]
-    d_min = min(_COMPARED_TO, spacings[:300][-1])  # a small cell needs a finer limit
-    rows = ~data.free & (data.resolution >= d_min)
+    rows = data._low_resolution_working_set(_COMPARED_TO, at_least=300)
     density = gemmi.DensityCalculatorX()
     density.d_min = data.resolution[rows].min()
     density.set_refmac_compatible_blur(model.structure[0])

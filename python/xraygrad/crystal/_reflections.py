@@ -60,6 +60,11 @@ class Reflections:
         if working < MIN_WORKING or not self.amplitudes[~self.free].any():
             raise CrystalError(f"{working} usable working reflections are too few, or are all 0")
 
+    def _low_resolution_working_set(self, d_min: float, at_least: int) -> Mask:
+        """Select the working reflections to ``d_min``, or beyond it if there are too few."""
+        spacings = np.sort(self.resolution[~self.free])[::-1]
+        return ~self.free & (self.resolution >= min(d_min, spacings[:at_least][-1]))
+
     def __len__(self) -> int:
         return len(self.hkl)
 

@@ -30,9 +30,9 @@ def _diffraction(model: Model, data: Reflections, method: Method) -> xg.Diffract
 
 
 def faster_method(model: Model, data: Reflections, device: wp.DeviceLike, calls: int) -> Method:
-    """Return the method that gives so many values and gradients sooner, its start-up included."""
+    """Return the faster method for ``calls`` values with gradients, counting its start-up."""
     found = xg.default_workspace(device).device
-    return _diffraction(model, data, "direct")._fastest(found, calls).method
+    return _diffraction(model, data, "direct")._faster_method(found, calls)
 
 
 class XrayTarget:
@@ -93,9 +93,9 @@ class XrayTarget:
         }
 
     def _loss_values(self) -> dict[str, Any]:
-        """Return the loss's own constants. ``reliability`` multiplies the model's amplitudes."""
+        """Return the loss's own constants. ``sigma_a`` multiplies the model's amplitudes."""
         sigma_a, variance = self._agreement.errors
-        return {"reliability": sigma_a, "variance": variance, "centric": self._data.centric}
+        return {"sigma_a": sigma_a, "variance": variance, "centric": self._data.centric}
 
     def _loss(self, ops: Any, f_obs: Any, f_calc: Any, given: Any, **keywords: Any) -> AnyArray:
         arrays = given["variance"], given["centric"], given["working"]
@@ -128,12 +128,10 @@ class XrayTarget:
                 )
             for atom in np.flatnonzero(~np.isfinite(values.reshape(atoms, -1)).all(axis=1)):
                 raise CrystalError(f"{name} is not finite for {self._model.label(atom)}")
-        positions, adp, shares = (
+        positions, adp, occ = (
             wp.array(a, dtype=float, device=self._device) for a in (xyz, b, occupancies)
         )
-        parts = (
-            xg.structure_factors(positions, adp, shares, self._diffraction).numpy().astype(float)
-        )
+        parts = xg.structure_factors(positions, adp, occ, self._diffraction).numpy().astype(float)
         return xyz, occupancies, parts[:, 0] + 1j * parts[:, 1]
 
     def update(
@@ -215,14 +213,14 @@ class XrayTarget:
         given, f_model = self._constants.like(xyz), self.f_model(xyz, b, occupancies)
         batch, count = shape_of(f_model)[:-2], len(self._data)
         if kind_of(xyz)[0] != "warp":
-            f_calc = given["reliability"] * ((f_model * f_model).sum(-1) + _TINY) ** 0.5
+            f_calc = given["sigma_a"] * ((f_model * f_model).sum(-1) + _TINY) ** 0.5
             arrays = given["f_obs"], f_calc.reshape(-1, count)
             return self._loss(operators(xyz), *arrays, given, reduction="batch").reshape(batch)
         parts, real, device = f_model.reshape((-1, count, 2)), f_model.dtype, f_model.device
         shape, is_active = parts.shape[:2], f_model.requires_grad
         f_obs = wp.empty(shape, dtype=real, device=device)
         f_calc = wp.empty(shape, dtype=real, device=device, requires_grad=is_active)
-        inputs = [parts, given["reliability"], given["f_obs"]]
+        inputs = [parts, given["sigma_a"], given["f_obs"]]
         wp.launch(amplitudes, shape, inputs, [f_calc, f_obs], device=device)
         if batch:
             return self._loss(xg, f_obs, f_calc, given, reduction="batch", validate=False)
@@ -239,7 +237,7 @@ class LeastSquaresTarget(XrayTarget):
         return np.maximum(self._data.sigmas, xg.sigma_floor(working).numpy())
 
     def _loss_values(self) -> dict[str, Any]:
-        return {"reliability": np.ones(len(self._data)), "sigmas": self._sigmas}
+        return {"sigma_a": np.ones(len(self._data)), "sigmas": self._sigmas}
 
     def _loss(self, ops: Any, f_obs: Any, f_calc: Any, given: Any, **keywords: Any) -> AnyArray:
         arrays = given["sigmas"], given["working"]

@@ -64,7 +64,7 @@ def _unsigned(frames: npt.NDArray[Any]) -> npt.NDArray[Any]:
     return frames.astype(np.uint16) if frames.dtype.newbyteorder("=") == np.int16 else frames
 
 
-def require_real_angles(angles: Floats, source: str = "") -> None:
+def require_plausible_angles(angles: Floats, source: str = "") -> None:
     """Refuse an angle that is not finite, or is more than any stage turns, in either unit."""
     for view in np.flatnonzero(~(np.abs(angles) <= 1e9)):
         fault = (
@@ -78,7 +78,7 @@ def check_angles(angles: npt.ArrayLike, views: int) -> Floats:
     radians = _numbers("angles", angles).astype(np.float64)
     if radians.shape != (views,):
         raise ScanError(f"angles has shape {radians.shape}, but there are {views} views")
-    require_real_angles(radians)
+    require_plausible_angles(radians)
     return radians
 
 

@@ -266,7 +266,7 @@ def test_a_small_cell_that_only_nearly_has_its_symmetry_is_left_to_the_direct_su
     crystal = experiment("P 4", 0.5, 10**5, (4, 4.001, 30, 90, 90, 90))
     with pytest.raises(xg.ContractError, match=r"misses the symmetry of P 4 by 0\.05%"):
         xg.Diffraction(*crystal, method="fft")
-    assert xg.Diffraction(*crystal)._fastest(device, 10**6).method == "direct"
+    assert xg.Diffraction(*crystal)._faster_method(device, 10**6) == "direct"
 
 
 @pytest.mark.parametrize(("shape", "rows"), [((0,), 5), ((5,), 0), ((0, 5), 5)])
@@ -297,7 +297,7 @@ def test_a_pickle_keeps_the_method():
 def test_the_faster_method_is_the_direct_sum_for_a_few_atoms_and_the_fft_for_a_protein(device):
     cell = (80, 80, 120, 90, 90, 120)
     few, many = (xg.Diffraction(*experiment("P 61 2 2", 1.8, n, cell)) for n in (2, 5000))
-    assert [d._fastest(device, 1000).method for d in (few, many)] == ["direct", "fft"]
+    assert [d._faster_method(device, 1000) for d in (few, many)] == ["direct", "fft"]
     assert many.method == "direct"
 
 

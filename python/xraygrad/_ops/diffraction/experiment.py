@@ -1,6 +1,5 @@
 """A diffraction experiment."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -33,7 +32,7 @@ class _Costs(NamedTuple):
     fft_start: float
 
 
-#: By whether the device is a GPU: one core of a Xeon, and an H100.
+#: Rough estimates for one core of a Xeon and for an H100. The key is whether the device is a GPU.
 _COSTS = {
     False: _Costs(2.5e-9, 5e-6, 1.2e-8, 5e-4, 0.1),
     True: _Costs(4e-12, 6e-8, 6e-11, 1e-4, 1.0),
@@ -168,17 +167,11 @@ class Diffraction(Registered):
     def __repr__(self) -> str:
         return f"<Diffraction of {self.n_atoms} atoms into {len(self._hkl)} reflections>"
 
-    def _fastest(self, device: wp.Device, calls: int = 100) -> "Diffraction":
-        """Return this experiment with the method that gives so many values and gradients sooner."""
-        costs, points = (
-            _COSTS[device.is_cuda],
-            grid_points(self._lattice, self._frame, self._squares),
-        )
+    def _faster_method(self, device: wp.Device, calls: int) -> Literal["direct", "fft"]:
+        """Return the method that should take less time for ``calls`` values with gradients."""
+        costs = _COSTS[device.is_cuda]
+        points = grid_points(self._lattice, self._frame, self._squares)
         direct = costs.per_direct_term * self.n_atoms * len(self._hkl) * len(self._operations)
         fft = costs.per_fft_call + costs.per_fft_atom * self.n_atoms + costs.per_fft_point * points
         allowed = asymmetry(self._frame, self._operations) <= MOST_ASYMMETRY
-        fastest = copy.copy(self)
-        fastest._method = (
-            "fft" if allowed and costs.fft_start < calls * (direct - fft) else "direct"
-        )
-        return fastest
+        return "fft" if allowed and costs.fft_start < calls * (direct - fft) else "direct"

@@ -13,8 +13,7 @@ import gemmi
 import xraygrad
 from xraygrad._util.files import written_with
 from xraygrad.crystal._files import CrystalError, as_text, is_cif, parse_cif, read_bytes
-from xraygrad.crystal._io import credits
-from xraygrad.crystal._io import header as _header
+from xraygrad.crystal._io import credits, header
 from xraygrad.crystal._io.header import Sections
 from xraygrad.crystal._io.lattice import file_name_of
 from xraygrad.crystal._io.model_reading import read_structure
@@ -69,7 +68,7 @@ def _remarks(structure: gemmi.Structure, scores: Scores | None) -> list[str]:
     """Return the file's remarks and ours, with any on resolution or assemblies that it lacks."""
     lines = [line for line in structure.raw_remarks if not _SIGNATURE.match(f"{line}\n")]
     structure.raw_remarks, present = [], {line[:10] for line in lines}
-    made = _header.records_of(structure.make_pdb_headers()).get("REMARK", [])
+    made = header.records_of(structure.make_pdb_headers()).get("REMARK", [])
     for line in [*made, *(scores.remarks if scores else ())]:
         if line[:10] not in present:  # it goes before the first remark with a higher number
             later = (n for n, held in enumerate(lines) if held[:10] > line[:10])
@@ -82,17 +81,17 @@ def _pdb_text(structure: gemmi.Structure, scores: Scores | None) -> str:
         if len(link.link_id) > 8:  # which is all that a LINKR record has room for
             link.link_id = ""
     _renumber(structure)
-    records = credits.as_records(structure) | _header.current(structure, is_cif=False)
+    records = credits.as_records(structure) | header.current(structure, is_cif=False)
     records["REMARK"] = _remarks(structure, scores)
     if structure.cell.is_crystal():
         records["SCALE"] = [
             "SCALE{}    {:10.6f}{:10.6f}{:10.6f}{:15.5f}".format(n, *(x + 0.0 for x in row), 0)
             for n, row in enumerate(structure.cell.frac.mat.tolist(), 1)
         ]
-    header = "".join(f"{line:80}\n" for name in _header.RECORDS for line in records.get(name, ()))
+    lines = [f"{line:80}\n" for name in header.RECORDS for line in records.get(name, ())]
     options = gemmi.PdbWriteOptions(preserve_serial=True, conect_records=True)
     text = structure.make_pdb_string(options)
-    return header + re.split(r"(?m)^(?=ATOM  |HETATM)", text, maxsplit=1)[1]
+    return "".join(lines) + re.split(r"(?m)^(?=ATOM  |HETATM)", text, maxsplit=1)[1]
 
 
 def _with_our_software(table: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -106,7 +105,7 @@ def _with_our_software(table: dict[str, list[str]]) -> dict[str, list[str]]:
 
 def _mmcif_text(structure: gemmi.Structure, scores: Scores | None) -> str:
     structure.assign_label_seq_id()
-    categories = _header.current(structure, is_cif=True)
+    categories = header.current(structure, is_cif=True)
     credits.add_categories(structure, categories)
     entry = categories["_entry."]["id"][:1]
     if scores:
@@ -133,7 +132,7 @@ def _mmcif_text(structure: gemmi.Structure, scores: Scores | None) -> str:
     structure.update_mmcif_block(block, groups)
     options = gemmi.cif.WriteOptions()
     options.prefer_pairs, options.misuse_hash, options.align_pairs = True, True, 33
-    return block.as_string(options) + _header.appendix(structure)
+    return block.as_string(options) + header.appendix(structure)
 
 
 def structure_bytes(structure: gemmi.Structure, path: Path, scores: Scores | None = None) -> bytes:
@@ -149,7 +148,7 @@ def structure_bytes(structure: gemmi.Structure, path: Path, scores: Scores | Non
             if len(site.chain.name) > 2 or len(site.residue.name) > 3 or len(site.atom.name) > 4:
                 raise CrystalError(f"{path}: {site} has too long a name for PDB: write a .cif")
         text, comment = _pdb_text(structure, scores), "REMARK 999"
-        before = f"^(?!{'|'.join(_header.RECORDS[: _header.RECORDS.index('DBREF')])})"
+        before = f"^(?!{'|'.join(header.RECORDS[: header.RECORDS.index('DBREF')])})"
     else:
         raise CrystalError(f"{path}: a model's name must end in .pdb or .cif")
     signature = f"{comment} WRITTEN BY XRAYGRAD, CRC-32 {_checksum(text)}"

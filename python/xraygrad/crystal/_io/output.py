@@ -7,7 +7,7 @@ from typing import Any
 
 from xraygrad._util import files
 from xraygrad.crystal._files import CrystalError, PathLike
-from xraygrad.crystal._io import picture as _picture
+from xraygrad.crystal._io import picture
 from xraygrad.crystal._io.model_writing import is_our_model, structure_bytes, without_gz
 from xraygrad.crystal._io.output_mtz import is_our_mtz, mtz_bytes
 from xraygrad.crystal._io.scores import final_structure, fit_by_shell, scores_of
@@ -32,7 +32,7 @@ def _is_ours(path: Path) -> bool:
     if path.suffix == ".mtz":
         return is_our_mtz(path.read_bytes())
     if path.suffix == ".png":
-        return files.is_picture(path, _picture.INCHES)
+        return files.is_picture(path, picture.INCHES)
     return files.is_report(path) if path.suffix == ".json" else is_our_model(path)
 
 
@@ -79,10 +79,10 @@ def save(result: Refinement, path: PathLike) -> list[Path]:
     paths, shells = output_paths(path), fit_by_shell(result)
     cycles = [_cycle_report(cycle) for cycle in result.cycles]
     details = {"signed": True, "shells": [shell._asdict() for shell in shells], "cycles": cycles}
-    with files.writing(paths, _is_ours) as (model, maps, picture, report):
+    with files.writing(paths, _is_ours) as (model, maps, png, report):
         scores = scores_of(result, shells)
         model.write_bytes(structure_bytes(final_structure(result), paths[0], scores))
         maps.write_bytes(mtz_bytes(result))
-        _picture.draw(cycles, shells, picture)
+        picture.draw(cycles, shells, png)
         files.write_report(report, _FORMAT, cycles[-1] | _summary(result) | details)
     return paths

@@ -12,6 +12,7 @@ from xraygrad.crystal._intensities import shells_of
 from xraygrad.crystal._io import header
 from xraygrad.crystal._io.model_writing import Scores
 from xraygrad.crystal._model import Mask, Model
+from xraygrad.crystal._solve.agreement import r_factor
 
 if TYPE_CHECKING:
     from xraygrad.crystal._refine import Refinement
@@ -79,15 +80,9 @@ def had_riding_hydrogens(model: Model) -> bool:
     return _RIDING in header.refinement_text(model.structure)
 
 
-def _r_factor(result: "Refinement", rows: Mask) -> float | None:
-    observed = result.data.amplitudes[rows]
-    misfit = np.abs(observed - np.abs(result.coefficients["model"][rows]))
-    return float(misfit.sum() / observed.sum()) if observed.any() else None
-
-
 def fit_by_shell(result: "Refinement", max_shells: int = 12) -> list[Shell]:
     """Return the fit in shells of equal numbers of reflections, from low resolution to high."""
-    data, shells = result.data, []
+    data, f_model, shells = result.data, result.coefficients["model"], []
     number, spacing = shells_of(data._squares, 100, max_shells), data.resolution
     hkl = gemmi.make_miller_array(data.cell, data.space_group, 0.999 * spacing.min())
     possible = data.cell.calculate_d_array(hkl)
@@ -96,7 +91,7 @@ def fit_by_shell(result: "Refinement", max_shells: int = 12) -> list[Shell]:
         inside = np.sum((possible >= d_min * (1 - 1e-6)) & (possible <= d_max * (1 + 1e-6)))
         sets = rows & ~data.free, rows & data.free
         working, free = (int(chosen.sum()) for chosen in sets)
-        r_work, r_free = (_r_factor(result, chosen) for chosen in sets)
+        r_work, r_free = (r_factor(data, f_model, chosen) for chosen in sets)
         completeness = float(rows.sum() / max(inside, rows.sum()))
         shells.append(Shell(d_max, d_min, completeness, working, free, r_work, r_free))
     return shells
@@ -111,6 +106,7 @@ def _overall(result: "Refinement") -> dict[str, Any]:
     data, last, (whole,) = result.data, result.cycles[-1], fit_by_shell(result, 1)
     details = f"{last.number} CYCLES." if last.number else "THE MODEL WAS SCORED, AND NOT REFINED."
     tensor = [_fixed(b, 2) for b in result.overall_b or [None] * 6]
+    r_all = r_factor(data, result.coefficients["model"], np.ones(len(data), bool))
     return {
         "pdbx_refine_id": _METHOD,
         "pdbx_diffrn_id": 1,
@@ -123,7 +119,7 @@ def _overall(result: "Refinement") -> dict[str, Any]:
         "ls_number_reflns_R_free": whole.free_reflections,
         "ls_percent_reflns_R_free": _fixed(100 * data.free.mean(), 1),
         "pdbx_ls_cross_valid_method": "FREE R-VALUE" if data.free.any() else "NONE",
-        "ls_R_factor_obs": _fixed(_r_factor(result, np.ones(len(data), bool)), 4),
+        "ls_R_factor_obs": _fixed(r_all, 4),
         "ls_R_factor_R_work": _fixed(last.r_work, 4),
         "ls_R_factor_R_free": _fixed(last.r_free, 4),
         "B_iso_mean": _fixed(result.model.b_factors[_heavy(result.model)].mean(), 2),

@@ -20,7 +20,7 @@ from xraygrad.crystal._intensities import interpolate_shells, shell_means, shell
 from xraygrad.crystal._model import Floats, Indices, Mask
 from xraygrad.crystal._reflections import Reflections
 
-#: A curve has at most so many segments, and so many reflections for each fix it well enough.
+#: The most segments that a curve has, and the number of reflections that each segment needs.
 _MOST_SEGMENTS, _PER_SEGMENT = 16, 250
 #: The number of segments in the free set's correction.
 _CORRECTION_SEGMENTS = 3

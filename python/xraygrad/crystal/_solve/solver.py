@@ -69,8 +69,7 @@ class Refiner:
 
     def _coarse_r(self) -> float:
         data = self._target._data
-        limit = min(_FAR_OFF_RESOLUTION, np.sort(data.resolution[~data.free])[::-1][:100][-1])
-        rows = ~data.free & (data.resolution >= limit)
+        rows = data._low_resolution_working_set(_FAR_OFF_RESOLUTION, at_least=100)
         return r_factor(data, self._target._agreement.f_model, rows) or 0.0
 
     def _place_if_far_off(self) -> list[str]:

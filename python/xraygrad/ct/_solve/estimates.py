@@ -56,7 +56,7 @@ class Survey:
     looks_transposed: bool = False
     #: How far the views seem to shift, in binned columns (root mean square), beyond ``shifts``.
     jitter: float = 0.0
-    #: The checksum of some rows of every frame, by which a resumed run knows its scan.
+    #: The checksum of one row of every frame, by which a resumed run knows its scan.
     checksum: int | None = None
 
     @property

@@ -23,9 +23,10 @@ _NEGATIVE = 0.02
 def with_possible_overhang(
     field: FieldOfView, sinogram: Floats, rays: ScanRays, device: wp.Device
 ) -> FieldOfView:
-    """Shorten an overhang that makes the slice negative, as it does if the object is hollow.
+    """Shorten the object's assumed reach beyond the field of view, if the slice turns negative.
 
-    Matter that is assumed outside the field of view is taken from the matter inside it.
+    Attenuation that is assumed outside the field of view is subtracted from that inside it. For a
+    hollow object, too long a reach therefore gives negative values.
     """
     factor, workspace = ceil_div(rays.columns, _MOST_COLUMNS), xg.Workspace(device)
     rays, depth = binned_sinogram(sinogram, rays, factor)

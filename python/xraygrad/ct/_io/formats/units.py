@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from xraygrad.ct._scan import Floats, ScanError, require_real_angles
+from xraygrad.ct._scan import Floats, ScanError, require_plausible_angles
 
 _MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "um": 1e-3, "nm": 1e-6, "pm": 1e-9, "å": 1e-7}
 _KEV = {"ev": 1e-3, "kev": 1.0, "j": 6.241509e15}
@@ -63,7 +63,7 @@ def parse_length(size: float | str, what: str = "pixel size") -> float | None:
 
 def radians(angles: Floats, units: str, name: str, notes: list[str]) -> Floats:
     """Convert angles to radians, from the stated units or else those that their span implies."""
-    require_real_angles(angles, f"{name}: ")
+    require_plausible_angles(angles, f"{name}: ")
     span = np.ptp(angles)
     within_a_turn = span <= 2.1 * np.pi
     if span == 0 and len(angles) > 1:
@@ -90,6 +90,6 @@ def angle_range(text: str, views: int) -> Floats | None:
     if not (found := re.fullmatch(rf"\s*({NUMBER})\s*(:|\.\.)\s*({NUMBER})\s*", text)):
         return None
     start, stop = ends = np.array([found[1], found[3]], float)
-    require_real_angles(ends, f"the range {text}: ")
+    require_plausible_angles(ends, f"the range {text}: ")
     degrees = np.linspace(start, stop, views, endpoint=found[2] == "..")
     return radians(degrees, "degrees", f"the range {text}", [])
